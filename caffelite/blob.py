@@ -1,0 +1,130 @@
+"""Blob: an N-D array of `data` with a `diff` of the same shape, on the host or the GPU."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from .devices.formats import FLOAT32, FLOAT64, Array, Element, Shape
+from .devices.tensor import Tensor
+from .errors import ModelError
+
+MOST_AXES = 32
+MOST_ELEMENTS = 2**40
+
+
+class Value:
+    """What the plan and the engines see of a blob. A blob that is computed in place has several."""
+
+    def __init__(self, element: Element, shape: Shape = (0,)) -> None:
+        self.data = Tensor(element)
+        self.diff = Tensor(element)
+        self.shape: Shape = (0,)
+        self.count = 0
+        self.reshape(shape)
+
+    def reshape(self, shape: Shape) -> None:
+        count = math.prod(shape)
+        if shape == self.shape and count == self.data.count == self.diff.count:
+            return
+        if len(shape) > MOST_AXES or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MOST_ELEMENTS:
+            raise ModelError(
+                f"a blob cannot have shape {shape}: the limits are {MOST_AXES} axes, no negative size, "
+                f"and {MOST_ELEMENTS} elements"
+            )
+        self.shape, self.count = shape, count
+        self.data.resize(count)
+        self.diff.resize(count)
+
+
+class Blob:
+    """Values and their gradients.
+
+    `data` and `diff` are writable, C-contiguous NumPy views; `gpu_data` and `gpu_diff` are the same in CuPy.
+    Each access brings that side up to date, and copies only if the other side changed.
+    """
+
+    def __init__(self, shape: Sequence[SupportsIndex] = (0,), dtype: Any = np.float32) -> None:
+        element = {"float32": FLOAT32, "float64": FLOAT64}.get(np.dtype(dtype).name)
+        if element is None:
+            raise ModelError(f"a blob holds float32 or float64, not {np.dtype(dtype).name}")
+        self._value = Value(element)
+        self.reshape(*shape)
+
+    @classmethod
+    def _of(cls, value: Value) -> "Blob":
+        blob = cls.__new__(cls)
+        blob._value = value
+        return blob
+
+    def _view(self, tensor: Tensor, gpu: bool) -> Array:
+        return tensor.expose(gpu)[: self.count].reshape(self.shape)
+
+    @property
+    def data(self) -> Array:
+        return self._view(self._value.data, gpu=False)
+
+    @property
+    def diff(self) -> Array:
+        return self._view(self._value.diff, gpu=False)
+
+    @property
+    def gpu_data(self) -> Array:
+        return self._view(self._value.data, gpu=True)
+
+    @property
+    def gpu_diff(self) -> Array:
+        return self._view(self._value.diff, gpu=True)
+
+    def reshape(self, *dims: Any) -> None:
+        """Take sizes, or one sequence of them. The values stay unless the blob outgrows its largest size so far."""
+        if len(dims) == 1 and np.ndim(dims[0]) == 1:
+            dims = tuple(dims[0])
+        self._value.reshape(tuple(operator.index(size) for size in dims))
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def count(self) -> int:
+        return self._value.count
+
+    def _legacy_size(self, axis: int) -> int:
+        if len(self.shape) > 4:
+            raise ModelError(f"num, channels, height and width need at most 4 axes; this blob's shape is {self.shape}")
+        return (*self.shape, 1, 1, 1, 1)[axis]
+
+    @property
+    def num(self) -> int:
+        return self._legacy_size(0)
+
+    @property
+    def channels(self) -> int:
+        return self._legacy_size(1)
+
+    @property
+    def height(self) -> int:
+        return self._legacy_size(2)
+
+    @property
+    def width(self) -> int:
+        return self._legacy_size(3)
+
+    def __repr__(self) -> str:
+        return f"Blob(shape={self.shape}, dtype={self._value.data.element.name})"
+
+
+class BlobVec(list[Blob]):
+    """A layer's parameters."""
+
+    def __init__(self, element: Element = FLOAT32) -> None:
+        super().__init__()
+        self._element = element
+
+    def add_blob(self, *dims: Any) -> None:
+        blob = Blob(dtype=self._element.name)
+        blob.reshape(*dims)
+        self.append(blob)

@@ -1,0 +1,1 @@
+"""Host and CUDA: memory, formats, launches and library loading. Internal."""

@@ -1,0 +1,65 @@
+// Types and helpers for every kernel. No CUDA header is included, so NVRTC needs no toolkit and compiles fast.
+
+using Index = long long;
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define FOR_EACH(i, count) \
+  for (Index i = blockIdx.x * Index(blockDim.x) + threadIdx.x; i < (count); i += gridDim.x * Index(blockDim.x))
+
+constexpr unsigned WHOLE_WARP = 0xffffffffu;
+
+struct Half {
+  unsigned short bits;
+  Half() = default;
+  DEVICE explicit Half(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  DEVICE operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+};
+
+struct BFloat16 {
+  unsigned short bits;
+  BFloat16() = default;
+  DEVICE explicit BFloat16(float value) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
+    unsigned word = __float_as_uint(value);
+    bits = value != value ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+#endif
+  }
+  DEVICE operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+};
+
+// The type that arithmetic on T is done in.
+template <class T> struct Widen { using Type = float; };
+template <> struct Widen<double> { using Type = double; };
+template <class T> using Wide = typename Widen<T>::Type;
+
+template <class W> DEVICE W lowest() { return sizeof(W) == 8 ? W(-1.7976931348623157e308) : W(-3.4028234663852886e38); }
+template <class W> DEVICE W infinity() { return W(__uint_as_float(0x7f800000u)); }
+
+// N neighbours that move in one load or store. Buffers are aligned and padded to whole 16-byte packs.
+template <class T, int N> struct alignas(sizeof(T) * N) Pack {
+  T at[N];
+};
+template <class T> constexpr int PER_PACK = 16 / sizeof(T);
+
+template <int N, class T> DEVICE Pack<T, N> load(const T* from) { return *reinterpret_cast<const Pack<T, N>*>(from); }
+template <int N, class T> DEVICE void store(T* to, Pack<T, N> pack) { *reinterpret_cast<Pack<T, N>*>(to) = pack; }
+
+template <class W> DEVICE W warp_sum(W value) {
+  UNROLL for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
+  return value;
+}
+
+// Tells the host about bad data; see faults.py. The value lands before the flag does.
+DEVICE void report(double* fault, double value) {
+  volatile double* record = fault;
+  record[1] = value;
+  __threadfence_system();
+  record[0] = 1;
+}

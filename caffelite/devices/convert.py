@@ -1,0 +1,19 @@
+"""Changing the number type or the layout of values on the GPU."""
+
+from .formats import Array, Format
+from .launch import THREADS, Function, Launch, blocks_for
+
+_TILE = 32
+_MOST_TILES = 1 << 20
+
+
+def converter(count: int, source: Array, old: Format, target: Array, new: Format, *, add: bool = False) -> Launch:
+    """Copy, or add, `source` to `target`. If their layouts differ, one of them must be plain."""
+    if old.channels_last == new.channels_last:
+        return Function(__file__, "convert", old.element, new.element, add).over(count, source, target)
+    extent = old.channels_last or new.channels_last
+    assert extent and not (old.channels_last and new.channels_last)
+    rows, columns = (extent.inner, extent.channels) if old.channels_last else (extent.channels, extent.inner)
+    tiles = extent.outer * blocks_for(rows, _TILE) * blocks_for(columns, _TILE)
+    transpose = Function(__file__, "transpose", old.element, new.element, add)
+    return transpose.bind(min(tiles, _MOST_TILES), THREADS, source, target, extent.outer, rows, columns)

@@ -1,0 +1,160 @@
+"""Everything that we ask of CuPy apart from array maths. CuPy is imported on first use.
+
+Work goes to CuPy's current stream, so it is ordered with the user's own CuPy and PyTorch work.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import EngineError
+from . import faults
+from .formats import Array
+
+INSTALL_HINT = (
+    'install caffelite with its cuda12 or cuda13 extra (in a clone: pip install ".[cuda12]"), '
+    "whichever CUDA version nvidia-smi shows"
+)
+
+# cuDNN and cuBLAS handles must not be used by two threads at once.
+launch_lock = threading.RLock()
+
+_device_index = 0
+_in_use = False
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    memory: int
+
+
+@functools.cache
+def cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise EngineError(f"the GPU needs CuPy, which cannot be imported ({error}): {INSTALL_HINT}") from None
+    return cupy
+
+
+def device_count() -> int:
+    runtime = cupy().cuda.runtime
+    try:
+        return runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise EngineError(
+            f"no usable GPU was found ({error}): install or update the NVIDIA driver, and check that nvidia-smi runs"
+        ) from None
+
+
+def describe(index: int) -> Chip:
+    if not 0 <= index < device_count():
+        raise EngineError(f"there is no GPU {index}: {device_count()} found, numbered from 0")
+    found = cupy().cuda.runtime.getDeviceProperties(index)
+    capability = found["major"], found["minor"]
+    return Chip(found["name"].decode(), capability, found["multiProcessorCount"], found["totalGlobalMem"])
+
+
+@functools.cache
+def chip() -> Chip:
+    activate()
+    return describe(_device_index)
+
+
+def select_device(index: int) -> None:
+    global _device_index
+    describe(index)
+    if _in_use and index != _device_index:
+        raise EngineError(f"cannot move to GPU {index}: this process already uses GPU {_device_index}")
+    _device_index = index
+
+
+def activate() -> None:
+    """CUDA's current device belongs to the thread, so each entry point sets it."""
+    global _in_use
+    if not _in_use:
+        device_count()
+        _in_use = True
+    cupy().cuda.runtime.setDevice(_device_index)
+
+
+def stream() -> int:
+    return cupy().cuda.get_current_stream().ptr
+
+
+def synchronize() -> None:
+    if _in_use:
+        activate()
+        cupy().cuda.runtime.deviceSynchronize()
+        faults.raise_reported()
+
+
+def zeros(count: int, dtype: str) -> Array:
+    activate()
+    try:
+        return cupy().zeros(count, dtype)
+    except MemoryError:
+        raise EngineError(f"the GPU has no room for {count * np.dtype(dtype).itemsize} more bytes") from None
+
+
+def address(array: Array) -> int:
+    return array.data.ptr
+
+
+def upload(target: Array, source: Array) -> None:
+    activate()
+    target.set(source)
+
+
+def download(target: Array, source: Array) -> None:
+    activate()
+    source.get(out=target)
+
+
+def clear(array: Array) -> None:
+    array.data.memset_async(0, array.nbytes)
+
+
+def view_owned_by(owner: object, array: Array) -> Array:
+    """A view of `array` that keeps `owner` alive, as does every view or DLPack export made from it."""
+    memory = cupy().cuda.UnownedMemory(address(array), array.nbytes, owner, _device_index)
+    return cupy().ndarray(array.shape, array.dtype, cupy().cuda.MemoryPointer(memory, 0))
+
+
+def new_fault(describe_value: Callable[[float], str]) -> faults.Fault:
+    activate()
+    record = np.frombuffer(cupy().cuda.alloc_pinned_memory(16), np.float64, 2)
+    record[:] = 0
+    return faults.Fault(record, describe_value, cupy().cuda.runtime.deviceSynchronize)
+
+
+def compile_function(source: str, name: str) -> Any:
+    """One instance of a kernel template. CuPy keeps the binary in its disk cache."""
+    activate()
+    module = cupy().RawModule(code=source, options=("--std=c++17",), name_expressions=[name])
+    return module.get_function(name).kernel
+
+
+def resident_blocks(function: Any, threads: int) -> int:
+    """How many blocks of a compiled function the whole GPU runs at once."""
+    each = cupy().cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, threads, 0)
+    return each * chip().multiprocessors
+
+
+def capture(work: Callable[[], None]) -> Callable[[], None]:
+    """Record `work` as a CUDA graph without running it; return what launches the graph."""
+    recorder = cupy().cuda.Stream(non_blocking=True)  # the default stream cannot be captured
+    with recorder:
+        recorder.begin_capture()
+        try:
+            work()
+        finally:
+            graph = recorder.end_capture()
+    return graph.launch

@@ -1,0 +1,65 @@
+"""Where and how one copy of a tensor is stored."""
+
+import math
+from typing import Any, NamedTuple
+
+Array = Any  # a NumPy or CuPy array
+Shape = tuple[int, ...]
+
+
+class Extent(NamedTuple):
+    """A shape seen around one axis."""
+
+    outer: int
+    channels: int
+    inner: int
+
+    @classmethod
+    def around(cls, shape: Shape, axis: int, axes: int = 1) -> "Extent":
+        return cls(math.prod(shape[:axis]), math.prod(shape[axis : axis + axes]), math.prod(shape[axis + axes :]))
+
+    @property
+    def size(self) -> int:
+        return self.outer * self.channels * self.inner
+
+    def as_rows(self) -> "Extent":
+        """The extent of the same values once the channels are last."""
+        return Extent(self.outer * self.inner, self.channels, 1)
+
+
+class Element(NamedTuple):
+    """A number type."""
+
+    name: str
+    storage: str  # the NumPy type of its buffers; NumPy has no bfloat16
+    cuda: str
+    size: int
+
+    @property
+    def per_pack(self) -> int:
+        """How many fit the widest load that a GPU thread can make."""
+        return 16 // self.size
+
+    @property
+    def wide(self) -> "Element":
+        """The type of sums, statistics, labels and master weights."""
+        return FLOAT64 if self is FLOAT64 else FLOAT32
+
+
+FLOAT64 = Element("float64", "float64", "double", 8)
+FLOAT32 = Element("float32", "float32", "float", 4)
+FLOAT16 = Element("float16", "float16", "Half", 2)
+BFLOAT16 = Element("bfloat16", "uint16", "BFloat16", 2)
+
+PRECISIONS = {"fp32": FLOAT32, "fp64": FLOAT64, "tf32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
+
+
+class Format(NamedTuple):
+    gpu: bool
+    element: Element
+    channels_last: Extent | None = None  # if set, values lie in the order (outer, inner, channels)
+
+    def with_channels_last(self, shape: Shape, axis: int = 1) -> "Format":
+        """Where the two orders coincide the format stays plain, so that nothing is converted."""
+        extent = Extent.around(shape, axis)
+        return self._replace(channels_last=extent if extent.channels > 1 and extent.inner > 1 else None)

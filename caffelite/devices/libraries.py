@@ -1,0 +1,125 @@
+"""cuDNN and cuBLAS through ctypes: loading, signatures and status checks."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+from ..errors import EngineError
+from . import cuda
+
+_P = c_void_p
+
+# Each of these returns a status.
+CUDNN_FUNCTIONS: dict[str, list[Any]] = {
+    "cudnnCreate": [_P],
+    "cudnnDestroy": [_P],
+    "cudnnSetStream": [_P, _P],
+    "cudnnCreateTensorDescriptor": [_P],
+    "cudnnDestroyTensorDescriptor": [_P],
+    "cudnnSetTensor4dDescriptor": [_P, c_int, c_int, c_int, c_int, c_int, c_int],
+    "cudnnSoftmaxForward": [_P, c_int, c_int, _P, _P, _P, _P, _P, _P],
+    "cudnnSoftmaxBackward": [_P, c_int, c_int, _P, _P, _P, _P, _P, _P, _P, _P],
+    "cudnnBackendCreateDescriptor": [c_int, _P],
+    "cudnnBackendDestroyDescriptor": [_P],
+    "cudnnBackendSetAttribute": [_P, c_int, c_int, c_int64, _P],
+    "cudnnBackendGetAttribute": [_P, c_int, c_int, c_int64, _P, _P],
+    "cudnnBackendFinalize": [_P],
+    "cudnnBackendExecute": [_P, _P, _P],
+}
+CUBLAS_FUNCTIONS: dict[str, list[Any]] = {
+    "cublasCreate_v2": [_P],
+    "cublasDestroy_v2": [_P],
+    "cublasGetProperty": [c_int, _P],
+    "cublasSetStream_v2": [_P, _P],
+    "cublasSetWorkspace_v2": [_P, _P, c_size_t],
+    "cublasSetMathMode": [_P, c_int],
+    "cublasGemmEx": [_P, *[c_int] * 5, _P, *[_P, c_int, c_int] * 2, _P, _P, *[c_int] * 4],
+}
+
+# If cuDNN cannot find one of these by itself it aborts the process, so load them while a failure is an OSError.
+_CUDNN_PARTS = ("graph", "ops", "cnn")
+
+
+class StatusError(EngineError):
+    """A library call returned a status other than success."""
+
+
+class Library:
+    """A loaded library whose functions raise when they fail."""
+
+    def __init__(self, dll: ctypes.CDLL, functions: dict[str, list[Any]], status_text: str) -> None:
+        self.dll = dll
+        self._status_text = getattr(dll, status_text)
+        self._status_text.restype = c_char_p
+        for name, arguments in functions.items():
+            function = getattr(dll, name)
+            function.argtypes, function.restype, function.errcheck = arguments, c_int, self._check
+            setattr(self, name, function)
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        raise AttributeError(f"{name} has no signature in {__name__}")
+
+    def _check(self, status: int, function: Any, _: Any) -> int:
+        if status:
+            raise StatusError(f"{function.__name__} failed: {self._status_text(status).decode()}")
+        return status
+
+
+class Resource:
+    """A handle or descriptor, destroyed with the last reference to it. Pass it where the library wants the pointer."""
+
+    def __init__(self, create: Callable[..., int], destroy: Callable[..., int], *arguments: int) -> None:
+        self._as_parameter_ = c_void_p()
+        create(*arguments, ctypes.byref(self._as_parameter_))
+        # At exit CUDA may already be gone, and the process's end frees everything anyway.
+        weakref.finalize(self, destroy, self._as_parameter_).atexit = False
+
+    @property
+    def address(self) -> int:
+        return self._as_parameter_.value or 0
+
+
+def _locate(name: str) -> Path:
+    from cuda.pathfinder import load_nvidia_dynamic_lib  # comes with CuPy
+
+    return Path(load_nvidia_dynamic_lib(name).abs_path)
+
+
+@functools.cache
+def cudnn() -> Library:
+    try:
+        path = _locate("cudnn")
+        for part in _CUDNN_PARTS:
+            ctypes.CDLL(str(path.with_name(path.name.replace("cudnn", f"cudnn_{part}", 1))))
+        return Library(ctypes.CDLL(str(path)), CUDNN_FUNCTIONS, "cudnnGetErrorString")
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        raise _missing("cuDNN 9", error) from None
+
+
+@functools.cache
+def cublas() -> Library:
+    try:
+        return Library(ctypes.CDLL(str(_locate("cublas"))), CUBLAS_FUNCTIONS, "cublasGetStatusName")
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        raise _missing("cuBLAS", error) from None
+
+
+def _missing(library: str, cause: Exception) -> EngineError:
+    first_line = str(cause).partition("\n")[0]
+    return EngineError(f"the GPU needs {library}, which cannot be loaded ({first_line}): {cuda.INSTALL_HINT}")
+
+
+def cudnn_version() -> str:
+    number = cudnn().dll.cudnnGetVersion()
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def cublas_version() -> str:
+    parts = [c_int() for _ in range(3)]
+    for index, part in enumerate(parts):
+        cublas().cublasGetProperty(index, ctypes.byref(part))
+    return ".".join(str(part.value) for part in parts)

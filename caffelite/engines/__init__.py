@@ -1,0 +1,18 @@
+"""The engines. Each folder maps the ops that it implements to kernels, in its `KERNELS`. Internal."""
+
+import importlib
+
+from ..ops import Op
+from .kernel import Kernel, Setting, Unsupported
+
+CPU_ENGINES = ("NUMBA", "NUMPY")  # each in DEFAULT's order of preference
+GPU_ENGINES = ("FUSED", "CUDNN", "CAFFE")
+ENGINES = GPU_ENGINES + CPU_ENGINES
+
+
+def offer(engine: str, op: Op | None, setting: Setting) -> Kernel:
+    """The engine's kernel for an op. Raises Unsupported, with the reason, if it has none."""
+    kernels = {} if engine == "NUMPY" else importlib.import_module(f"{__name__}.{engine.lower()}").KERNELS
+    if type(op) not in kernels:
+        raise Unsupported("it has no kernel for this layer with these settings")
+    return kernels[type(op)](op, setting)

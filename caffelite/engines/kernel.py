@@ -1,0 +1,123 @@
+"""What an engine implements. A kernel binds its launches to buffers once; a launch then only launches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..blob import Value
+from ..devices import cuda
+from ..devices.formats import Array, Element, Extent, Format
+from ..devices.launch import Launch
+from ..devices.tensor import Tensor
+from ..ops import AxisOp
+
+_SCRATCH_ALIGNMENT = 256
+
+
+class Unsupported(Exception):
+    """An engine cannot run an op. The message is the reason, which users see."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    element: Element  # what the GPU stores activations in
+    tf32: bool  # matrix products may round float32 inputs
+    channels_last: bool  # how the first bottom arrives
+    backward: bool  # a backward pass may follow
+
+
+class Workspace:
+    """Scratch memory on the GPU. All of a net's steps share it, since they run one after another."""
+
+    def __init__(self) -> None:
+        self._bytes: Array = None
+
+    def span(self, start: int, end: int) -> Array:
+        if self._bytes is None or self._bytes.size < end:
+            # Steps that are already bound keep the old block; doubling bounds what those add up to.
+            self._bytes = cuda.zeros(max(end, 0 if self._bytes is None else 2 * self._bytes.size), "uint8")
+        return self._bytes[start:end]
+
+
+@dataclass
+class Operands:
+    """Hands a kernel its flat buffers, and notes which it reads and writes. Their values come later."""
+
+    workspace: Workspace
+    place: str = ""
+    bottom: Sequence[Value] = ()
+    top: Sequence[Value] = ()
+    params: Sequence[Value] = ()
+    saved: Sequence[Value] = ()
+    propagate_down: Sequence[bool] = ()
+    learns: Sequence[bool] = ()
+    reads: list[tuple[Tensor, Format]] = field(default_factory=list)
+    writes: list[tuple[Tensor, Format]] = field(default_factory=list)
+    faults: list[Any] = field(default_factory=list)
+    _scratch_used: int = 0
+
+    def read(self, tensor: Tensor, format: Format) -> Array:
+        self.reads.append((tensor, format))
+        return tensor.buffer(format)
+
+    def write(self, tensor: Tensor, format: Format) -> Array:
+        """The kernel must overwrite every value."""
+        self.writes.append((tensor, format))
+        return tensor.buffer(format)
+
+    def update(self, tensor: Tensor, format: Format) -> Array:
+        self.read(tensor, format)
+        return self.write(tensor, format)
+
+    def gradient(self, index: int, format: Format) -> Array | None:
+        """A parameter's diff to add to, or None if it is absent or needs no gradient."""
+        return self.update(self.params[index].diff, format) if index < len(self.params) and self.learns[index] else None
+
+    def scratch(self, count: int, dtype: str = "uint8") -> Array:
+        """GPU memory that holds junk, and lasts until the step ends."""
+        start, size = self._scratch_used, max(count, 1) * np.dtype(dtype).itemsize
+        self._scratch_used += size + -size % _SCRATCH_ALIGNMENT
+        return self.workspace.span(start, self._scratch_used).view(dtype)
+
+    def fault(self, describe: Callable[[float], str]) -> int:
+        """The address at which a GPU kernel may `report` a bad value."""
+        place = self.place
+        self.faults.append(cuda.new_fault(lambda value: f"{place}: {describe(value)}"))
+        return self.faults[-1].address
+
+
+class Kernel:
+    """One way to run one op at one shape. The constructor raises Unsupported if it cannot."""
+
+    gpu = True
+    replayable = True  # its launches neither allocate nor synchronise, so a CUDA graph can hold them
+    note = ""
+
+    def __init__(self, op: Any, setting: Setting) -> None:
+        self.op = op
+        self.setting = setting
+        self.channels_last = setting.channels_last and self.gpu
+        self.element = setting.element if self.gpu else setting.element.wide
+        self.plain = Format(self.gpu, self.element)
+        self.wide = Format(self.gpu, self.element.wide)
+
+    def activation(self, value: Value) -> Format:
+        return self.plain.with_channels_last(value.shape) if self.channels_last else self.plain
+
+    def forward(self, io: Operands) -> list[Launch]:
+        raise NotImplementedError
+
+    def backward(self, io: Operands) -> list[Launch]:
+        raise NotImplementedError
+
+
+class AxisKernel(Kernel):
+    """A kernel over (outer, channels, inner). To it, channels-last data is simply more rows."""
+
+    def __init__(self, op: AxisOp, setting: Setting) -> None:
+        super().__init__(op, setting)
+        self.channels_last = self.channels_last and op.axis == 1
+        self.format = self.plain.with_channels_last(op.shape) if self.channels_last else self.plain
+        self.extent: Extent = op.extent.as_rows() if self.channels_last else op.extent

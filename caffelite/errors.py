@@ -1,0 +1,34 @@
+"""The exceptions that caffelite raises. All are RuntimeErrors, which is what pycaffe scripts catch."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+logger = logging.getLogger("caffelite")
+
+
+class CaffeliteError(RuntimeError):
+    """The base of every error that caffelite raises itself."""
+
+
+class ModelError(CaffeliteError):
+    """A prototxt, weight file, setting or shape cannot be used."""
+
+
+class DataError(CaffeliteError):
+    """A value met during a pass, such as a label, cannot be used."""
+
+
+class EngineError(CaffeliteError):
+    """A device, library or engine is missing, or cannot do what was asked."""
+
+
+class GradientError(CaffeliteError):
+    """A backward pass disagrees with finite differences."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt word; empty if nothing is close."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"; did you mean {by_lower_case[close[0]]!r}?" if close else ""

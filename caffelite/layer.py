@@ -1,0 +1,64 @@
+"""Layer: the base class of every layer, and the registry of layer types."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from .blob import Blob, BlobVec
+from .errors import ModelError, did_you_mean
+
+Blobs = Sequence[Blob]
+
+
+class Layer:
+    """Subclass this and decorate it with `register_layer` to add a type. Your methods run on the host, in NumPy.
+
+    The net sets the attributes below before it calls `setup`.
+    """
+
+    type: str
+    phase: int
+    layer_param: Any  # the layer's LayerParameter
+    param_str: str  # python_param.param_str, for settings of your own
+    blobs: BlobVec  # the parameters; `setup` may call `self.blobs.add_blob(*dims)`
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        """Called once: read the settings and create the parameters."""
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        """Give the tops their shapes. Called after `setup` and before every forward pass."""
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        """Write each top's data."""
+        raise ModelError(f"{type(self).__name__} defines no forward pass")
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        """Overwrite the diff of each bottom for which `propagate_down` is true, and add to the parameters' diffs."""
+        raise ModelError(f"{type(self).__name__} defines no backward pass")
+
+
+_registry: dict[str, type[Layer]] = {}
+LayerClass = TypeVar("LayerClass", bound=type[Layer])
+
+
+def register_layer(type_name: str) -> Callable[[LayerClass], LayerClass]:
+    """A class decorator that makes `type: "type_name"` usable in prototxts. A later class replaces an earlier one."""
+    if not isinstance(type_name, str):
+        raise TypeError('register_layer takes the type\'s name: write @register_layer("MyType")')
+
+    def register(layer_class: LayerClass) -> LayerClass:
+        if not (isinstance(layer_class, type) and issubclass(layer_class, Layer)):
+            raise TypeError(f"{layer_class!r} is not a subclass of caffelite.Layer")
+        _registry[type_name] = layer_class
+        return layer_class
+
+    return register
+
+
+def layer_type_list() -> list[str]:
+    return sorted(_registry)
+
+
+def create_layer(type_name: str) -> Layer:
+    if type_name not in _registry:
+        raise ModelError(f"unknown layer type {type_name!r}{did_you_mean(type_name, _registry)}")
+    return _registry[type_name]()

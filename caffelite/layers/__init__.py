@@ -1,0 +1,17 @@
+"""The built-in layers: their settings, shapes and plain maths. Importing this registers them. Internal."""
+
+from . import (  # noqa: F401
+    accuracy,
+    activations,
+    batch_norm,
+    convolution,
+    eltwise,
+    inner_product,
+    input,
+    pooling,
+    prelu,
+    scale,
+    softmax,
+    softmax_loss,
+    split,
+)

@@ -1,0 +1,73 @@
+"""Functions of one value, with no parameters."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .. import ops
+from ..layer import Blobs, register_layer
+from .base import BuiltinLayer, Traits
+
+
+class ActivationLayer(BuiltinLayer):
+    _traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="top", overwrites=True)
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].reshape(bottom[0].shape)
+
+
+@register_layer("ReLU")
+class ReLULayer(ActivationLayer):
+    """y = x where x > 0, otherwise negative_slope * x."""
+
+    _settings_field = "relu_param"
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        self._slope = self._settings.negative_slope
+        if self._slope < 0:  # then the output's sign does not tell the input's
+            self._traits = replace(self._traits, backward_reads="bottom")
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        x = bottom[0].data
+        if self._slope:
+            top[0].data[...] = self._xp.where(x > 0, x, self._slope * x)
+        else:
+            self._xp.maximum(x, 0, out=top[0].data)
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        signed, dy = (bottom if self._slope < 0 else top)[0].data, top[0].diff
+        bottom[0].diff[...] = self._xp.where(signed > 0, dy, self._slope * dy)
+
+    def _op(self) -> ops.Op | None:
+        return ops.Pointwise("ReLU", self._slope) if self._slope >= 0 else None
+
+
+@register_layer("TanH")
+class TanHLayer(ActivationLayer):
+    """y = tanh(x)."""
+
+    _settings_field = "tanh_param"
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        self._xp.tanh(bottom[0].data, out=top[0].data)
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        bottom[0].diff[...] = top[0].diff * (1 - top[0].data ** 2)
+
+    def _op(self) -> ops.Op:
+        return ops.Pointwise("TanH")
+
+
+@register_layer("Sigmoid")
+class SigmoidLayer(ActivationLayer):
+    """y = 1 / (1 + exp(-x))."""
+
+    _settings_field = "sigmoid_param"
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].data[...] = 1 / (1 + self._xp.exp(-bottom[0].data))
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        bottom[0].diff[...] = top[0].diff * top[0].data * (1 - top[0].data)
+
+    def _op(self) -> ops.Op:
+        return ops.Pointwise("Sigmoid")

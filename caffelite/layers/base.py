@@ -1,0 +1,89 @@
+"""What the built-in layers share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ..blob import Value
+from ..devices.formats import Shape
+from ..errors import ModelError
+from ..fillers import fill
+from ..layer import Blobs, Layer
+from ..ops import Op
+from ..proto import caffe_pb2
+from ..proto.schema import enum_name
+
+ANY = 2**31
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the plan must know about a layer. The defaults are safe for any layer."""
+
+    bottoms: tuple[int, int] = (0, ANY)  # the fewest and the most
+    tops: tuple[int, int] = (0, ANY)
+    backward_reads: Literal["bottom", "top", "both", "neither"] = "both"  # whose data
+    overwrites: bool = False  # the first top's data and diff may be the memory of the first bottom's
+    labels: tuple[int, ...] = ()  # bottoms that hold indices: they get no gradient and are never narrowed
+    tops_with_gradient: int = ANY  # backward ignores the diffs of later tops
+    is_loss: bool = False  # the first top is added if missing, and has loss weight 1 by default
+    statistics: Literal["none", "read", "updated"] = "none"  # the parameters are running sums, not learnt
+    role: Literal["compute", "input", "fork"] = "compute"  # an input's tops are the user's; a fork's are its bottom
+
+
+class BuiltinLayer(Layer):
+    """A layer whose `forward` and `backward` are written against `self._xp`, which is NumPy or CuPy.
+
+    During those calls the blobs' `data` and `diff` are arrays of that module, and so are those of `self._params`
+    (the parameters) and `self._state` (the saved values; empty if no backward pass will follow).
+    """
+
+    _traits: Traits
+    _settings_field = ""  # the LayerParameter field that holds this type's settings
+    _xp: Any = np
+    _params: Blobs = ()
+    _state: Blobs = ()
+    _learns: Sequence[bool] = ()  # which parameters need a gradient
+    _saved: Sequence[Value] = ()
+
+    def _op(self) -> Op | None:
+        """How engines may run this layer at its current shapes, or None if only the plain maths can."""
+        return None
+
+    @property
+    def _settings(self) -> Any:
+        return getattr(self.layer_param, self._settings_field)
+
+    def _nested_engine(self) -> str:
+        """BVLC's spelling, as in `softmax_param { engine: CUDNN }`."""
+        if self._settings_field and "engine" in self._settings.DESCRIPTOR.fields_by_name:
+            return enum_name(self._settings, "engine")
+        return "DEFAULT"
+
+    def _add_param(self, shape: Shape, filler: Any = None, default: float = 0.0) -> None:
+        self.blobs.add_blob(shape)
+        fill(self.blobs[-1].data, caffe_pb2.FillerParameter(value=default) if filler is None else filler)
+
+    def _save_for_backward(self, shape: Shape) -> None:
+        self._saved = self._saved or [Value(self.blobs._element)]
+        self._saved[0].reshape(shape)
+
+
+def canonical_axis(axis: int, shape: Shape) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise ModelError(f"axis {axis} is out of range for a bottom of shape {shape}")
+    return axis % len(shape)
+
+
+def positive(name: str, value: int) -> int:
+    if value <= 0:
+        raise ModelError(f"{name} must be set and above 0, not {value}")
+    return value
+
+
+def same_shapes(bottom: Blobs) -> Shape:
+    if any(blob.shape != bottom[0].shape for blob in bottom):
+        raise ModelError(f"all bottoms must have one shape, not {', '.join(str(blob.shape) for blob in bottom)}")
+    return bottom[0].shape

@@ -1,0 +1,71 @@
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .. import ops
+from ..devices.formats import Array
+from ..errors import ModelError
+from ..layer import Blobs, register_layer
+from ..proto import caffe_pb2
+from ..proto.schema import optional
+from .base import BuiltinLayer, Traits
+
+
+@register_layer("BatchNorm")
+class BatchNormLayer(BuiltinLayer):
+    """y = (x - mean) / sqrt(variance + eps) for each channel, from the batch or from the stored statistics.
+
+    The parameters are decayed sums of the means and of the unbiased variances, and the weight of those sums.
+    """
+
+    _traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="top", overwrites=True, statistics="updated")
+    _settings_field = "batch_norm_param"
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        if not self._settings.eps >= 0:
+            raise ModelError(f"eps is {self._settings.eps:g}; it cannot be negative")
+        self._from_batch = not optional(self._settings, "use_global_stats", self.phase == caffe_pb2.TEST)
+        if not self._from_batch:
+            self._traits = replace(self._traits, backward_reads="neither", statistics="read")
+        channels = (*bottom[0].shape, 1, 1)[1]
+        for size in (channels, channels, 1):
+            self._add_param((size,))
+        self._save_for_backward((channels,))
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        shape, settings = bottom[0].shape, self._settings
+        self._norm = ops.Norm(shape, 1, self._from_batch, settings.moving_average_fraction, settings.eps)
+        if self._norm.extent.channels != self.blobs[0].count:
+            raise ModelError(f"has statistics for {self.blobs[0].count} channels, but its bottom's shape is {shape}")
+        top[0].reshape(shape)
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        x, y = bottom[0].data.reshape(self._norm.extent), top[0].data.reshape(self._norm.extent)
+        means, variances, weight = (blob.data for blob in self._params)
+        if self._from_batch:
+            mean = self._mean(x)
+            self._xp.subtract(x, mean[:, None], out=y)
+            variance, count = self._mean(y * y), x.size // len(mean)
+            for total, term in (means, mean), (variances, variance * (count / max(count - 1, 1))), (weight, 1):
+                total[...] = self._norm.decay * total + term
+        else:
+            factor = self._xp.where(weight == 0, 0, 1 / weight)
+            self._xp.subtract(x, (means * factor)[:, None], out=y)
+            variance = variances * factor
+        inverse_deviation = 1 / self._xp.sqrt(variance + self._norm.epsilon)
+        y *= inverse_deviation[:, None]
+        for saved in self._state:
+            saved.data[...] = inverse_deviation
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        dy = top[0].diff.reshape(self._norm.extent)
+        if self._from_batch:
+            y = top[0].data.reshape(dy.shape)
+            dy = dy - self._mean(dy)[:, None] - y * self._mean(dy * y)[:, None]
+        bottom[0].diff.reshape(dy.shape)[...] = dy * self._state[0].data[:, None]
+
+    @staticmethod
+    def _mean(values: Array) -> Array:
+        return values.mean(axis=(0, 2), dtype=float).astype(values.dtype)
+
+    def _op(self) -> ops.Op:
+        return self._norm

@@ -1,0 +1,61 @@
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .. import ops
+from ..devices.formats import Array
+from ..errors import ModelError
+from ..layer import Blobs, register_layer
+from ..proto.schema import enum_name
+from .base import ANY, BuiltinLayer, Traits, same_shapes
+
+
+@register_layer("Eltwise")
+class EltwiseLayer(BuiltinLayer):
+    """The weighted SUM, the PROD or the MAX of the bottoms, element by element."""
+
+    _traits = Traits(bottoms=(2, ANY), tops=(1, 1), backward_reads="bottom")
+    _settings_field = "eltwise_param"
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        self._operation = enum_name(self._settings, "operation")
+        self._coefficients = tuple(self._settings.coeff) or (1.0,) * len(bottom)
+        if len(self._coefficients) != len(bottom):
+            raise ModelError(f"has {len(bottom)} bottoms but {len(self._coefficients)} coeff values")
+        if self._settings.coeff and self._operation == "PROD":
+            raise ModelError("PROD takes no coeff")
+        if self._operation == "SUM":
+            self._traits = replace(self._traits, backward_reads="neither")
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].reshape(same_shapes(bottom))
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        terms = [blob.data for blob in bottom]
+        if self._operation == "SUM":
+            terms = [term if weight == 1 else weight * term for weight, term in zip(self._coefficients, terms)]
+        combine = {"SUM": operator.add, "PROD": operator.mul, "MAX": self._xp.maximum}[self._operation]
+        top[0].data[...] = functools.reduce(combine, terms)
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        dy = top[0].diff
+        winners = self._winners(bottom) if self._operation == "MAX" else None
+        for index, blob in enumerate(bottom):
+            if not propagate_down[index]:
+                continue
+            if self._operation == "SUM":
+                blob.diff[...] = self._coefficients[index] * dy
+            elif self._operation == "PROD":
+                others = (other.data for at, other in enumerate(bottom) if at != index)
+                blob.diff[...] = functools.reduce(operator.mul, others, dy)
+            else:
+                blob.diff[...] = self._xp.where(winners == index, dy, 0)
+
+    def _winners(self, bottom: Blobs) -> Array:
+        """As in Caffe, a tie between the first two bottoms goes to the second, and any other to the earlier."""
+        order = [1, 0, *range(2, len(bottom))]
+        return self._xp.asarray(order)[self._xp.stack([bottom[index].data for index in order]).argmax(axis=0)]
+
+    def _op(self) -> ops.Op | None:
+        return ops.Sum(self._coefficients) if self._operation == "SUM" else None

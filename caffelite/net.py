@@ -1,0 +1,214 @@
+"""Net: a prototxt's layers, ready to run forward and backward."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from . import layers as _builtin_layers  # noqa: F401
+from .blob import Blob
+from .devices.formats import PRECISIONS, Array
+from .devices.mode import gpu_mode, synchronize
+from .engines import ENGINES
+from .errors import EngineError, ModelError, did_you_mean, logger
+from .plan import parameters
+from .plan.explain import explain
+from .plan.graph import Graph
+from .plan.node import blame
+from .plan.plan import Plan
+from .plan.rewrite import select_layers
+from .proto import caffe_pb2
+from .proto.files import FilePath
+from .proto.schema import enum_name
+from .proto.text import Prototxt, parse_prototxt, read_prototxt
+from .proto.upgrade import upgrade
+from .proto.weights import read_weights, write_weights
+
+TRAIN: int = caffe_pb2.TRAIN
+TEST: int = caffe_pb2.TEST
+
+
+class Net:
+    """`Net(prototxt, phase, weights=...)`, or pycaffe's older `Net(prototxt, weights, phase)`.
+
+    `precision` is "fp32", "fp64", "tf32", "bf16" or "fp16"; by default the prototxt's, or else "fp32".
+    """
+
+    def __init__(
+        self,
+        network_file: FilePath,
+        phase: int | FilePath = TEST,
+        level: int | None = None,
+        stages: Sequence[str] | None = None,
+        weights: FilePath | None = None,
+        *,
+        precision: str | None = None,
+    ) -> None:
+        if isinstance(phase, str | os.PathLike):
+            weights, phase, level = phase, TEST if level is None else level, None
+        self._build(read_prototxt(network_file), phase, level, stages, weights, precision)
+
+    @classmethod
+    def from_string(
+        cls,
+        text: str,
+        phase: int = TEST,
+        level: int = 0,
+        stages: Sequence[str] | None = None,
+        weights: FilePath | None = None,
+        *,
+        precision: str | None = None,
+    ) -> Self:
+        """Build a net from the text of a prototxt."""
+        net = cls.__new__(cls)
+        net._build(parse_prototxt(text, "<string>"), phase, level, stages, weights, precision)
+        return net
+
+    def _build(
+        self,
+        prototxt: Prototxt,
+        phase: int,
+        level: int | None,
+        stages: Sequence[str] | None,
+        weights: FilePath | None,
+        precision: str | None,
+    ) -> None:
+        precision = precision or enum_name(prototxt.net, "precision").lower()
+        if precision not in PRECISIONS:
+            raise ModelError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
+        if phase not in (TRAIN, TEST):
+            raise ModelError(f"phase is {phase!r}; it must be caffelite.TRAIN or caffelite.TEST")
+        upgrade(prototxt)
+        specs = select_layers(prototxt, phase, level or 0, [stages] if isinstance(stages, str) else stages or ())
+        if not specs:
+            raise ModelError(f"{prototxt.source}: has no layers for this phase, level and stage")
+        graph = Graph(specs, phase, PRECISIONS[precision].wide, prototxt.net.force_backward)
+        self._net_name: str = prototxt.net.name
+        self._plan = Plan(graph, precision)
+        self._layer_names = [node.name for node in graph.nodes]
+
+        self.blobs = OrderedDict((name, Blob._of(value)) for name, value in graph.named.items())
+        self.params = OrderedDict((node.name, node.layer.blobs) for node in graph.nodes if node.params)
+        self.layers = [node.layer for node in graph.nodes]
+        self.layer_dict = OrderedDict(zip(self._layer_names, self.layers))
+        self.top_names = OrderedDict((node.name, list(node.top_names)) for node in graph.nodes)
+        self.bottom_names = OrderedDict((node.name, list(node.bottom_names)) for node in graph.nodes)
+        self.blob_loss_weights = OrderedDict(pair for n in graph.nodes for pair in zip(n.top_names, n.loss_weights))
+        self.inputs = list(graph.inputs)
+        self.outputs = list(graph.outputs)
+        if weights is not None:
+            self.copy_from(weights)
+
+    def forward(
+        self, blobs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **inputs: Array
+    ) -> dict[str, Array]:
+        """Run the layers from `start` to `end`; return views of the outputs (or the tops of `end`) and of `blobs`."""
+        self._range(start, end)
+        wanted = self._known_blobs([*(self.outputs if end is None else self.top_names[end]), *(blobs or ())])
+        self._assign("data", inputs, self.inputs, "inputs")
+        self.forward_pass(start, end)
+        return self._views("data", wanted)
+
+    def backward(
+        self, diffs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **top_diffs: Array
+    ) -> dict[str, Array]:
+        """Run back from `start` to `end`; return views of the inputs' diffs (or those of `end`'s bottoms) and `diffs`.
+
+        Blobs' diffs are overwritten, and parameters' diffs are added to.
+        """
+        self._range(end, start)
+        wanted = self._known_blobs([*(self.inputs if end is None else self.bottom_names[end]), *(diffs or ())])
+        self._assign("diff", top_diffs, self.outputs, "outputs")
+        self.backward_pass(start, end)
+        return self._views("diff", wanted)
+
+    def forward_pass(self, start: str | None = None, end: str | None = None) -> None:
+        """As `forward`, but copy nothing to the host and do not wait for the GPU."""
+        self._plan.forward(*self._range(start, end))
+
+    def backward_pass(self, start: str | None = None, end: str | None = None) -> None:
+        """As `backward`, but copy nothing to the host and do not wait for the GPU."""
+        self._plan.backward(*self._range(end, start))
+
+    def reshape(self) -> None:
+        """Carry the inputs' shapes through the net. A forward pass does this by itself."""
+        self._plan.reshape()
+
+    def clear_param_diffs(self) -> None:
+        self._plan.clear_gradients()
+
+    def set_engine(self, layer: str, engine: str) -> None:
+        """Run a layer on an engine from the next pass on, or raise an EngineError that says why it cannot."""
+        known = ("DEFAULT", *ENGINES)
+        if engine not in known:
+            raise EngineError(f"there is no engine {engine!r}, only {', '.join(known)}{did_you_mean(str(engine), known)}")
+        self._index(layer)
+        self._plan.set_engine([node for node in self._plan.graph.nodes if node.name == layer], engine)
+
+    @property
+    def engines(self) -> dict[str, str]:
+        """The engine that really runs each layer, in the current mode and at the current shapes."""
+        return {node.name: choice.engine for node, choice in self._plan.choices().items()}
+
+    def explain(self) -> str:
+        """A table of each layer's engine and format, with any fallback and its reason."""
+        return explain(self._net_name, self._plan)
+
+    def copy_from(self, path: FilePath) -> None:
+        """Load a `.caffemodel` by layer name. Other layers keep their values; on an error all do."""
+        stored = read_weights(path)
+        matched = [node for node in self._plan.graph.nodes if node.name in stored]
+        if self.params and not matched:
+            found = f"only for {list(stored)[:5]}" if stored else "nor for any other"
+            raise ModelError(f"{path}: has no weights for this net's layers, such as {list(self.params)[:5]}, {found}")
+        for node in matched:
+            with blame(node.place):
+                parameters.check_fit(node, stored[node.name], str(path))
+        for node in matched:
+            parameters.assign(node, stored[node.name])
+        for name in stored:
+            if name not in self.layer_dict:
+                logger.info("Ignoring source layer %s", name)
+
+    def save(self, path: FilePath) -> None:
+        """Write a `.caffemodel` in float32, which Caffe reads too. An existing file is replaced in one step."""
+        layers = (
+            (node.param, [value.data.peek().reshape(value.shape) for value in node.params])
+            for node in self._plan.graph.nodes
+        )
+        write_weights(path, self._net_name, layers)
+
+    def _index(self, layer: str) -> int:
+        if layer not in self.layer_dict:
+            raise ValueError(f"the net has no layer {layer!r}{did_you_mean(str(layer), self._layer_names)}")
+        return self._layer_names.index(layer)
+
+    def _range(self, first: str | None, last: str | None) -> tuple[int, int]:
+        return 0 if first is None else self._index(first), len(self.layers) - 1 if last is None else self._index(last)
+
+    def _known_blobs(self, names: list[str]) -> list[str]:
+        for name in names:
+            if name not in self.blobs:
+                raise ModelError(f"the net has no blob {name!r}{did_you_mean(name, self.blobs)}")
+        return names
+
+    def _assign(self, field: str, arrays: Mapping[str, Any], expected: Sequence[str], kind: str) -> None:
+        if arrays and set(arrays) != set(expected):
+            raise ModelError(f"the keywords {sorted(arrays)} must be the net's {kind}, {sorted(expected)}")
+        for name, array in arrays.items():
+            blob, shape = self.blobs[name], np.shape(array)
+            # As in pycaffe, the batch size must match and the other axes may broadcast.
+            fits = len(shape) <= len(blob.shape) and all(a in (1, b) for a, b in zip(shape[::-1], blob.shape[::-1]))
+            if not fits or shape[:1] != blob.shape[:1]:
+                raise ModelError(
+                    f"an array of shape {shape} does not fit blob {name!r} of shape {blob.shape}; "
+                    f"to change the size, call net.blobs[{name!r}].reshape first"
+                )
+            getattr(blob, field)[...] = array
+
+    def _views(self, field: str, names: Iterable[str]) -> dict[str, Array]:
+        if gpu_mode():
+            synchronize()
+        return {name: getattr(self.blobs[name], field) for name in names}

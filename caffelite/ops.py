@@ -1,0 +1,127 @@
+"""The frozen descriptions through which layers ask engines for work. Internal.
+
+An op holds settings and shapes, never arrays or protobuf messages. Its operands are its layer's bottoms, tops,
+parameters and saved values, in the layer's order. Every engine fills the saved values alike, so the engine may
+change between a forward pass and its backward pass.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .devices.formats import Extent, Shape
+
+
+@dataclass(frozen=True)
+class Op:
+    pass
+
+
+@dataclass(frozen=True)
+class AxisOp(Op):
+    """An op that sees its first bottom as (outer, channels, inner)."""
+
+    shape: Shape
+    axis: int
+
+    @property
+    def extent(self) -> Extent:
+        return Extent.around(self.shape, self.axis)
+
+
+@dataclass(frozen=True)
+class Softmax(AxisOp):
+    algorithm: Literal["FAST", "ACCURATE", "LOG"]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Targets given as one class index for each distribution."""
+
+    classes: int
+    ignored: int | None = None
+
+    def complaint(self, label: float) -> str:
+        ignored = "" if self.ignored is None else f" or the ignore_label {self.ignored}"
+        return f"label {label:.9g} is not a whole number from 0 to {self.classes - 1}{ignored}"
+
+
+@dataclass(frozen=True)
+class SoftmaxLoss(AxisOp):
+    """Cross-entropy of softmax(x). Saves the divisor that it used. A second top takes the probabilities."""
+
+    labels: Labels
+    divisor: int | None  # None: the number of labels that are not ignored, or 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel slides over the spatial axes."""
+
+    input: Shape
+    output: Shape
+    kernel: Shape
+    pad: Shape
+    stride: Shape
+    dilation: Shape
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    batch: int
+    channels: int
+    filters: int
+    groups: int
+    window: Window
+
+
+@dataclass(frozen=True)
+class Gemm(Op):
+    rows: int
+    inputs: int
+    outputs: int
+    transposed: bool  # the weights are (inputs, outputs), not (outputs, inputs)
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """MAX saves each winner's position within its window."""
+
+    method: Literal["MAX", "AVE"]
+    window: Window
+
+
+@dataclass(frozen=True)
+class Norm(AxisOp):
+    """Batch normalisation. Saves 1 / deviation."""
+
+    batch_statistics: bool
+    decay: float
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Scale(AxisOp):
+    """A learnt factor, and optionally a bias, for each channel."""
+
+
+@dataclass(frozen=True)
+class PReLU(AxisOp):
+    """A learnt negative slope for each channel."""
+
+
+@dataclass(frozen=True)
+class Pointwise(Op):
+    """A function whose gradient follows from its output."""
+
+    function: Literal["ReLU", "TanH", "Sigmoid"]
+    slope: float = 0.0
+
+
+@dataclass(frozen=True)
+class Sum(Op):
+    coefficients: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Fork(Op):
+    """The tops share the bottom's data, and backward sums their diffs."""

@@ -1,0 +1,1 @@
+"""From layers to launches: the graph, engine selection, binding and replay. Internal."""

@@ -1,0 +1,65 @@
+"""What follows from the graph alone: who needs gradients, which values are labels, and what may be overwritten."""
+
+from collections.abc import Mapping, Sequence
+
+from ..blob import Value
+from ..errors import ModelError
+from .node import Node
+
+
+def find_gradients(nodes: Sequence[Node], force_backward: bool) -> None:
+    """Caffe's rule: a layer runs backward if it lies between something learnt and a loss."""
+    after_learning: set[Value] = set()
+    for node in nodes:
+        varies = [value in after_learning for value in node.bottom]
+        node.propagate_down = list(node.param.propagate_down) or varies
+        node.runs_backward = any(varies) or any(node.learns)
+        if node.runs_backward:
+            after_learning.update(node.top)
+        if any(node.param.propagate_down[at] for at in node.traits.labels if at < len(node.param.propagate_down)):
+            raise ModelError(f"{node.place}: propagate_down is true for its labels, which have no gradient")
+
+    under_loss: set[Value] = set()
+    cut_off: set[Value] = set()
+    for node in reversed(nodes):
+        feeds_loss = any(weight or value in under_loss for value, weight in zip(node.top, node.loss_weights))
+        if feeds_loss:
+            under_loss.update(node.bottom)
+        if not feeds_loss or (node.runs_backward and cut_off.issuperset(node.top)):
+            node.runs_backward, node.propagate_down = False, [False] * len(node.bottom)
+        cut_off.update(value for value, wanted in zip(node.bottom, node.propagate_down) if not wanted)
+
+    for node in nodes:
+        traits = node.traits
+        if force_backward:
+            node.runs_backward, node.propagate_down = True, [True] * len(node.bottom)
+            node.learns = [traits.statistics == "none"] * len(node.params)
+        node.propagate_down = [wanted and at not in traits.labels for at, wanted in enumerate(node.propagate_down)]
+        node.runs_backward &= traits.tops_with_gradient > 0 and (any(node.propagate_down) or any(node.learns))
+
+
+def find_labels(nodes: Sequence[Node]) -> None:
+    """Mark every layer that labels pass through: bfloat16 would change 494 of the labels from 0 to 999."""
+    labels: set[Value] = set()
+    for node in reversed(nodes):
+        node.exact = not labels.isdisjoint(node.top)
+        labels.update(value for at, value in enumerate(node.bottom) if node.exact or at in node.traits.labels)
+
+
+def share_memory(nodes: Sequence[Node], producer: Mapping[Value, Node]) -> None:
+    """Let a Split's tops be its bottom, and an in-place layer overwrite whatever no backward pass will read."""
+
+    def backward_reads(node: Node, side: str) -> bool:
+        return node.runs_backward and node.traits.backward_reads in (side, "both")
+
+    for node in nodes:
+        if node.traits.role == "fork":
+            for value in node.top:
+                value.data = node.bottom[0].data
+        elif node.traits.overwrites and node.replaces.get(0) is node.bottom[0]:
+            old, new, writer = node.bottom[0], node.top[0], producer[node.bottom[0]]
+            if not (backward_reads(node, "bottom") or backward_reads(writer, "top") or writer.traits.role == "fork"):
+                new.data = old.data
+            # A loss weight is kept in the diff. And a layer that passes nothing down must leave zeros below it.
+            if not node.loss_weights[0] and node.runs_backward and node.propagate_down[0]:
+                new.diff = old.diff

@@ -1,0 +1,23 @@
+"""The table that `net.explain()` returns."""
+
+from ..devices import cuda
+from ..devices.mode import gpu_mode
+from .plan import Plan
+
+
+def explain(name: str, plan: Plan) -> str:
+    rows, remarks = [("layer", "type", "engine", "format")], [[""]]
+    for node, (engine, kernel, fallback) in plan.choices().items():
+        element = kernel.element if kernel else plan.graph.parameters.data.element
+        layout = " channels-last" if kernel and kernel.channels_last else ""
+        rows.append((node.name, node.layer.type, engine, element.name + layout))
+        note = kernel.note if kernel else "a user's layer, on the host"
+        remarks.append([note, fallback and f"fallback: {fallback}"])
+
+    device = f"GPU ({cuda.chip().name})" if gpu_mode() else "CPU"
+    lines = [f"{name or 'net'}: {device}, {plan.selector.precision}"]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row, notes in zip(rows, remarks):
+        lines.append("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+        lines += [f"    {note}" for note in notes if note]
+    return "\n".join(lines)

@@ -1,0 +1,114 @@
+"""A layer in its place in the graph."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..blob import Blob, BlobVec, Value
+from ..devices.formats import Element, Shape
+from ..errors import CaffeliteError, ModelError
+from ..layer import create_layer
+from ..layers.base import ANY, BuiltinLayer, Traits
+from ..proto.schema import enum_name, optional
+from .rewrite import LayerSpec
+
+AUTOMATIC_TOP = "(automatic)"
+
+
+@contextmanager
+def blame(place: str) -> Iterator[None]:
+    """Put a layer's place in front of our own errors, and on a note under anyone else's."""
+    try:
+        yield
+    except CaffeliteError as error:
+        if not str(error).startswith(place):
+            error.args = (f"{place}: {error}",)
+        raise
+    except Exception as error:
+        error.add_note(f"in {place}")
+        raise
+
+
+class Node:
+    def __init__(self, index: int, spec: LayerSpec, phase: int, element: Element) -> None:
+        self.index = index
+        self.param: Any = spec.param
+        self.name: str = spec.param.name
+        self.place = spec.place
+        self.layer = layer = create_layer(spec.param.type)
+        layer.layer_param, layer.type, layer.blobs = spec.param, spec.param.type, BlobVec(element)
+        layer.phase, layer.param_str = optional(spec.param, "phase", phase), spec.param.python_param.param_str
+        self.builtin = layer if isinstance(layer, BuiltinLayer) else None
+
+        self.bottom_names: list[str] = list(spec.param.bottom)
+        self.top_names: list[str] = list(spec.param.top) or [AUTOMATIC_TOP] * self.traits.is_loss
+        self.bottom: list[Value] = []
+        self.top = [Value(element) for _ in self.top_names]
+        self.params: list[Value] = []
+        self.replaces: dict[int, Value] = {}  # for each in-place top, the value that had its name before
+        self.loss_weights: list[float] = list(spec.param.loss_weight) or [float(self.traits.is_loss)]
+        self.loss_weights += [0.0] * (len(self.top) - len(self.loss_weights))
+
+        self.engine = enum_name(spec.param, "engine")
+        if self.engine == "DEFAULT" and self.builtin:
+            self.engine = self.builtin._nested_engine()
+        self.strict = False  # the engine was chosen by set_engine, not preferred in a file
+
+        self.runs_backward = False
+        self.propagate_down: list[bool] = []
+        self.learns: list[bool] = []
+        self.exact = False  # its tops end up as labels, which a narrow type would change
+
+        self._param_shapes: list[Shape] = []
+        self._reshaped_for: tuple[Shape, ...] | None = None
+        self._weighted_shapes: dict[int, Shape] = {}
+
+    @property
+    def traits(self) -> Traits:
+        return self.builtin._traits if self.builtin else Traits()
+
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple([value.shape for value in self.bottom + self.top + self.params])
+
+    def blobs(self) -> tuple[list[Blob], list[Blob]]:
+        return [Blob._of(value) for value in self.bottom], [Blob._of(value) for value in self.top]
+
+    def setup(self) -> None:
+        _check_count("bottom", len(self.bottom), *self.traits.bottoms)
+        _check_count("top", len(self.top), *self.traits.tops)
+        for field, kind, count in ("loss_weight", "top", len(self.top)), ("propagate_down", "bottom", len(self.bottom)):
+            if (given := len(getattr(self.param, field))) not in (0, count):
+                raise ModelError(f"has {given} {field} values for {count} {kind}s; give one for each, or none")
+        self.layer.setup(*self.blobs())
+        self.params = [blob._value for blob in self.layer.blobs]
+        self._param_shapes = [value.shape for value in self.params]
+        self.reshape()
+
+    def is_reshaped(self) -> bool:
+        return self._reshaped_for == self.shapes()
+
+    def reshape(self) -> None:
+        """A built-in layer's shapes follow from its bottoms', so it is asked only when something changed."""
+        if self.builtin and self.is_reshaped():
+            return
+        self._reshaped_for = None
+        with blame(self.place):
+            if self.builtin and (found := [value.shape for value in self.params]) != self._param_shapes:
+                raise ModelError(f"its parameters were reshaped to {found}; they must be {self._param_shapes}")
+            self.layer.reshape(*self.blobs())
+            for position, old in self.replaces.items():
+                if (shape := self.top[position].shape) != old.shape:
+                    name = self.top_names[position]
+                    raise ModelError(f"cannot run in place: it turns {name!r} from shape {old.shape} into {shape}")
+        for position, (value, weight) in enumerate(zip(self.top, self.loss_weights)):
+            # As in Caffe, a loss weight lives in its top's diff, where users may change it.
+            if weight and self._weighted_shapes.get(position) != value.shape:
+                Blob._of(value).diff[...] = weight
+                self._weighted_shapes[position] = value.shape
+        self._reshaped_for = self.shapes()
+
+
+def _check_count(kind: str, count: int, fewest: int, most: int) -> None:
+    if not fewest <= count <= most:
+        allowed = str(most) if fewest == most else f"at least {fewest}" if most == ANY else f"{fewest} to {most}"
+        raise ModelError(f"has {count} {kind}s; it takes {allowed}")

@@ -1,0 +1,155 @@
+"""Turning a request for a pass into programs, and keeping the recent ones."""
+
+import contextlib
+import functools
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Literal, TypeVar
+
+from ..blob import Value
+from ..devices import cuda, faults
+from ..devices.mode import gpu_mode
+from ..devices.tensor import Tensor
+from ..engines.kernel import Workspace
+from .graph import Graph
+from .node import Node
+from .program import Program
+from .select import Choice, Selector
+from .tasks import Binding, ClearGradients, HandOver, LayerTask, Task
+
+_PASSES_KEPT = 32
+_SHAPES_KEPT = 32  # for each pass: enough for an image pyramid
+
+Cached = TypeVar("Cached")
+
+
+def _recent(cache: OrderedDict[Hashable, Cached], limit: int, key: Hashable, make: Callable[[], Cached]) -> Cached:
+    if key not in cache:
+        cache[key] = make()
+        if len(cache) > limit:
+            cache.popitem(last=False)
+    cache.move_to_end(key)
+    return cache[key]
+
+
+def _holding_device(gpu: bool) -> contextlib.AbstractContextManager[object]:
+    if not gpu:
+        return contextlib.nullcontext()
+    cuda.activate()
+    return cuda.launch_lock
+
+
+class Stage:
+    """Consecutive tasks whose shapes are all known before the first one runs."""
+
+    def __init__(self, tasks: Sequence[Task], selector: Selector, workspace: Workspace) -> None:
+        self._tasks, self._selector, self._workspace = tasks, selector, workspace
+        self._programs: OrderedDict[Hashable, Program] = OrderedDict()
+        self._program = Program([])
+        self._checked_for: tuple[object, bool] | None = None
+
+    def run(self) -> None:
+        gpu = gpu_mode()
+        with _holding_device(gpu):
+            if self._checked_for != (now := (Tensor.epoch, gpu)):
+                key = gpu, tuple([task.reshape() for task in self._tasks])
+                if key not in self._programs or not self._programs[key].is_bound():
+                    self._programs = OrderedDict(item for item in self._programs.items() if item[1].is_bound())
+                self._program = _recent(self._programs, _SHAPES_KEPT, key, lambda: self._bind(gpu))
+                self._checked_for = now
+            self._program.run()
+
+    def _bind(self, gpu: bool) -> Program:
+        nodes = sorted({task.node for task in self._tasks if task.node}, key=lambda node: node.index)
+        binding = Binding(gpu, self._workspace, {node: self._selector.choose(node, gpu) for node in nodes})
+        return Program([task.bind(binding) for task in self._tasks])
+
+
+class Plan:
+    def __init__(self, graph: Graph, precision: str) -> None:
+        self.graph = graph
+        self.selector = Selector(precision)
+        self._workspace = Workspace()
+        self._passes: OrderedDict[Hashable, list[Callable[[], None]]] = OrderedDict()
+
+    def run(self, key: Hashable, make_tasks: Callable[[], Sequence[Task]]) -> None:
+        """Run the pass that `key` names."""
+        faults.raise_reported()
+        for stage in _recent(self._passes, _PASSES_KEPT, key, lambda: self._stages(make_tasks())):
+            stage()
+
+    def _stages(self, tasks: Sequence[Task]) -> list[Callable[[], None]]:
+        """A user's layer may give its tops any shape, so what follows it is planned only once it has run."""
+        stages: list[Callable[[], None]] = []
+        for by_user, run in itertools.groupby(tasks, lambda task: bool(task.node and not task.node.builtin)):
+            if by_user:
+                stages += [task.run_unbound for task in run if isinstance(task, LayerTask)]
+            else:
+                stages.append(Stage(list(run), self.selector, self._workspace).run)
+        return stages
+
+    def forward(self, first: int, last: int) -> None:
+        self.run(("forward", first, last), functools.partial(self.forward_tasks, first, last))
+
+    def backward(self, first: int, last: int) -> None:
+        self.run(("backward", first, last), functools.partial(self.backward_tasks, first, last))
+
+    def clear_gradients(self) -> None:
+        self.run("clear", lambda: [ClearGradients(self.graph.parameters)])
+
+    def forward_tasks(self, first: int = 0, last: int | None = None) -> list[Task]:
+        nodes = self.graph.nodes[first : None if last is None else last + 1]
+        written = [value for node in nodes if node.traits.role != "input" for value in node.top]
+        read = [value for node in nodes for value in (node.top if node.traits.role == "input" else node.bottom)]
+        return self._with_hand_overs([LayerTask(node, backward=False) for node in nodes], read, written, "data")
+
+    def backward_tasks(self, first: int = 0, last: int | None = None) -> list[Task]:
+        nodes = [node for node in self.graph.nodes[first : None if last is None else last + 1] if node.runs_backward]
+        nodes.reverse()
+        written = [value for node in nodes for value, wanted in zip(node.bottom, node.propagate_down) if wanted]
+        # Only a layer that runs backward could have left a gradient for an earlier value of a name.
+        fed = {v for n in self.graph.nodes if n.runs_backward for v, wanted in zip(n.bottom, n.propagate_down) if wanted}
+        read = [value for node in nodes for value in node.top if value in fed]
+        return self._with_hand_overs([LayerTask(node, backward=True) for node in nodes], read, written, "diff")
+
+    def _with_hand_overs(
+        self, tasks: Sequence[Task], read: Sequence[Value], written: Sequence[Value], field: Literal["data", "diff"]
+    ) -> list[Task]:
+        """Users see one array for each name: a pass starts from it, and leaves the name's newest value in it."""
+        named, name_of, made_here = self.graph.named, self.graph.name_of, set(written)
+        taken = {name_of[value]: value for value in read if value not in made_here}
+        left = {name_of[value]: value for value in written}
+        if field == "diff":  # there a loss weight must survive
+            weighted = {name for node in self.graph.nodes for name, w in zip(node.top_names, node.loss_weights) if w}
+            left = {name: value for name, value in left.items() if name not in weighted}
+        return [
+            *(HandOver(name, named[name], value, field) for name, value in taken.items() if value is not named[name]),
+            *tasks,
+            *(HandOver(name, value, named[name], field) for name, value in left.items() if value is not named[name]),
+        ]
+
+    def reshape(self, users_too: bool = True) -> None:
+        for task in self.forward_tasks():
+            if users_too or task.node is None or task.node.builtin:
+                task.reshape()
+
+    def choices(self) -> dict[Node, Choice]:
+        """What the next pass will use."""
+        self.reshape(users_too=False)
+        with _holding_device(gpu_mode()):
+            return {node: self.selector.choose(node, gpu_mode()) for node in self.graph.nodes}
+
+    def set_engine(self, nodes: Sequence[Node], engine: str) -> None:
+        before = [(node.engine, node.strict) for node in nodes]
+        try:
+            for node in nodes:
+                node.engine, node.strict = engine, True
+                if engine != "DEFAULT":
+                    with _holding_device(gpu_mode()):
+                        self.selector.choose(node, gpu_mode())
+        except Exception:
+            for node, old in zip(nodes, before):
+                node.engine, node.strict = old
+            raise
+        self._passes.clear()

@@ -1,0 +1,115 @@
+"""The things that a pass does, before they are bound to engines and buffers."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ..blob import Value
+from ..devices import cuda
+from ..devices.convert import converter
+from ..devices.launch import Launch
+from ..engines.kernel import Operands, Workspace
+from ..errors import ModelError
+from .node import Node, blame
+from .parameters import Parameters
+from .program import Step
+from .select import Choice
+
+
+@dataclass(frozen=True)
+class Binding:
+    gpu: bool
+    workspace: Workspace
+    choices: Mapping[Node, Choice]
+
+
+class Task:
+    node: Node | None = None
+
+    def reshape(self) -> Hashable:
+        """Bring shapes up to date. Return all that `bind` depends on, apart from the Binding."""
+        return None
+
+    def bind(self, binding: Binding) -> Step:
+        raise NotImplementedError
+
+
+class LayerTask(Task):
+    node: Node
+
+    def __init__(self, node: Node, backward: bool) -> None:
+        self.node = node
+        self._backward = backward
+
+    def reshape(self) -> Hashable:
+        if not self._backward:
+            self.node.reshape()
+        elif not self.node.is_reshaped():
+            raise ModelError(f"{self.node.place}: its blobs were reshaped since its forward pass; run that again first")
+        return self.node.shapes()
+
+    def bind(self, binding: Binding) -> Step:
+        node, kernel = self.node, binding.choices[self.node].kernel
+        assert kernel and node.builtin
+        operands = node.bottom, node.top, node.params, node.builtin._saved, node.propagate_down, node.learns
+        io = Operands(binding.workspace, node.place, *operands)
+        with blame(node.place):
+            if self._backward:
+                launches = kernel.backward(io)
+            else:
+                launches = kernel.forward(io) if node.traits.role == "compute" else []
+        return Step(io, launches, kernel.replayable)
+
+    def run_unbound(self) -> None:
+        """A user's layer may read, write and reshape anything, so it gets the blobs themselves."""
+        self.reshape()
+        bottom, top = self.node.blobs()
+        with blame(self.node.place):
+            if self._backward:
+                self.node.layer.backward(top, list(self.node.propagate_down), bottom)
+            else:
+                self.node.layer.forward(bottom, top)
+
+
+class HandOver(Task):
+    """Where a pass starts or ends among the values of one name, copy between that value and the one users see."""
+
+    def __init__(self, name: str, source: Value, target: Value, field: Literal["data", "diff"]) -> None:
+        self._place, self._source, self._target, self._field = f"blob {name!r}", source, target, field
+
+    def reshape(self) -> Hashable:
+        if self._field == "data":
+            self._target.reshape(self._source.shape)
+        elif self._target.shape != self._source.shape:
+            raise ModelError(f"{self._place} was reshaped since its forward pass; run that again first")
+        return self._source.shape
+
+    def bind(self, binding: Binding) -> Step:
+        source, target = getattr(self._source, self._field), getattr(self._target, self._field)
+        io, count, format = Operands(binding.workspace, self._place), self._source.count, source.plain(binding.gpu)
+        if source is target or not count:
+            return Step(io, [], binding.gpu)
+        old, new = io.read(source, format), io.write(target, format)
+        if binding.gpu:
+            return Step(io, [converter(count, old, format, new, format)], True)
+        return Step(io, [functools.partial(new.__setitem__, slice(count), old[:count])], False)
+
+
+class ClearGradients(Task):
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+
+    def bind(self, binding: Binding) -> Step:
+        io, arena = Operands(binding.workspace, "clearing gradients"), self._parameters.diff
+        buffers = [arena.buffer(binding.gpu)] if arena.size else []
+        for parameter in self._parameters.distinct:
+            diff = parameter.value.diff
+            buffer = io.write(diff, diff.plain(binding.gpu))
+            if diff.arena is not arena:  # a user's layer has grown it
+                buffers.append(buffer)
+        launches: list[Launch] = [
+            functools.partial(cuda.clear, buffer) if binding.gpu else functools.partial(buffer.fill, 0)
+            for buffer in buffers
+        ]
+        return Step(io, launches, binding.gpu)

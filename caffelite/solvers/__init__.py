@@ -1,0 +1,1 @@
+"""Updating parameters from their gradients. Internal, apart from what `caffelite` exports."""
