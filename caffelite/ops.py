@@ -39,6 +39,8 @@ class Labels:
 
     classes: int
     ignored: int | None = None
+    smoothing: float = 0.0  # this share of each target is spread evenly over the classes
+    class_weights: tuple[float, ...] = ()  # factors on the targets, after smoothing
 
     def complaint(self, label: float) -> str:
         ignored = "" if self.ignored is None else f" or the ignore_label {self.ignored}"
@@ -47,10 +49,14 @@ class Labels:
 
 @dataclass(frozen=True)
 class SoftmaxLoss(AxisOp):
-    """Cross-entropy of softmax(x). Saves the divisor that it used. A second top takes the probabilities."""
+    """-sum(t * log p) / divisor, for targets t in the second bottom. Saves the divisor.
 
-    labels: Labels
+    The "divergence" adds t * log t, and counts only t > 0. A second top takes the probabilities.
+    """
+
+    targets: Labels | Literal["dense", "divergence"]
     divisor: int | None  # None: the number of labels that are not ignored, or 1
+    from_logits: bool = True  # log p is log_softmax(x); otherwise it is x itself
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,32 @@ template <class T, int N> struct alignas(sizeof(T) * N) Pack {
 };
 template <class T> constexpr int PER_PACK = 16 / sizeof(T);
 
-template <int N, class T> DEVICE Pack<T, N> load(const T* from) { return *reinterpret_cast<const Pack<T, N>*>(from); }
-template <int N, class T> DEVICE void store(T* to, Pack<T, N> pack) { *reinterpret_cast<Pack<T, N>*>(to) = pack; }
+// Moving a pack as plain words makes it one instruction, whatever T is.
+template <int BYTES> struct WordsOf { using Type = uint4; };
+template <> struct WordsOf<8> { using Type = uint2; };
+template <> struct WordsOf<4> { using Type = unsigned; };
+template <> struct WordsOf<2> { using Type = unsigned short; };
+template <class T, int N> union PackBits {
+  using Words = typename WordsOf<sizeof(T) * N>::Type;
+  Pack<T, N> pack;
+  Words words;
+};
+
+// LAST_USE tells the caches to evict these lines first.
+template <int N, bool LAST_USE = false, class T> DEVICE Pack<T, N> load(const T* from) {
+  PackBits<T, N> bits;
+  auto* words = reinterpret_cast<const typename PackBits<T, N>::Words*>(from);
+  bits.words = LAST_USE ? __ldcs(words) : *words;
+  return bits.pack;
+}
+
+template <bool LAST_USE = false, int N, class T> DEVICE void store(T* to, Pack<T, N> pack) {
+  PackBits<T, N> bits;
+  auto* words = reinterpret_cast<typename PackBits<T, N>::Words*>(to);
+  bits.pack = pack;
+  if (LAST_USE) __stcs(words, bits.words);
+  else *words = bits.words;
+}
 
 template <class W> DEVICE W warp_sum(W value) {
   UNROLL for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);

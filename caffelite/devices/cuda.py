@@ -142,12 +142,6 @@ def compile_function(source: str, name: str) -> Any:
     return module.get_function(name).kernel
 
 
-def resident_blocks(function: Any, threads: int) -> int:
-    """How many blocks of a compiled function the whole GPU runs at once."""
-    each = cupy().cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, threads, 0)
-    return each * chip().multiprocessors
-
-
 def capture(work: Callable[[], None]) -> Callable[[], None]:
     """Record `work` as a CUDA graph without running it; return what launches the graph."""
     recorder = cupy().cuda.Stream(non_blocking=True)  # the default stream cannot be captured

@@ -47,9 +47,6 @@ class Function:
     def __init__(self, module_file: str, name: str, *arguments: Element | str | int) -> None:
         self._function = _compiled(Path(module_file).with_suffix(".cu"), template(name, *arguments))
 
-    def resident_blocks(self, threads: int) -> int:
-        return cuda.resident_blocks(self._function, threads)
-
     def bind(self, blocks: int, threads: int, *arguments: Any, cooperative: bool = False) -> Launch:
         """Nothing checks `arguments`: an int arrives as Index, a float as double, and None as a null pointer.
 

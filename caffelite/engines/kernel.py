@@ -55,7 +55,7 @@ class Operands:
     learns: Sequence[bool] = ()
     reads: list[tuple[Tensor, Format]] = field(default_factory=list)
     writes: list[tuple[Tensor, Format]] = field(default_factory=list)
-    faults: list[Any] = field(default_factory=list)
+    owned: list[Any] = field(default_factory=list)  # what the launches point to, and nothing else keeps alive
     _scratch_used: int = 0
 
     def read(self, tensor: Tensor, format: Format) -> Array:
@@ -75,17 +75,26 @@ class Operands:
         """A parameter's diff to add to, or None if it is absent or needs no gradient."""
         return self.update(self.params[index].diff, format) if index < len(self.params) and self.learns[index] else None
 
+    def constant(self, values: Sequence[float], format: Format) -> Array | None:
+        """A table of settings, or None if it is empty."""
+        if not values:
+            return None
+        table = Value(format.element, (len(values),)).data
+        table.expose(gpu=False)[: len(values)] = values
+        return self.read(table, format)
+
     def scratch(self, count: int, dtype: str = "uint8") -> Array:
         """GPU memory that holds junk, and lasts until the step ends."""
         start, size = self._scratch_used, max(count, 1) * np.dtype(dtype).itemsize
         self._scratch_used += size + -size % _SCRATCH_ALIGNMENT
-        return self.workspace.span(start, self._scratch_used).view(dtype)
+        self.owned.append(self.workspace.span(start, self._scratch_used).view(dtype))
+        return self.owned[-1]
 
     def fault(self, describe: Callable[[float], str]) -> int:
         """The address at which a GPU kernel may `report` a bad value."""
         place = self.place
-        self.faults.append(cuda.new_fault(lambda value: f"{place}: {describe(value)}"))
-        return self.faults[-1].address
+        self.owned.append(cuda.new_fault(lambda value: f"{place}: {describe(value)}"))
+        return self.owned[-1].address
 
 
 class Kernel:

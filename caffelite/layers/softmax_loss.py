@@ -24,7 +24,7 @@ class SoftmaxWithLossLayer(BuiltinLayer):
         axis = canonical_axis(self._settings.axis, shape)
         extent = Extent.around(shape, axis)
         check_label_count(bottom[0], extent, bottom[1])
-        labels = ops.Labels(extent.channels, optional(settings, "ignore_label"))
+        self._labels = labels = ops.Labels(extent.channels, optional(settings, "ignore_label"))
         self._loss = ops.SoftmaxLoss(shape, axis, labels, loss_divisor(settings, extent))
         self._save_for_backward(())
         for blob, top_shape in zip(top, [(), shape]):
@@ -32,7 +32,7 @@ class SoftmaxWithLossLayer(BuiltinLayer):
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         xp, extent = self._xp, self._loss.extent
-        labels, counted = read_labels(xp, bottom[1].data, extent, self._loss.labels)
+        labels, counted = read_labels(xp, bottom[1].data, extent, self._labels)
         log_p = log_softmax(xp, bottom[0].data.reshape(extent))
         divisor = self._loss.divisor or xp.maximum(counted.sum(), 1)
         top[0].data[...] = xp.where(counted, -xp.take_along_axis(log_p, labels, axis=1), 0).sum(dtype=float) / divisor
@@ -43,7 +43,7 @@ class SoftmaxWithLossLayer(BuiltinLayer):
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         xp, extent = self._xp, self._loss.extent
-        labels, counted = read_labels(xp, bottom[1].data, extent, self._loss.labels)
+        labels, counted = read_labels(xp, bottom[1].data, extent, self._labels)
         gradient = softmax(xp, bottom[0].data.reshape(extent))
         gradient -= labels == xp.arange(extent.channels)[:, None]
         bottom[0].diff.reshape(extent)[...] = xp.where(counted, gradient * (top[0].diff / self._state[0].data), 0)

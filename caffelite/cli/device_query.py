@@ -1,0 +1,42 @@
+"""`caffelite device_query`: what was found, and what to install for the rest."""
+
+import platform
+from collections.abc import Callable
+from importlib.metadata import version
+
+from ..devices import cuda, libraries
+from ..engines import CPU_ENGINES, ENGINES
+from ..engines.numba.threads import thread_count
+from ..errors import EngineError
+
+
+def device_query(index: int | None) -> None:
+    def gpus() -> str:
+        chips = {at: cuda.describe(at) for at in (range(cuda.device_count()) if index is None else [index])}
+        return "\n         ".join(
+            f"{at}: {chip.name}, compute capability {chip.capability[0]}.{chip.capability[1]}, "
+            f"{chip.multiprocessors} multiprocessors, {chip.memory / 2**30:.0f} GiB"
+            for at, chip in chips.items()
+        )
+
+    queries: dict[str, Callable[[], str]] = {
+        "CPU": lambda: f"{platform.machine()}, {thread_count()} threads",
+        "NumPy": lambda: version("numpy"),
+        "Numba": lambda: version("numba"),
+        "CuPy": lambda: cuda.cupy().__version__,
+        "cuDNN": libraries.cudnn_version,
+        "cuBLAS": libraries.cublas_version,
+        "GPU": gpus,
+    }
+    problem = None
+    for name, query in queries.items():
+        try:
+            print(f"{name:8} {query()}")
+        except EngineError as error:
+            print(f"{name:8} not found")
+            problem = problem or error
+    print(f"{'Engines':8} {', '.join(CPU_ENGINES if problem else ENGINES)}")
+    if problem and index is not None:
+        raise problem
+    if problem:
+        print(f"\nThe GPU engines cannot run: {problem}")

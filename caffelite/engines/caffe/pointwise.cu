@@ -1,0 +1,35 @@
+// These run over whole packs: the few values past a blob's end belong to its padding.
+#include "../../devices/common.cuh"
+
+enum Activation { ReLU, TanH, Sigmoid };
+
+// to = f(a, b), value by value. `to` may be either input.
+template <class T, class F> DEVICE void each_value(Index packs, const T* a, const T* b, T* to, F f) {
+  constexpr int N = PER_PACK<T>;
+  FOR_EACH(pack, packs) {
+    auto first = load<N>(a + pack * N), second = load<N>(b + pack * N);
+    UNROLL for (int k = 0; k < N; ++k) first.at[k] = T(f(Wide<T>(first.at[k]), Wide<T>(second.at[k])));
+    store(to + pack * N, first);
+  }
+}
+
+template <class T, Activation F> __global__ void activate(Index packs, double slope, const T* x, T* y) {
+  using W = Wide<T>;
+  each_value(packs, x, x, y, [slope = W(slope)](W x, W) {
+    if (F == TanH) return tanh(x);
+    if (F == Sigmoid) return 1 / (1 + exp(-x));
+    return x < 0 ? (slope == 0 ? W(0) : slope * x) : x;
+  });
+}
+
+template <class T, Activation F> __global__ void activate_backward(Index packs, double slope, const T* y, const T* dy, T* dx) {
+  using W = Wide<T>;
+  each_value(packs, y, dy, dx, [slope = W(slope)](W y, W dy) {
+    return dy * (F == TanH ? 1 - y * y : F == Sigmoid ? y * (1 - y) : y > 0 ? W(1) : slope);
+  });
+}
+
+template <class T, bool TWO> __global__ void weighted_sum(Index packs, double of_a, const T* a, double of_b, const T* b, T* to) {
+  using W = Wide<T>;
+  each_value(packs, a, b, to, [p = W(of_a), q = W(of_b)](W a, W b) { return TWO ? p * a + q * b : p * a; });
+}

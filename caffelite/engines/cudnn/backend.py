@@ -1,0 +1,188 @@
+"""cuDNN's graph API: descriptors, the search for an execution plan, and running one. Numbers are cudnn_graph.h's."""
+
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
+from ctypes import c_double, c_float, c_int, c_int64, c_void_p
+from enum import IntEnum
+from typing import Any
+
+from ...devices import cuda
+from ...devices.formats import Array, Element
+from ...devices.launch import Launch
+from ...devices.libraries import Resource, StatusError, cudnn
+from ..kernel import Operands, Unsupported
+from .handle import DATA_TYPES, handle, handle_on_stream
+
+
+class Kind(IntEnum):
+    CONVOLUTION = 1
+    ENGINE = 2
+    ENGINE_CONFIG = 3
+    HEURISTICS = 4
+    EXECUTION_PLAN = 5
+    CONVOLUTION_FORWARD = 10
+    CONVOLUTION_BACKWARD_FILTER = 11
+    CONVOLUTION_BACKWARD_DATA = 12
+    OPERATION_GRAPH = 15
+    VARIANT_PACK = 16
+    TENSOR = 17
+
+
+class Type(IntEnum):
+    HANDLE = 0
+    DATA_TYPE = 1
+    INT64 = 3
+    FLOAT = 4
+    DOUBLE = 5
+    POINTER = 6
+    CONVOLUTION_MODE = 7
+    HEURISTICS_MODE = 8
+    NUMERICAL_NOTE = 11
+    DESCRIPTOR = 15
+    BEHAVIOUR_NOTE = 19
+
+
+class Attribute(IntEnum):
+    CONVOLUTION_COMPUTE_TYPE = 100
+    CONVOLUTION_MODE = 101
+    CONVOLUTION_DILATIONS = 102
+    CONVOLUTION_STRIDES = 103
+    CONVOLUTION_POST_PADDINGS = 104
+    CONVOLUTION_PRE_PADDINGS = 105
+    CONVOLUTION_SPATIAL_DIMS = 106
+    HEURISTICS_MODE = 200
+    HEURISTICS_GRAPH = 201
+    HEURISTICS_RESULTS = 202
+    CONFIG_ENGINE = 300
+    PLAN_HANDLE = 400
+    PLAN_CONFIG = 401
+    PLAN_WORKSPACE_SIZE = 402
+    GRAPH_HANDLE = 800
+    GRAPH_OPERATIONS = 801
+    TENSOR_ALIGNMENT = 900
+    TENSOR_DATA_TYPE = 901
+    TENSOR_DIMENSIONS = 902
+    TENSOR_STRIDES = 903
+    TENSOR_ID = 906
+    PACK_IDS = 1000
+    PACK_POINTERS = 1001
+    PACK_WORKSPACE = 1003
+    ENGINE_NUMERICAL_NOTES = 1303
+    ENGINE_BEHAVIOUR_NOTES = 1305
+
+
+_C_TYPES: dict[Type, Any] = {Type.INT64: c_int64, Type.FLOAT: c_float, Type.DOUBLE: c_double}
+_C_TYPES |= dict.fromkeys((Type.HANDLE, Type.POINTER, Type.DESCRIPTOR), c_void_p)
+
+_HEURISTICS_MODES = 3, 2  # A, then the fallback list
+_CONFIGS_TRIED = 64
+_MOST_NOTES = 32
+_MOST_WORKSPACE = 1 << 30
+_TENSOR_CORE, _NARROWED_INPUTS, _NARROW_REDUCTION, _FFT = 0, 1, 2, 3
+_RUNTIME_COMPILATION = 0
+
+Attributes = Mapping[int, tuple[Any, ...]]  # each value is (Type, *items)
+
+
+class Descriptor(Resource):
+    def __init__(self, kind: Kind, attributes: Attributes | None = None) -> None:
+        """Without attributes it is left empty, for cuDNN to fill."""
+        library = cudnn()
+        super().__init__(library.cudnnBackendCreateDescriptor, library.cudnnBackendDestroyDescriptor, kind)
+        self._attributes = attributes  # cuDNN may go on using the descriptors in here
+        for name, (type, *items) in (attributes or {}).items():
+            library.cudnnBackendSetAttribute(self, name, type, len(items), _c_array(type, items))
+        if attributes:
+            library.cudnnBackendFinalize(self)
+
+    def get(self, name: Attribute, type: Type, room: Sequence[Any]) -> list[Any]:
+        """`room` has one item for each result that may come: zeros, or empty descriptors."""
+        found, array = c_int64(), _c_array(type, room)
+        cudnn().cudnnBackendGetAttribute(self, name, type, len(room), ctypes.byref(found), array)
+        return list(room if type is Type.DESCRIPTOR else array)[: found.value]
+
+
+def _c_array(type: Type, items: Sequence[Any]) -> Any:
+    values = [item.address if isinstance(item, Resource) else item for item in items]
+    return (_C_TYPES.get(type, c_int) * len(values))(*values)
+
+
+def tensor(name: str, element: Element, shape: Sequence[int], channels_last: bool) -> Descriptor:
+    """`name` is the one letter by which `ExecutionPlan.bind` knows it."""
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed([0, *range(2, len(shape)), 1] if channels_last else range(len(shape))):
+        strides[axis], stride = stride, stride * shape[axis]
+    attributes: Attributes = {
+        Attribute.TENSOR_DATA_TYPE: (Type.DATA_TYPE, DATA_TYPES[element.name]),
+        Attribute.TENSOR_DIMENSIONS: (Type.INT64, *shape),
+        Attribute.TENSOR_STRIDES: (Type.INT64, *strides),
+        Attribute.TENSOR_ID: (Type.INT64, ord(name)),
+        Attribute.TENSOR_ALIGNMENT: (Type.INT64, 16),
+    }
+    return Descriptor(Kind.TENSOR, attributes)
+
+
+class ExecutionPlan:
+    """The first engine that cuDNN suggests for a graph, among those that keep the precision asked for."""
+
+    def __init__(self, operations: Sequence[Descriptor], tensor_cores: bool) -> None:
+        refused = {_NARROWED_INPUTS, _NARROW_REDUCTION, _FFT} | (set() if tensor_cores else {_TENSOR_CORE})
+        self._graph = Descriptor(
+            Kind.OPERATION_GRAPH,
+            {
+                Attribute.GRAPH_HANDLE: (Type.HANDLE, handle()),
+                Attribute.GRAPH_OPERATIONS: (Type.DESCRIPTOR, *operations),
+            },
+        )
+        for config in _suggestions(self._graph, refused):
+            try:
+                self._plan = Descriptor(
+                    Kind.EXECUTION_PLAN,
+                    {Attribute.PLAN_HANDLE: (Type.HANDLE, handle()), Attribute.PLAN_CONFIG: (Type.DESCRIPTOR, config)},
+                )
+            except StatusError:  # a suggestion is no promise
+                continue
+            self._workspace_size: int = self._plan.get(Attribute.PLAN_WORKSPACE_SIZE, Type.INT64, [0])[0]
+            if self._workspace_size <= _MOST_WORKSPACE:
+                return
+        raise Unsupported("cuDNN offers no engine for this shape at this precision")
+
+    def bind(self, io: Operands, **arrays: Array) -> Launch:
+        pack = Descriptor(
+            Kind.VARIANT_PACK,
+            {
+                Attribute.PACK_IDS: (Type.INT64, *map(ord, arrays)),
+                Attribute.PACK_POINTERS: (Type.POINTER, *map(cuda.address, arrays.values())),
+                Attribute.PACK_WORKSPACE: (Type.POINTER, cuda.address(io.scratch(self._workspace_size))),
+            },
+        )
+
+        def launch() -> None:
+            cudnn().cudnnBackendExecute(handle_on_stream(), self._plan, pack)
+
+        return launch
+
+
+def _suggestions(graph: Descriptor, refused_notes: set[int]) -> Iterator[Descriptor]:
+    """Best first, except that engines which must be compiled come last: each takes about a second."""
+    to_compile = []
+    for mode in _HEURISTICS_MODES:
+        attributes: Attributes = {
+            Attribute.HEURISTICS_GRAPH: (Type.DESCRIPTOR, graph),
+            Attribute.HEURISTICS_MODE: (Type.HEURISTICS_MODE, mode),
+        }
+        try:
+            heuristics = Descriptor(Kind.HEURISTICS, attributes)
+            room = [Descriptor(Kind.ENGINE_CONFIG) for _ in range(_CONFIGS_TRIED)]
+            configs = heuristics.get(Attribute.HEURISTICS_RESULTS, Type.DESCRIPTOR, room)
+        except StatusError:
+            continue
+        for config in configs:
+            (engine,) = config.get(Attribute.CONFIG_ENGINE, Type.DESCRIPTOR, [Descriptor(Kind.ENGINE)])
+            if refused_notes.intersection(engine.get(Attribute.ENGINE_NUMERICAL_NOTES, Type.NUMERICAL_NOTE, [0] * _MOST_NOTES)):
+                continue
+            if _RUNTIME_COMPILATION in engine.get(Attribute.ENGINE_BEHAVIOUR_NOTES, Type.BEHAVIOUR_NOTE, [0] * _MOST_NOTES):
+                to_compile.append(config)
+            else:
+                yield config
+    yield from to_compile

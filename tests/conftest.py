@@ -1,0 +1,61 @@
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import caffelite
+from caffelite.engines import ENGINES, GPU_ENGINES
+
+from .dry_gpu import DryGpu
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        caffelite.set_mode_gpu()
+    except caffelite.EngineError as error:
+        return str(error)
+    caffelite.set_mode_cpu()
+    return None
+
+
+def use_gpu():
+    if reason := why_no_gpu():
+        pytest.skip(reason)
+    caffelite.set_mode_gpu()
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    caffelite.set_random_seed(0)
+    yield
+    caffelite.set_mode_cpu()
+
+
+@pytest.fixture
+def gpu():
+    use_gpu()
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def mode(request):
+    if request.param == "gpu":
+        use_gpu()
+    return request.param
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request):
+    if request.param in GPU_ENGINES:
+        use_gpu()
+    return request.param
+
+
+@pytest.fixture
+def dry_gpu(monkeypatch):
+    yield from DryGpu().install(monkeypatch)

@@ -1,0 +1,108 @@
+"""A stand-in for the GPU, to test what the host does for it.
+
+Memory is NumPy's, and kernels compute nothing. With `compiles` set, each kernel that is asked for is compiled by
+NVRTC, and every launch's arguments are checked against the compiled signature.
+"""
+
+import collections
+import functools
+import re
+from unittest.mock import MagicMock
+
+import numpy as np
+
+from caffelite.devices import cuda, faults, launch, mode
+from caffelite.engines import cudnn
+from caffelite.engines.caffe import gemm
+
+
+@functools.cache
+def compile_with_nvrtc(source, name, architecture):
+    """Returns the kinds of the kernel's parameters: "double", "word" or a structure's size."""
+    from cuda.bindings import nvrtc
+
+    def checked(status, *results):
+        assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, text(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        return results
+
+    def text(size, content):
+        buffer = b" " * size(program)[1]
+        content(program, buffer)
+        return buffer.decode()
+
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    checked(*nvrtc.nvrtcAddNameExpression(program, name.encode()))
+    options = [b"--std=c++17", b"--device-as-default-execution-space", f"-arch=sm_{architecture}".encode()]
+    checked(*nvrtc.nvrtcCompileProgram(program, len(options), options))
+    signature = re.search(r"\.entry [^(]*\(([^)]*)\)", text(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))[1]
+    nvrtc.nvrtcDestroyProgram(program)
+    return [
+        int(size[1]) if (size := re.search(r"\[(\d+)\]", parameter)) else "double" if ".f64" in parameter else "word"
+        for parameter in signature.split(",")
+    ]
+
+
+def _kind(argument):
+    if isinstance(argument, np.ndarray) and argument.dtype.names:
+        return argument.itemsize
+    return "double" if isinstance(argument, float) else "word"
+
+
+class DryGpu:
+    def __init__(self):
+        self.compiles = False
+        self.counts = collections.Counter()
+        self.kernels = set()
+        self.launched = []
+
+    def install(self, monkeypatch):
+        replacements = {
+            "cupy": lambda: np,
+            "activate": lambda: None,
+            "stream": lambda: 0,
+            "synchronize": lambda: None,
+            "chip": lambda: cuda.Chip("dry", (9, 0), 132, 80 << 30),
+            "zeros": self._counted("allocations", np.zeros),
+            "address": lambda array: array.ctypes.data,
+            "upload": self._counted("uploads", np.copyto),
+            "download": self._counted("downloads", np.copyto),
+            "clear": lambda array: array.fill(0),
+            "new_fault": lambda describe: faults.Fault(np.zeros(2), describe, lambda: None),
+            "compile_function": self._function,
+            "capture": self._counted("captures", self._capture),
+        }
+        for name, replacement in replacements.items():
+            monkeypatch.setattr(cuda, name, replacement)
+        monkeypatch.setattr(mode, "_gpu_mode", True)
+        monkeypatch.setattr(cudnn, "KERNELS", {})
+        monkeypatch.setattr(gemm, "cublas", MagicMock)
+        monkeypatch.setattr(gemm, "_handle", MagicMock)
+        launch._compiled.cache_clear()
+        yield self
+        launch._compiled.cache_clear()
+
+    def _counted(self, name, function):
+        def counted(*arguments):
+            self.counts[name] += 1
+            return function(*arguments)
+
+        return counted
+
+    def _capture(self, work):
+        before = self.counts.copy()
+        work()
+        assert self.counts == before, "a capture may not allocate or copy"
+        return self._counted("replays", lambda: None)
+
+    def _function(self, source, name):
+        template = name.partition("<")[0]
+        if self.compiles and template not in self.kernels:
+            compile_with_nvrtc(source, name, 75)  # the oldest that CUDA 13 supports
+        self.kernels.add(template)
+
+        def run(blocks, threads, arguments, *_):
+            self.launched.append(template)
+            if self.compiles:
+                assert [_kind(argument) for argument in arguments] == compile_with_nvrtc(source, name, 90), name
+
+        return run

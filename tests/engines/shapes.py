@@ -1,0 +1,22 @@
+"""Shapes on both sides of every edge between the softmax kernels' regimes."""
+
+ROW_LENGTHS = [1, 2, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 128, 257, 1000, 1024, 1025, 4096, 4097]
+ROW_LENGTHS += [8192, 8193, 16384, 16385, 32768, 50257]
+
+REGIME_SHAPES = [
+    *((601 if length < 200 else 5, length) for length in ROW_LENGTHS),
+    (300, 20000),  # more rows than teams
+    (2, 5_000_001),  # more than the GPU's registers hold
+    (3, 2, 1028),
+    (2, 8, 66),
+    (2, 21, 52),
+    (3, 19, 169),
+    (2, 32, 40),
+    (2, 33, 40),
+    (2, 150, 68),
+    (3, 1000, 49),
+    (3, 1000, 196),
+    (2, 5000, 12),  # more channels than a block holds
+    (1, 9000, 3),
+    (700, 5, 2),
+]

@@ -1,0 +1,62 @@
+"""Without a GPU: every kernel compiles with NVRTC, and is launched with the arguments that it declares."""
+
+import re
+
+import pytest
+
+import caffelite
+from caffelite.devices import libraries
+
+from ..layers.cases import CASES, Case, scored
+from ..nets import ROOT, build, dense, inputs, layer
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra, though no GPU")
+
+MORE_REGIMES = [
+    Case("Softmax", "team", {"x": (2, 50257)}),
+    Case("Softmax", "tiled", {"x": (1, 9000, 3)}),
+    scored("SoftmaxWithLoss", "team", (2, 50257)),
+]
+
+
+def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu):
+    dry_gpu.compiles = True
+    for number, case in enumerate(CASES + MORE_REGIMES):
+        for engine in "DEFAULT", "CAFFE":
+            net = case.net(["bf16", "fp32", "fp16", "fp64"][number % 4])
+            net.set_engine("op", engine)
+            net.forward()
+            net.backward()
+    net = build(inputs(x=(2, 3), label=(2,)), dense("fc", "x", 4), layer("loss", "SoftmaxWithLoss", "fc label"))
+    caffelite.SGD(net, 0.1).step()
+    value = net.blobs["x"]._value
+    value.reshape((2, 3, 4))
+    value.data.written(value.data.plain(gpu=True).with_channels_last(value.shape))
+    value.data.peek()
+
+    sources = "".join(path.read_text() for path in ROOT.glob("caffelite/**/*.cu"))
+    declared = set(re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", sources))
+    assert declared == {name.rpartition("::")[2] for name in dry_gpu.launched}
+
+
+def test_every_library_symbol_that_we_bind_resolves():
+    for library, functions in (
+        (libraries.cudnn(), libraries.CUDNN_FUNCTIONS),
+        (libraries.cublas(), libraries.CUBLAS_FUNCTIONS),
+    ):
+        assert all(getattr(library, name).argtypes == arguments for name, arguments in functions.items())
+    assert libraries.cudnn_version().startswith("9.")
+    assert libraries.cublas_version().startswith(("12.", "13."))
+
+
+def test_a_failed_status_raises_and_descriptors_are_freed():
+    library, destroyed = libraries.cudnn(), []
+
+    def destroy(pointer):
+        destroyed.append(library.cudnnDestroyTensorDescriptor(pointer))
+
+    descriptor = libraries.Resource(library.cudnnCreateTensorDescriptor, destroy)
+    with pytest.raises(caffelite.EngineError, match="cudnnSetTensor4dDescriptor failed: CUDNN_STATUS_BAD_PARAM"):
+        library.cudnnSetTensor4dDescriptor(descriptor, 0, 0, 0, 1, 1, 1)
+    del descriptor
+    assert destroyed == [0]

@@ -1,0 +1,128 @@
+"""One list of small cases for all layers. Each runs on every engine that is present."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import caffelite
+
+from ..nets import build, inputs, layer, noise
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    name: str
+    shapes: dict
+    settings: str = ""
+    tops: str = "y"
+    phase: int = caffelite.TRAIN
+    values: dict = field(default_factory=dict)  # makes an input from its shape, in place of noise
+
+    def __str__(self):
+        return f"{self.kind}-{self.name}"
+
+    def net(self, precision):
+        """The layer is named "op". Inputs and parameters are set."""
+        tested = layer("op", self.kind, " ".join(self.shapes), self.tops, self.settings)
+        net = build(inputs(**self.shapes), tested, phase=self.phase, precision=precision)
+        for seed, blob in enumerate(net.params.get("op", ()), 10):
+            values = noise(*blob.shape, seed=seed)
+            blob.data[...] = np.abs(values) + 0.5 if self.kind == "BatchNorm" else values
+        for name, array in self.inputs().items():
+            net.blobs[name].data[...] = array
+        return net
+
+    def inputs(self):
+        return {
+            name: self.values[name](shape) if name in self.values else noise(*shape, seed=seed)
+            for seed, (name, shape) in enumerate(self.shapes.items())
+        }
+
+
+def labels(classes):
+    return lambda shape: np.random.default_rng(1).integers(classes, size=shape).astype(np.float32)
+
+
+def distinct(shape):
+    """No two values of a plane tie, and none is at a kink."""
+    count = int(np.prod(shape))
+    return ((np.arange(count) * 101 % 251 - 125.5) / 64).reshape(shape)
+
+
+def convolution(name, shape, settings):
+    return Case("Convolution", name, {"x": shape}, f"convolution_param {{ {settings} }}")
+
+
+def pooling(name, shape, settings, tops="y"):
+    return Case("Pooling", name, {"x": shape}, f"pooling_param {{ {settings} }}", tops, values={"x": distinct})
+
+
+def scored(kind, name, shape, settings="", axis=1, tops="y"):
+    shapes = {"x": shape, "label": shape[:axis] + shape[axis + 1 :]}
+    return Case(kind, name, shapes, settings, tops, values={"label": labels(shape[axis])})
+
+
+IMAGE = {"x": (3, 8, 5, 4)}
+ODD = {"x": (2, 3, 5, 3)}
+PAIR = {"x": (2, 3, 5), "z": (2, 3, 5)}
+SMOOTH = {"x": distinct}
+
+CASES = [
+    Case("Split", "three", ODD, tops="a b c"),
+    Case("Split", "one", ODD),
+    Case("ReLU", "plain", ODD, values=SMOOTH),
+    Case("ReLU", "leaky-in-place", IMAGE, "relu_param { negative_slope: 0.25 }", "x", values=SMOOTH),
+    Case("ReLU", "negative-slope-in-place", ODD, "relu_param { negative_slope: -2 }", "x", values=SMOOTH),
+    Case("TanH", "plain", ODD),
+    Case("Sigmoid", "in-place", ODD, tops="x"),
+    Case("PReLU", "channels", IMAGE, values=SMOOTH),
+    Case("PReLU", "rows-in-place", {"x": (7, 16)}, tops="x", values=SMOOTH),
+    Case("PReLU", "shared", ODD, "prelu_param { channel_shared: true }", values=SMOOTH),
+    Case("Eltwise", "sum", PAIR),
+    Case("Eltwise", "coefficients", PAIR | {"w": (2, 3, 5)}, "eltwise_param { coeff: [0.5, -1, 2] }"),
+    Case("Eltwise", "product-in-place", PAIR, "eltwise_param { operation: PROD }", "x"),
+    Case("Eltwise", "max", PAIR, "eltwise_param { operation: MAX }", values=SMOOTH),
+    Case("Scale", "bias", IMAGE, "scale_param { bias_term: true }"),
+    Case("Scale", "last-axis-in-place", ODD, "scale_param { axis: -1 }", "x"),
+    Case("Scale", "many-rows", {"x": (700, 300)}, "scale_param { bias_term: true }"),
+    Case("Scale", "two-axes", ODD, "scale_param { num_axes: 2 bias_term: true }"),
+    Case("Scale", "two-bottoms", ODD | {"s": (2, 3)}, "scale_param { axis: 0 }"),
+    Case("BatchNorm", "batch", IMAGE),
+    Case("BatchNorm", "odd-in-place", ODD, tops="x"),
+    Case("BatchNorm", "rows", {"x": (300, 24)}),
+    Case("BatchNorm", "vector", {"x": (9,)}),
+    Case("BatchNorm", "large-planes", {"x": (3, 2, 60, 60)}),
+    Case("BatchNorm", "stored", IMAGE, phase=caffelite.TEST),
+    Case("InnerProduct", "image", IMAGE, "inner_product_param { num_output: 7 }"),
+    Case("InnerProduct", "transposed", ODD, "inner_product_param { num_output: 8 transpose: true axis: 2 }"),
+    Case("InnerProduct", "no-bias", {"x": (1, 16)}, "inner_product_param { num_output: 1 bias_term: false }"),
+    convolution("3x3", (2, 8, 6, 5), "num_output: 16 kernel_size: 3 pad: 1"),
+    convolution("1x1", (2, 3, 4, 5), "num_output: 5 kernel_size: 1 bias_term: false"),
+    convolution("strided", (2, 3, 9, 8), "num_output: 4 kernel_h: 3 kernel_w: 2 stride_h: 2 stride_w: 3 pad_h: 2"),
+    convolution("dilated-groups", (1, 4, 9, 9), "num_output: 6 kernel_size: 3 dilation: 2 group: 2"),
+    convolution("depthwise", (2, 8, 5, 5), "num_output: 8 kernel_size: 3 pad: 1 group: 8"),
+    convolution("0d", (4, 6), "num_output: 3 kernel_size: 1"),
+    convolution("1d", (2, 3, 11), "num_output: 4 kernel_size: 4 stride: 2"),
+    convolution("3d", (2, 2, 4, 5, 4), "num_output: 3 kernel_size: [2, 3, 2] pad: [0, 1, 1]"),
+    convolution("axis-2", (2, 2, 3, 5, 5), "num_output: 4 kernel_size: 3 axis: 2"),
+    Case("Convolution", "two-bottoms", PAIR, "convolution_param { num_output: 2 kernel_size: 2 }", "a b"),
+    Case("Convolution", "in-place", ODD, "convolution_param { num_output: 3 kernel_size: 3 pad: 1 }", "x"),
+    pooling("max", (2, 4, 7, 6), "kernel_size: 3 stride: 2"),
+    pooling("max-padded", (2, 3, 5, 6), "kernel_size: 3 stride: 2 pad: 1"),
+    pooling("max-global", (2, 3, 4, 5), "global_pooling: true"),
+    pooling("max-mask", (2, 3, 5, 6), "kernel_size: 2 stride: 2", "y mask"),
+    pooling("average-overhang", (2, 4, 6, 6), "pool: AVE kernel_size: 3 stride: 2 pad: 1"),
+    pooling("average-gaps", (1, 2, 6, 7), "pool: AVE kernel_size: 1 stride: 3"),
+    pooling("average-floor", (1, 2, 6, 7), "pool: AVE kernel_size: 3 stride: 2 round_mode: FLOOR"),
+    pooling("average-global", (2, 8, 4, 5), "pool: AVE global_pooling: true"),
+    Case("Softmax", "spatial", IMAGE),
+    Case("Softmax", "rows-in-place", {"x": (5, 100)}, tops="x"),
+    Case("Softmax", "fast", {"x": (6, 10)}, "softmax_param { algorithm: FAST }"),
+    Case("Softmax", "log-in-place", ODD, "softmax_param { algorithm: LOG axis: 2 }", "x"),
+    scored("SoftmaxWithLoss", "rows", (6, 70)),
+    scored("SoftmaxWithLoss", "few-classes", (9, 3), "loss_weight: 0.5 loss_param { normalization: NONE }"),
+    scored("SoftmaxWithLoss", "spatial-ignore", (2, 4, 3, 5), "loss_param { ignore_label: 1 }"),
+    scored("SoftmaxWithLoss", "probabilities", (3, 2, 5), "softmax_param { axis: 2 }", 2, "y prob"),
+    scored("Accuracy", "per-class", (20, 4), "accuracy_param { top_k: 2 ignore_label: 0 }", tops="y each"),
+]
