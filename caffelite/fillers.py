@@ -15,7 +15,7 @@ _generator: "np.random.Generator | None" = None  # made on first use: importing 
 
 
 def set_random_seed(seed: int) -> None:
-    """Make the fillers of nets built from now on repeatable."""
+    """Make fillers and Dropout repeatable from now on."""
     global _generator
     _generator = np.random.default_rng(operator.index(seed) % 2**64)
 

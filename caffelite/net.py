@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from . import layers as _builtin_layers  # noqa: F401
-from .blob import Blob
 from .devices.formats import PRECISIONS, Array
 from .devices.mode import gpu_mode, synchronize
 from .engines import ENGINES
@@ -30,10 +29,15 @@ TRAIN: int = caffe_pb2.TRAIN
 TEST: int = caffe_pb2.TEST
 
 
+def _names(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
 class Net:
     """`Net(prototxt, phase, weights=...)`, or pycaffe's older `Net(prototxt, weights, phase)`.
 
     `precision` is "fp32", "fp64", "tf32", "bf16" or "fp16"; by default the prototxt's, or else "fp32".
+    `keep` lists the inner blobs that you will read or write, and lets the others be fused away; None keeps all.
     """
 
     def __init__(
@@ -45,10 +49,11 @@ class Net:
         weights: FilePath | None = None,
         *,
         precision: str | None = None,
+        keep: Sequence[str] | None = None,
     ) -> None:
         if isinstance(phase, str | os.PathLike):
             weights, phase, level = phase, TEST if level is None else level, None
-        self._build(read_prototxt(network_file), phase, level, stages, weights, precision)
+        self._build(read_prototxt(network_file), phase, level, stages, weights, precision, keep)
 
     @classmethod
     def from_string(
@@ -60,10 +65,11 @@ class Net:
         weights: FilePath | None = None,
         *,
         precision: str | None = None,
+        keep: Sequence[str] | None = None,
     ) -> Self:
         """Build a net from the text of a prototxt."""
         net = cls.__new__(cls)
-        net._build(parse_prototxt(text, "<string>"), phase, level, stages, weights, precision)
+        net._build(parse_prototxt(text, "<string>"), phase, level, stages, weights, precision, keep)
         return net
 
     def _build(
@@ -74,6 +80,7 @@ class Net:
         stages: Sequence[str] | None,
         weights: FilePath | None,
         precision: str | None,
+        keep: Sequence[str] | None,
     ) -> None:
         precision = precision or enum_name(prototxt.net, "precision").lower()
         if precision not in PRECISIONS:
@@ -81,15 +88,15 @@ class Net:
         if phase not in (TRAIN, TEST):
             raise ModelError(f"phase is {phase!r}; it must be caffelite.TRAIN or caffelite.TEST")
         upgrade(prototxt)
-        specs = select_layers(prototxt, phase, level or 0, [stages] if isinstance(stages, str) else stages or ())
+        specs = select_layers(prototxt, phase, level or 0, _names(stages or ()))
         if not specs:
             raise ModelError(f"{prototxt.source}: has no layers for this phase, level and stage")
-        graph = Graph(specs, phase, PRECISIONS[precision].wide, prototxt.net.force_backward)
+        graph = Graph(specs, phase, PRECISIONS[precision].wide, prototxt.net.force_backward, None if keep is None else _names(keep))
         self._net_name: str = prototxt.net.name
         self._plan = Plan(graph, precision)
         self._layer_names = [node.name for node in graph.nodes]
 
-        self.blobs = OrderedDict((name, Blob._of(value)) for name, value in graph.named.items())
+        self.blobs = OrderedDict((name, graph.public_blob(name)) for name in graph.named)
         self.params = OrderedDict((node.name, node.layer.blobs) for node in graph.nodes if node.params)
         self.layers = [node.layer for node in graph.nodes]
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers))
@@ -106,7 +113,7 @@ class Net:
     ) -> dict[str, Array]:
         """Run the layers from `start` to `end`; return views of the outputs (or the tops of `end`) and of `blobs`."""
         self._range(start, end)
-        wanted = self._known_blobs([*(self.outputs if end is None else self.top_names[end]), *(blobs or ())])
+        wanted = self._known_blobs([*(self.outputs if end is None else self.top_names[end]), *_names(blobs or ())])
         self._assign("data", inputs, self.inputs, "inputs")
         self.forward_pass(start, end)
         return self._views("data", wanted)
@@ -119,7 +126,7 @@ class Net:
         Blobs' diffs are overwritten, and parameters' diffs are added to.
         """
         self._range(end, start)
-        wanted = self._known_blobs([*(self.inputs if end is None else self.bottom_names[end]), *(diffs or ())])
+        wanted = self._known_blobs([*(self.inputs if end is None else self.bottom_names[end]), *_names(diffs or ())])
         self._assign("diff", top_diffs, self.outputs, "outputs")
         self.backward_pass(start, end)
         return self._views("diff", wanted)

@@ -41,10 +41,11 @@ class Labels:
     ignored: int | None = None
     smoothing: float = 0.0  # this share of each target is spread evenly over the classes
     class_weights: tuple[float, ...] = ()  # factors on the targets, after smoothing
+    noun: str = "label"
 
     def complaint(self, label: float) -> str:
         ignored = "" if self.ignored is None else f" or the ignore_label {self.ignored}"
-        return f"label {label:.9g} is not a whole number from 0 to {self.classes - 1}{ignored}"
+        return f"{self.noun} {label:.9g} is not a whole number from 0 to {self.classes - 1}{ignored}"
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,24 @@ class Gemm(Op):
     inputs: int
     outputs: int
     transposed: bool  # the weights are (inputs, outputs), not (outputs, inputs)
+
+
+@dataclass(frozen=True)
+class ProjectedLoss(Op):
+    """A Gemm and then a SoftmaxLoss on labels, a chunk of rows at a time, so that the logits never exist whole.
+
+    Saves the divisor, and the gradients of the undivided loss for x, the weights and the bias: finding those in
+    the backward pass would take a fourth matrix product.
+    """
+
+    gemm: Gemm
+    labels: Labels
+    divisor: int | None
+
+    def chunks(self, most_logits: int) -> list[range]:
+        """Chunks are tall enough for an efficient product, and start at multiples of 8 to stay aligned."""
+        step = max(most_logits // self.gemm.outputs // 8 * 8, 64)
+        return [range(first, min(first + step, self.gemm.rows)) for first in range(0, self.gemm.rows, step)]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from . import cuda
 from .formats import Element
 
-Launch = Callable[[], None]
+Launch = Callable[[], object]
 
 THREADS = 256
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)

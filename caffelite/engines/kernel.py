@@ -1,6 +1,6 @@
 """What an engine implements. A kernel binds its launches to buffers once; a launch then only launches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +10,10 @@ from ..blob import Value
 from ..devices import cuda
 from ..devices.formats import Array, Element, Extent, Format
 from ..devices.launch import Launch
-from ..devices.tensor import Tensor
+from ..devices.tensor import Tensor, allocate
 from ..ops import AxisOp
 
-_SCRATCH_ALIGNMENT = 256
+_BYTE = Element("byte", "uint8", "unsigned char", 1)
 
 
 class Unsupported(Exception):
@@ -29,16 +29,18 @@ class Setting:
 
 
 class Workspace:
-    """Scratch memory on the GPU. All of a net's steps share it, since they run one after another."""
+    """Memory that all of a net's steps share, since they run one after another. It starts as zeros and only grows."""
 
     def __init__(self) -> None:
-        self._bytes: Array = None
+        self._blocks: dict[Hashable, Array] = {}
+        self.tables: dict[tuple[float, ...], Tensor] = {}
 
-    def span(self, start: int, end: int) -> Array:
-        if self._bytes is None or self._bytes.size < end:
+    def block(self, name: Hashable, count: int, dtype: str, gpu: bool = True) -> Array:
+        size, old = max(count, 1) * np.dtype(dtype).itemsize, self._blocks.get((name, gpu))
+        if old is None or old.size < size:
             # Steps that are already bound keep the old block; doubling bounds what those add up to.
-            self._bytes = cuda.zeros(max(end, 0 if self._bytes is None else 2 * self._bytes.size), "uint8")
-        return self._bytes[start:end]
+            self._blocks[name, gpu] = allocate(max(size + -size % 16, 0 if old is None else 2 * old.size), Format(gpu, _BYTE))
+        return self._blocks[name, gpu].view(dtype)
 
 
 @dataclass
@@ -75,19 +77,19 @@ class Operands:
         """A parameter's diff to add to, or None if it is absent or needs no gradient."""
         return self.update(self.params[index].diff, format) if index < len(self.params) and self.learns[index] else None
 
-    def constant(self, values: Sequence[float], format: Format) -> Array | None:
+    def constant(self, values: tuple[float, ...], format: Format) -> Array | None:
         """A table of settings, or None if it is empty."""
         if not values:
             return None
-        table = Value(format.element, (len(values),)).data
-        table.expose(gpu=False)[: len(values)] = values
-        return self.read(table, format)
+        if values not in self.workspace.tables:
+            table = self.workspace.tables[values] = Value(format.element, (len(values),)).data
+            table.expose(gpu=False)[: len(values)] = values
+        return self.read(self.workspace.tables[values], format)
 
-    def scratch(self, count: int, dtype: str = "uint8") -> Array:
-        """GPU memory that holds junk, and lasts until the step ends."""
-        start, size = self._scratch_used, max(count, 1) * np.dtype(dtype).itemsize
-        self._scratch_used += size + -size % _SCRATCH_ALIGNMENT
-        self.owned.append(self.workspace.span(start, self._scratch_used).view(dtype))
+    def scratch(self, count: int, dtype: str = "uint8", gpu: bool = True) -> Array:
+        """At least `count` values of junk, which are this step's until it ends."""
+        self._scratch_used += 1
+        self.owned.append(self.workspace.block(self._scratch_used, count, dtype, gpu))
         return self.owned[-1]
 
     def fault(self, describe: Callable[[float], str]) -> int:

@@ -19,7 +19,7 @@ class AccuracyLayer(BuiltinLayer):
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         self._extent = extent = Extent.around(bottom[0].shape, canonical_axis(self._settings.axis, bottom[0].shape))
-        check_label_count(bottom[0], extent, bottom[1])
+        check_label_count(bottom[0].shape, extent, bottom[1])
         if not 1 <= self._settings.top_k <= extent.channels:
             raise ModelError(f"top_k is {self._settings.top_k}; it must be from 1 to the {extent.channels} classes")
         self._labels = ops.Labels(extent.channels, optional(self._settings, "ignore_label"))

@@ -71,3 +71,24 @@ class SigmoidLayer(ActivationLayer):
 
     def _op(self) -> ops.Op:
         return ops.Pointwise("Sigmoid")
+
+
+@register_layer("Power")
+class PowerLayer(ActivationLayer):
+    """y = (shift + scale * x) ** power."""
+
+    _traits = replace(ActivationLayer._traits, backward_reads="bottom")
+    _settings_field = "power_param"
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        settings = self._settings
+        top[0].data[...] = (settings.shift + settings.scale * bottom[0].data) ** settings.power
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        power, scale, shift = self._settings.power, self._settings.scale, self._settings.shift
+        slope = power * scale * (shift + scale * bottom[0].data) ** (power - 1) if power * scale else 0
+        bottom[0].diff[...] = slope * top[0].diff
+
+    def _op(self) -> ops.Op | None:
+        is_scaling = self._settings.power == 1 and not self._settings.shift
+        return ops.Sum((self._settings.scale,)) if is_scaling else None

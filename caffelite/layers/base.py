@@ -66,15 +66,21 @@ class BuiltinLayer(Layer):
         self.blobs.add_blob(shape)
         fill(self.blobs[-1].data, caffe_pb2.FillerParameter(value=default) if filler is None else filler)
 
-    def _save_for_backward(self, shape: Shape) -> None:
-        self._saved = self._saved or [Value(self.blobs._element)]
-        self._saved[0].reshape(shape)
+    def _save_for_backward(self, *shapes: Shape) -> None:
+        self._saved = self._saved or [Value(self.blobs._element) for _ in shapes]
+        for value, shape in zip(self._saved, shapes):
+            value.reshape(shape)
 
 
 def canonical_axis(axis: int, shape: Shape) -> int:
     if not -len(shape) <= axis < len(shape):
         raise ModelError(f"axis {axis} is out of range for a bottom of shape {shape}")
     return axis % len(shape)
+
+
+def class_axis(settings: Any, shape: Shape) -> int:
+    """The `axis` setting, which for a vector defaults to 0."""
+    return canonical_axis(0 if len(shape) == 1 and not settings.HasField("axis") else settings.axis, shape)
 
 
 def positive(name: str, value: int) -> int:

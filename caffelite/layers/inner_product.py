@@ -2,6 +2,7 @@ import math
 from collections.abc import Sequence
 
 from .. import ops
+from ..devices.formats import Array, Shape
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from .base import BuiltinLayer, Traits, canonical_axis, positive
@@ -24,28 +25,36 @@ class InnerProductLayer(BuiltinLayer):
             self._add_param((self._outputs,), settings.bias_filler)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape = bottom[0].shape
+        top[0].reshape(self._output_shape(bottom[0].shape))
+
+    def _output_shape(self, shape: Shape) -> Shape:
         axis = canonical_axis(self._settings.axis, shape)
         if (inputs := math.prod(shape[axis:])) != self._inputs:
             raise ModelError(f"its weights take {self._inputs} inputs, but a bottom of shape {shape} gives {inputs}")
-        self._rows = math.prod(shape[:axis])
-        top[0].reshape(*shape[:axis], self._outputs)
+        self._gemm = ops.Gemm(math.prod(shape[:axis]), self._inputs, self._outputs, self._settings.transpose)
+        return *shape[:axis], self._outputs
 
-    def forward(self, bottom: Blobs, top: Blobs) -> None:
-        x, y, weights = bottom[0].data.reshape(self._rows, -1), top[0].data.reshape(self._rows, -1), self._params[0].data
-        self._xp.matmul(x, weights if self._settings.transpose else weights.T, out=y)
+    def _matrix(self, weights: Array) -> Array:
+        """As (inputs, outputs)."""
+        return weights if self._settings.transpose else weights.T
+
+    def _project(self, x: Array, out: Array = None) -> Array:
+        y = self._xp.matmul(x, self._matrix(self._params[0].data), out=out)
         if self._settings.bias_term:
             y += self._params[1].data
+        return y
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        self._project(bottom[0].data.reshape(-1, self._inputs), out=top[0].data.reshape(-1, self._outputs))
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        x, dy, weights = bottom[0].data.reshape(self._rows, -1), top[0].diff.reshape(self._rows, -1), self._params[0]
+        x, dy = bottom[0].data.reshape(-1, self._inputs), top[0].diff.reshape(-1, self._outputs)
         if self._learns[0]:
-            weights.diff[...] += x.T @ dy if self._settings.transpose else dy.T @ x
+            self._params[0].diff[...] += x.T @ dy if self._settings.transpose else dy.T @ x
         if self._settings.bias_term and self._learns[1]:
             self._params[1].diff[...] += dy.sum(axis=0, dtype=float)
         if propagate_down[0]:
-            matrix = weights.data.T if self._settings.transpose else weights.data
-            self._xp.matmul(dy, matrix, out=bottom[0].diff.reshape(x.shape))
+            self._xp.matmul(dy, self._matrix(self._params[0].data).T, out=bottom[0].diff.reshape(x.shape))
 
     def _op(self) -> ops.Op:
-        return ops.Gemm(self._rows, self._inputs, self._outputs, self._settings.transpose)
+        return self._gemm

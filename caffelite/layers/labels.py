@@ -1,20 +1,19 @@
 """Class labels and loss normalisation, for the layers that score distributions."""
 
+import math
 from typing import Any
 
 from ..blob import Blob
-from ..devices.formats import Array, Extent
+from ..devices.formats import Array, Extent, Shape
 from ..errors import DataError, ModelError
 from ..ops import Labels
-from ..proto.schema import enum_name
+from ..proto.schema import enum_name, optional
 
 
-def check_label_count(scores: Blob, extent: Extent, labels: Blob) -> None:
-    if not extent.channels:
-        raise ModelError(f"scores of shape {scores.shape} have no classes")
+def check_label_count(scores: Shape, extent: Extent, labels: Blob) -> None:
     if labels.count != extent.outer * extent.inner:
         raise ModelError(
-            f"scores of shape {scores.shape} need {extent.outer * extent.inner} labels, one class index for each "
+            f"scores of shape {scores} need {extent.outer * extent.inner} labels, one class index for each "
             f"distribution, but the labels of shape {labels.shape} number {labels.count}"
         )
 
@@ -27,6 +26,18 @@ def read_labels(xp: Any, values: Array, extent: Extent, labels: Labels) -> tuple
     if bad.any():
         raise DataError(labels.complaint(float(values[bad][0])))
     return xp.where(counted, values, 0).astype(int), counted
+
+
+def labels_for_loss(settings: Any, classes: int) -> Labels:
+    """From a LossParameter."""
+    weights = tuple(settings.class_weighting)
+    if not 0 <= settings.label_smoothing <= 1:
+        raise ModelError(f"label_smoothing is {settings.label_smoothing:g}; it must be from 0 to 1")
+    if len(weights) not in (0, classes):
+        raise ModelError(f"has {len(weights)} class_weighting values for {classes} classes")
+    if bad := [weight for weight in weights if not 0 <= weight < math.inf]:
+        raise ModelError(f"class_weighting {bad[0]:g} must be finite and not negative")
+    return Labels(classes, optional(settings, "ignore_label"), settings.label_smoothing, weights)
 
 
 def loss_divisor(settings: Any, extent: Extent, default: str = "VALID") -> int | None:

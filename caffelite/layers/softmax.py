@@ -6,7 +6,7 @@ from ..devices.formats import Array
 from ..layer import Blobs, register_layer
 from ..proto import caffe_pb2
 from ..proto.schema import enum_name
-from .base import BuiltinLayer, Traits, canonical_axis
+from .base import BuiltinLayer, Traits, class_axis
 
 
 def channel_sum(values: Array) -> Array:
@@ -43,7 +43,7 @@ class SoftmaxLayer(BuiltinLayer):
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         shape = bottom[0].shape
-        self._softmax = ops.Softmax(shape, canonical_axis(self._settings.axis, shape), self._algorithm)
+        self._softmax = ops.Softmax(shape, class_axis(self._settings, shape), self._algorithm)
         top[0].reshape(shape)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
@@ -59,3 +59,11 @@ class SoftmaxLayer(BuiltinLayer):
 
     def _op(self) -> ops.Op:
         return self._softmax
+
+
+@register_layer("LogSoftmax")
+class LogSoftmaxLayer(SoftmaxLayer):
+    """y = x - log(sum(exp(x))) over `axis`: Softmax with `algorithm: LOG`."""
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        self._algorithm = "LOG"

@@ -1,52 +1,110 @@
+"""The losses that score distributions over one axis."""
+
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
 
 from .. import ops
 from ..devices.formats import Extent
+from ..errors import ModelError
 from ..layer import Blobs, register_layer
-from ..proto.schema import optional
-from .base import BuiltinLayer, Traits, canonical_axis
-from .labels import check_label_count, loss_divisor, read_labels
-from .softmax import log_softmax, softmax
+from .base import BuiltinLayer, Traits, class_axis, same_shapes
+from .cross_entropy import CrossEntropy
+from .labels import check_label_count, labels_for_loss, loss_divisor
+
+
+class DistributionLoss(BuiltinLayer):
+    _traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", is_loss=True, tops_with_gradient=1)
+    _settings_field = "softmax_param"
+    _from_logits = True
+    _dense_targets: Literal["dense", "divergence"] = "dense"  # what the second bottom is, unless it holds labels
+
+    def _divisor(self, extent: Extent) -> int | None:
+        return loss_divisor(self.layer_param.loss_param, extent)
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        shape, settings = bottom[0].shape, self.layer_param.loss_param
+        axis = class_axis(self._settings, shape)
+        extent = Extent.around(shape, axis)
+        if not extent.channels:
+            raise ModelError(f"scores of shape {shape} have no classes")
+        if self._traits.labels:
+            check_label_count(shape, extent, bottom[1])
+        else:
+            same_shapes(bottom)
+            if settings.HasField("ignore_label") or settings.label_smoothing or settings.class_weighting:
+                raise ModelError("ignore_label, label_smoothing and class_weighting need labels, not dense targets")
+        targets = labels_for_loss(settings, extent.channels) if self._traits.labels else self._dense_targets
+        self._loss = ops.SoftmaxLoss(shape, axis, targets, self._divisor(extent), self._from_logits)
+        self._save_for_backward(())
+        for blob, top_shape in zip(top, [(), shape]):
+            blob.reshape(top_shape)
+
+    def _maths(self, bottom: Blobs) -> CrossEntropy:
+        x = bottom[0].data.reshape(self._loss.extent)
+        return CrossEntropy(self._xp, x, bottom[1].data, self._loss.targets, self._from_logits)
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        maths = self._maths(bottom)
+        divisor = self._loss.divisor or self._xp.maximum(maths.counted.sum(), 1)
+        top[0].data[...] = maths.loss() / divisor
+        for saved in self._state:
+            saved.data[...] = divisor
+        for blob in top[1:]:
+            self._xp.exp(maths.log_p, out=blob.data.reshape(self._loss.extent))
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        maths, factor = self._maths(bottom), top[0].diff / self._xp.maximum(self._state[0].data, 1)
+        for blob, wanted, gradient in zip(bottom, propagate_down, (maths.input_gradient, maths.target_gradient)):
+            if wanted:
+                blob.diff.reshape(self._loss.extent)[...] = factor * gradient()
+
+    def _op(self) -> ops.Op:
+        return self._loss
 
 
 @register_layer("SoftmaxWithLoss")
-class SoftmaxWithLossLayer(BuiltinLayer):
+class SoftmaxWithLossLayer(DistributionLoss):
     """loss = -sum(log softmax(x)[label]) / divisor, with no cap; dx = (softmax(x) - onehot(label)) / divisor.
 
     A second top takes the probabilities, and passes no gradient back.
     """
 
-    _traits = Traits(bottoms=(2, 2), tops=(1, 2), backward_reads="bottom", labels=(1,), is_loss=True, tops_with_gradient=1)
-    _settings_field = "softmax_param"
+    _traits = replace(DistributionLoss._traits, tops=(1, 2), labels=(1,))
 
-    def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, settings = bottom[0].shape, self.layer_param.loss_param
-        axis = canonical_axis(self._settings.axis, shape)
-        extent = Extent.around(shape, axis)
-        check_label_count(bottom[0], extent, bottom[1])
-        self._labels = labels = ops.Labels(extent.channels, optional(settings, "ignore_label"))
-        self._loss = ops.SoftmaxLoss(shape, axis, labels, loss_divisor(settings, extent))
-        self._save_for_backward(())
-        for blob, top_shape in zip(top, [(), shape]):
-            blob.reshape(top_shape)
 
-    def forward(self, bottom: Blobs, top: Blobs) -> None:
-        xp, extent = self._xp, self._loss.extent
-        labels, counted = read_labels(xp, bottom[1].data, extent, self._labels)
-        log_p = log_softmax(xp, bottom[0].data.reshape(extent))
-        divisor = self._loss.divisor or xp.maximum(counted.sum(), 1)
-        top[0].data[...] = xp.where(counted, -xp.take_along_axis(log_p, labels, axis=1), 0).sum(dtype=float) / divisor
-        for saved in self._state:
-            saved.data[...] = divisor
-        for blob in top[1:]:
-            xp.exp(log_p, out=blob.data.reshape(extent))
+@register_layer("NLLLoss")
+class NLLLossLayer(DistributionLoss):
+    """loss = -sum(x[label]) / divisor, where x holds log-probabilities."""
 
-    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        xp, extent = self._xp, self._loss.extent
-        labels, counted = read_labels(xp, bottom[1].data, extent, self._labels)
-        gradient = softmax(xp, bottom[0].data.reshape(extent))
-        gradient -= labels == xp.arange(extent.channels)[:, None]
-        bottom[0].diff.reshape(extent)[...] = xp.where(counted, gradient * (top[0].diff / self._state[0].data), 0)
+    _traits = replace(DistributionLoss._traits, labels=(1,))
+    _settings_field = "nll_loss_param"
+    _from_logits = False
 
-    def _op(self) -> ops.Op:
-        return self._loss
+
+@register_layer("SoftmaxCrossEntropyLoss")
+class SoftmaxCrossEntropyLossLayer(DistributionLoss):
+    """loss = -sum(t * log softmax(x)) / divisor, by default the batch size. As in MyCaffe, t may be labels."""
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        shape = bottom[0].shape
+        outer, channels, inner = Extent.around(shape, class_axis(self._settings, shape))
+        if channels > 1 and bottom[1].shape != shape and bottom[1].count == outer * inner:
+            self._traits = replace(self._traits, labels=(1,))
+
+    def _divisor(self, extent: Extent) -> int | None:
+        return loss_divisor(self.layer_param.loss_param, extent, default="BATCH_SIZE")
+
+
+@register_layer("KLDivLoss")
+class KLDivLossLayer(DistributionLoss):
+    """loss = sum(t * (log t - x) where t > 0) / divisor, for log-probabilities x; dx = -t / divisor."""
+
+    _settings_field = "kl_div_loss_param"
+    _from_logits = False
+    _dense_targets = "divergence"
+
+    def _divisor(self, extent: Extent) -> int | None:
+        if self._settings.HasField("size_average"):
+            return max(extent.size, 1) if self._settings.size_average else 1
+        return super()._divisor(extent)

@@ -1,6 +1,6 @@
 """What follows from the graph alone: who needs gradients, which values are labels, and what may be overwritten."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from ..blob import Value
 from ..errors import ModelError
@@ -46,11 +46,11 @@ def find_labels(nodes: Sequence[Node]) -> None:
         labels.update(value for at, value in enumerate(node.bottom) if node.exact or at in node.traits.labels)
 
 
-def share_memory(nodes: Sequence[Node], producer: Mapping[Value, Node]) -> None:
+def share_memory(nodes: Sequence[Node], producer: Mapping[Value, Node], may_fuse: Container[Node]) -> None:
     """Let a Split's tops be its bottom, and an in-place layer overwrite whatever no backward pass will read."""
 
     def backward_reads(node: Node, side: str) -> bool:
-        return node.runs_backward and node.traits.backward_reads in (side, "both")
+        return node in may_fuse or (node.runs_backward and node.traits.backward_reads in (side, "both"))
 
     for node in nodes:
         if node.traits.role == "fork":

@@ -7,12 +7,13 @@ from .plan import Plan
 
 def explain(name: str, plan: Plan) -> str:
     rows, remarks = [("layer", "type", "engine", "format")], [[""]]
-    for node, (engine, kernel, fallback) in plan.choices().items():
+    for node, (engine, kernel, fallback, fusion) in plan.choices().items():
         element = kernel.element if kernel else plan.graph.parameters.data.element
         layout = " channels-last" if kernel and kernel.channels_last else ""
         rows.append((node.name, node.layer.type, engine, element.name + layout))
         note = kernel.note if kernel else "a user's layer, on the host"
-        remarks.append([note, fallback and f"fallback: {fallback}"])
+        fused = f"fused with {(fusion.last if node is fusion.first else fusion.first).name}" if fusion else ""
+        remarks.append([note, fused, fallback and f"fallback: {fallback}"])
 
     device = f"GPU ({cuda.chip().name})" if gpu_mode() else "CPU"
     lines = [f"{name or 'net'}: {device}, {plan.selector.precision}"]

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
-from ..blob import Value
+from ..blob import Blob, Value
 from ..devices.formats import Element
 from ..errors import ModelError
 from . import analysis
+from .fusion import find_fusions
+from .keep import DroppedBlob, dropped_values, refuse
 from .node import AUTOMATIC_TOP, Node, blame
 from .parameters import Parameters
 from .rewrite import LayerSpec, insert_splits
 
 
 class Graph:
-    def __init__(self, specs: Sequence[LayerSpec], phase: int, element: Element, force_backward: bool) -> None:
+    def __init__(self, specs: Sequence[LayerSpec], phase: int, element: Element, force_backward: bool, keep: Sequence[str] | None) -> None:
         self.nodes: list[Node] = []
         self.named: dict[str, Value] = {}  # what users see under each name: its last value
         self.name_of: dict[Value, str] = {}
@@ -24,11 +26,24 @@ class Graph:
         self.parameters.gather(element)
         analysis.find_gradients(self.nodes, force_backward)
         analysis.find_labels(self.nodes)
-        analysis.share_memory(self.nodes, self.producer)
 
         consumed = {value for node in self.nodes for value in node.bottom}
         self.inputs = [name for node in self.nodes if node.traits.role == "input" for name in node.top_names]
         self.outputs = sorted(n for n, value in self.named.items() if value not in consumed and n != AUTOMATIC_TOP)
+        self.dropped = dropped_values(self.nodes, self.inputs + self.outputs, keep)
+        self.fusions = find_fusions(self.nodes, self.producer, self.dropped)
+        analysis.share_memory(self.nodes, self.producer, self.fusions)
+
+    def public_blob(self, name: str) -> Blob:
+        value = self.named[name]
+        return DroppedBlob(value, name) if value in self.dropped else Blob._of(value)
+
+    def check_cut(self, first: int, last: int) -> None:
+        """A pass over some of the layers exchanges blobs with the rest, so those must be kept."""
+        for node in self.nodes if self.dropped else ():
+            for value in self.dropped.intersection(node.bottom):
+                if (first <= node.index <= last) != (first <= self.producer[value].index <= last):
+                    refuse(self.name_of[value], "start or end a pass at")
 
     def _add(self, node: Node, spec: LayerSpec) -> None:
         node.bottom = [self.named[name] for name in node.bottom_names]

@@ -9,6 +9,7 @@ from ..devices.formats import Element, Shape
 from ..errors import CaffeliteError, ModelError
 from ..layer import create_layer
 from ..layers.base import ANY, BuiltinLayer, Traits
+from ..ops import Op
 from ..proto.schema import enum_name, optional
 from .rewrite import LayerSpec
 
@@ -66,6 +67,9 @@ class Node:
     @property
     def traits(self) -> Traits:
         return self.builtin._traits if self.builtin else Traits()
+
+    def op(self) -> Op | None:
+        return self.builtin._op() if self.builtin else None
 
     def shapes(self) -> tuple[Shape, ...]:
         return tuple([value.shape for value in self.bottom + self.top + self.params])

@@ -16,7 +16,7 @@ from .graph import Graph
 from .node import Node
 from .program import Program
 from .select import Choice, Selector
-from .tasks import Binding, ClearGradients, HandOver, LayerTask, Task
+from .tasks import Binding, ClearGradients, HandOver, LayerTask, Refill, Task
 
 _PASSES_KEPT = 32
 _SHAPES_KEPT = 32  # for each pass: enough for an image pyramid
@@ -69,7 +69,7 @@ class Stage:
 class Plan:
     def __init__(self, graph: Graph, precision: str) -> None:
         self.graph = graph
-        self.selector = Selector(precision)
+        self.selector = Selector(precision, graph.fusions)
         self._workspace = Workspace()
         self._passes: OrderedDict[Hashable, list[Callable[[], None]]] = OrderedDict()
 
@@ -99,19 +99,28 @@ class Plan:
         self.run("clear", lambda: [ClearGradients(self.graph.parameters)])
 
     def forward_tasks(self, first: int = 0, last: int | None = None) -> list[Task]:
-        nodes = self.graph.nodes[first : None if last is None else last + 1]
+        nodes = self._between(first, last)
         written = [value for node in nodes if node.traits.role != "input" for value in node.top]
         read = [value for node in nodes for value in (node.top if node.traits.role == "input" else node.bottom)]
         return self._with_hand_overs([LayerTask(node, backward=False) for node in nodes], read, written, "data")
 
     def backward_tasks(self, first: int = 0, last: int | None = None) -> list[Task]:
-        nodes = [node for node in self.graph.nodes[first : None if last is None else last + 1] if node.runs_backward]
-        nodes.reverse()
+        nodes = [node for node in reversed(self._between(first, last)) if node.runs_backward]
         written = [value for node in nodes for value, wanted in zip(node.bottom, node.propagate_down) if wanted]
         # Only a layer that runs backward could have left a gradient for an earlier value of a name.
         fed = {v for n in self.graph.nodes if n.runs_backward for v, wanted in zip(n.bottom, n.propagate_down) if wanted}
         read = [value for node in nodes for value in node.top if value in fed]
-        return self._with_hand_overs([LayerTask(node, backward=True) for node in nodes], read, written, "diff")
+        tasks: list[Task] = []
+        for node in nodes:
+            fusion = self.graph.fusions.get(node)
+            tasks += [Refill(fusion.first)] if fusion and node is fusion.last else []
+            tasks.append(LayerTask(node, backward=True))
+        return self._with_hand_overs(tasks, read, written, "diff")
+
+    def _between(self, first: int, last: int | None) -> list[Node]:
+        last = len(self.graph.nodes) - 1 if last is None else last
+        self.graph.check_cut(first, last)
+        return self.graph.nodes[first : last + 1]
 
     def _with_hand_overs(
         self, tasks: Sequence[Task], read: Sequence[Value], written: Sequence[Value], field: Literal["data", "diff"]

@@ -1,5 +1,6 @@
 """Choosing each layer's engine."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..blob import Value
@@ -7,6 +8,7 @@ from ..devices.formats import PRECISIONS
 from ..engines import CPU_ENGINES, ENGINES, GPU_ENGINES, offer
 from ..engines.kernel import Kernel, Setting, Unsupported
 from ..errors import EngineError, logger
+from .fusion import Fusion
 from .node import Node
 from .plain import PlainKernel
 
@@ -15,30 +17,45 @@ class Choice(NamedTuple):
     engine: str
     kernel: Kernel | None  # None for a user's layer, which runs itself
     fallback: str = ""  # why the engine that the file prefers does not run
+    fusion: Fusion | None = None
 
 
 class Selector:
-    def __init__(self, precision: str) -> None:
+    def __init__(self, precision: str, fusions: Mapping[Node, Fusion]) -> None:
+        self._fusions = fusions
         self.precision = precision
         self._channels_last: set[Value] = set()
         self._noticed: set[str] = set()
 
     def choose(self, node: Node, gpu: bool) -> Choice:
         """Call this in the net's order: a kernel follows the layout in which its first bottom arrives."""
-        element = PRECISIONS[self.precision]
         if not gpu and self.precision not in ("fp32", "fp64"):
             self._notice(self.precision, f"precision {self.precision} needs the GPU; the CPU computes in fp32")
-        setting = Setting(
-            element.wide if node.exact else element,
-            tf32=self.precision == "tf32" and not node.exact,
-            channels_last=bool(node.bottom) and node.bottom[0] in self._channels_last,
-            backward=node.runs_backward,
-        )
-        choice = self._first_able(node, setting, gpu)
+        fused = self._fused(self._fusions[node], gpu) if node in self._fusions else None
+        choice = fused or self._first_able(node, self._setting(node, node.bottom), gpu)
         self._channels_last.difference_update(node.top)
         if choice.kernel and choice.kernel.channels_last:
             self._channels_last.update(node.top)
         return choice
+
+    def _setting(self, node: Node, bottom: Sequence[Value]) -> Setting:
+        element = PRECISIONS[self.precision]
+        return Setting(
+            element.wide if node.exact else element,
+            tf32=self.precision == "tf32" and not node.exact,
+            channels_last=bool(bottom) and bottom[0] in self._channels_last,
+            backward=node.runs_backward,
+        )
+
+    def _fused(self, fusion: Fusion, gpu: bool) -> Choice | None:
+        """Unless one of the layers asks for another engine."""
+        engine, nodes = "FUSED" if gpu else "NUMBA", (fusion.first, fusion.last)
+        if any(node.engine not in ("DEFAULT", engine) for node in nodes) or not fusion.bottom[0].count:
+            return None
+        try:
+            return Choice(engine, offer(engine, fusion.op(), self._setting(fusion.last, fusion.bottom)), fusion=fusion)
+        except Unsupported:
+            return None
 
     def _first_able(self, node: Node, setting: Setting, gpu: bool) -> Choice:
         fallback = ""
@@ -75,7 +92,7 @@ def _kernel(engine: str, node: Node, setting: Setting, gpu: bool) -> Kernel | No
     try:
         if not all(value.count for value in node.bottom + node.top):
             raise Unsupported("a blob is empty")
-        return offer(engine, node.builtin._op(), setting)
+        return offer(engine, node.op(), setting)
     except Unsupported:
         if engine not in ("NUMPY", "CAFFE"):
             raise

@@ -50,10 +50,13 @@ class LayerTask(Task):
         return self.node.shapes()
 
     def bind(self, binding: Binding) -> Step:
-        node, kernel = self.node, binding.choices[self.node].kernel
+        node, (_, kernel, _, fusion) = self.node, binding.choices[self.node]
         assert kernel and node.builtin
-        operands = node.bottom, node.top, node.params, node.builtin._saved, node.propagate_down, node.learns
+        wiring = fusion or node
+        operands = wiring.bottom, node.top, node.params, node.builtin._saved, wiring.propagate_down, node.learns
         io = Operands(binding.workspace, node.place, *operands)
+        if fusion and node is not fusion.last:
+            return Step(io, [], kernel.replayable)
         with blame(node.place):
             if self._backward:
                 launches = kernel.backward(io)
@@ -70,6 +73,16 @@ class LayerTask(Task):
                 self.node.layer.backward(top, list(self.node.propagate_down), bottom)
             else:
                 self.node.layer.forward(bottom, top)
+
+
+class Refill(LayerTask):
+    """The forward pass may have been fused although the backward pass is not: write the value that it skipped."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node, backward=False)
+
+    def reshape(self) -> Hashable:
+        return LayerTask(self.node, backward=True).reshape()
 
 
 class HandOver(Task):

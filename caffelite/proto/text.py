@@ -48,7 +48,7 @@ def parse_prototxt(text: str, source: str) -> Prototxt:
             layer_lines.extend([start or number] * (len(net.layer) - len(layer_lines)))
 
     try:
-        text_format.ParseLines(lines(), net)
+        text_format.ParseLines(lines(), net)  # type: ignore[attr-defined]  # public, but missing from the stubs
     except text_format.ParseError as error:
         cause = re.sub(r"^\d+:\d+ : ", "", str(error))
         if len(cause) > 2 * _LONGEST_QUOTE:

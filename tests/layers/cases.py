@@ -50,6 +50,20 @@ def distinct(shape):
     return ((np.arange(count) * 101 % 251 - 125.5) / 64).reshape(shape)
 
 
+def probabilities(shape):
+    values = np.abs(noise(*shape, seed=3)) + 0.25
+    return np.round(values / values.sum(axis=min(1, len(shape) - 1), keepdims=True) * 256 + 1) / 256
+
+
+def against_targets(kind, name, shape, settings=""):
+    return Case(kind, name, {"x": shape, "t": shape}, settings, values={"t": probabilities})
+
+
+def projected(name, shape, classes, settings="", loss="", axis=1):
+    own = f"inner_product_param {{ num_output: {classes} {settings} }} loss_param {{ {loss} }}"
+    return Case("InnerProductSoftmaxLoss", name, {"x": shape, "label": shape[:axis]}, own, values={"label": labels(classes)})
+
+
 def convolution(name, shape, settings):
     return Case("Convolution", name, {"x": shape}, f"convolution_param {{ {settings} }}")
 
@@ -124,5 +138,26 @@ CASES = [
     scored("SoftmaxWithLoss", "few-classes", (9, 3), "loss_weight: 0.5 loss_param { normalization: NONE }"),
     scored("SoftmaxWithLoss", "spatial-ignore", (2, 4, 3, 5), "loss_param { ignore_label: 1 }"),
     scored("SoftmaxWithLoss", "probabilities", (3, 2, 5), "softmax_param { axis: 2 }", 2, "y prob"),
+    scored("SoftmaxWithLoss", "smoothed", (5, 67), "loss_param { label_smoothing: 0.125 ignore_label: 63 }"),
+    scored("SoftmaxWithLoss", "weighted", (2, 3, 6), "loss_param { class_weighting: [0.5, 0, 2] }"),
+    scored("SoftmaxWithLoss", "both", (7, 3), "loss_param { class_weighting: [0.5, 1, 2] label_smoothing: 0.25 }"),
+    Case("LogSoftmax", "vector", {"x": (90,)}),
+    Case("LogSoftmax", "spatial", ODD),
+    scored("NLLLoss", "rows", (6, 70), "loss_param { normalization: BATCH_SIZE }"),
+    scored("NLLLoss", "axis-ignore", (2, 3, 4, 2), "nll_loss_param { axis: 2 } loss_param { ignore_label: 0 }", 2),
+    scored("NLLLoss", "smoothed", (7, 3), "loss_param { class_weighting: [0.5, 1, 2] label_smoothing: 0.25 }"),
+    against_targets("SoftmaxCrossEntropyLoss", "rows", (4, 70)),
+    against_targets("SoftmaxCrossEntropyLoss", "spatial", (2, 5, 6), "loss_weight: 2"),
+    scored("SoftmaxCrossEntropyLoss", "labels", (4, 5)),
+    against_targets("KLDivLoss", "rows", (4, 70)),
+    against_targets("KLDivLoss", "vector", (9,), "kl_div_loss_param { size_average: false }"),
+    against_targets("KLDivLoss", "spatial", (2, 5, 6), "kl_div_loss_param { size_average: true }"),
+    projected("plain", (6, 8), 70),
+    projected("sequence", (3, 4, 5), 9, "axis: 2 transpose: true", "ignore_label: 2 label_smoothing: 0.125", axis=2),
+    projected("no-bias", (5, 2, 3), 4, "bias_term: false", "class_weighting: [1, 2, 0.5, 1]"),
+    Case("Embed", "repeats", {"x": (4, 3)}, "embed_param { num_output: 5 input_dim: 6 }", values={"x": labels(6)}),
+    Case("Dropout", "test", ODD, phase=caffelite.TEST),
+    Case("Power", "scaling-in-place", ODD, "power_param { scale: 0.25 }", "x"),
+    Case("Power", "cube", ODD, "power_param { power: 3 scale: 0.5 shift: 1 }"),
     scored("Accuracy", "per-class", (20, 4), "accuracy_param { top_k: 2 ignore_label: 0 }", tops="y each"),
 ]

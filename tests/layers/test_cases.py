@@ -18,7 +18,7 @@ def results(case, net, passes=1):
             net.blobs[name].data[...] = np.nan
         for name, array in case.inputs().items():
             net.blobs[name].data[...] = array
-        net.blobs["x"].diff[...] = 0 if case.kind == "Accuracy" else np.nan
+        net.blobs["x"].diff[...] = 0 if case.kind in ("Accuracy", "Embed") else np.nan
         found |= {f"{name} data": view.copy() for name, view in net.forward().items()}
         for seed, name in enumerate(net.outputs, 20):
             net.blobs[name].diff[...] = noise(*net.blobs[name].shape, seed=seed)

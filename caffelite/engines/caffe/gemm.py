@@ -80,7 +80,7 @@ class GemmKernel(Kernel):
         self.channels_last = False
         self._outputs = Channels(Extent(op.rows, op.outputs, 1), self.element)
 
-    def _weights(self, array: Array, element: Element) -> Matrix:
+    def weights(self, array: Array, element: Element) -> Matrix:
         """As (inputs, outputs)."""
         if self.op.transposed:
             return Matrix(array, element, self.op.inputs, self.op.outputs)
@@ -91,7 +91,7 @@ class GemmKernel(Kernel):
 
     def forward(self, io: Operands) -> list[Launch]:
         x = self._batch(io.read(io.bottom[0].data, self.plain), self.op.inputs)
-        weights = self._weights(io.read(io.params[0].data, self.plain), self.element)
+        weights = self.weights(io.read(io.params[0].data, self.plain), self.element)
         y = self._batch(io.write(io.top[0].data, self.plain), self.op.outputs)
         biases = [self._outputs.affine(y.array, y.array, bias=io.read(bias.data, self.wide)) for bias in io.params[1:]]
         return [Products(io, self.setting.tf32).multiply(x, weights, y), *biases]
@@ -101,9 +101,9 @@ class GemmKernel(Kernel):
         launches = self._outputs.gradients(io, dy.array, io.gradient(1, self.wide))
         if (gradient := io.gradient(0, self.wide)) is not None:
             x = self._batch(io.read(io.bottom[0].data, self.plain), self.op.inputs)
-            launches.append(products.multiply(x.T, dy, self._weights(gradient, self.element.wide), add=True))
+            launches.append(products.multiply(x.T, dy, self.weights(gradient, self.element.wide), add=True))
         if io.propagate_down[0]:
-            weights = self._weights(io.read(io.params[0].data, self.plain), self.element)
+            weights = self.weights(io.read(io.params[0].data, self.plain), self.element)
             dx = self._batch(io.write(io.bottom[0].diff, self.plain), self.op.inputs)
             launches.append(products.multiply(dy, weights.T, dx))
         return launches

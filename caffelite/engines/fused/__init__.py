@@ -1,6 +1,7 @@
 """The FUSED engine: kernels that do several steps in one launch."""
 
 from ... import ops
+from .projected_loss import ProjectedLossKernel
 from .softmax import SoftmaxKernel, SoftmaxLossKernel
 
-KERNELS = {ops.Softmax: SoftmaxKernel, ops.SoftmaxLoss: SoftmaxLossKernel}
+KERNELS = {ops.ProjectedLoss: ProjectedLossKernel, ops.Softmax: SoftmaxKernel, ops.SoftmaxLoss: SoftmaxLossKernel}

@@ -77,7 +77,7 @@ template <class Stored, Targets TARGETS, bool FROM_LOGITS, Result RESULT> struct
 
   DEVICE void begin(const Arguments& given, Index distribution) {
     counted = true;
-    if (WRITES) factor = *static_cast<const W*>(given.loss_weight) / *static_cast<const W*>(given.divisor);
+    if (WRITES) factor = given.loss_weight ? *static_cast<const W*>(given.loss_weight) / fmax(*static_cast<const W*>(given.divisor), W(1)) : W(1);
     if constexpr (LABELLED) {
       const W value = static_cast<const W*>(given.labels)[distribution];
       classes = int(given.channels);

@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) long_rows(const Arg
       stretch.template write<HINT>(given, job);
     }
   }
-  team.leave();
+  team.leave(given.outer / teams + 1);
   total.publish<Job, BLOCK>(given);
 }
 
@@ -240,8 +240,8 @@ template <int BLOCK, int LANES, int N, class Found> DEVICE void merge_columns(Fo
 
 // Spatial layouts. LANES threads lie along the inner axis with N neighbouring distributions each, and the rest of
 // the block along the channels with DEPTH each. With more channels than that it is TILED, as long_rows is.
-template <class Job, int BLOCK, int LANES, int N, int DEPTH, bool TILED>
-__global__ void __launch_bounds__(BLOCK) columns(const Arguments given) {
+template <class Job, int BLOCK, int PER_MULTIPROCESSOR, int LANES, int N, int DEPTH, bool TILED>
+__global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) columns(const Arguments given) {
   using T = typename Job::T;
   constexpr int DOWN = BLOCK / LANES;
   const Index count = given.outer * given.inner;
@@ -253,9 +253,11 @@ __global__ void __launch_bounds__(BLOCK) columns(const Arguments given) {
     const Index distribution = real ? wanted : first;
     const Index start = distribution + distribution / given.inner * (channels - 1) * given.inner;
     auto channel = [&](int tile, int d) { return (tile * DEPTH + d) * DOWN + (DOWN > 1 ? int(threadIdx.x / LANES) : 0); };
+    auto inside = [&](int tile, int d) { return (!TILED && d < DEPTH - 1) || channel(tile, d) < channels; };
     Held<Job, N, DEPTH> held;
     auto fetch = [&](int tile) {
-      UNROLL for (int d = 0; d < DEPTH; ++d) held.fetch(given, d, start + channel(tile, d) * given.inner, channel(tile, d) < channels);
+      Index at = start + channel(tile, 0) * given.inner;
+      UNROLL for (int d = 0; d < DEPTH; ++d, at += DOWN * given.inner) held.fetch(given, d, at, inside(tile, d));
     };
     Job jobs[N];
     typename Job::Found found[N];
@@ -273,11 +275,14 @@ __global__ void __launch_bounds__(BLOCK) columns(const Arguments given) {
     }
     for (int tile = last; Job::WRITES && real && tile >= 0; --tile) {
       if (tile < last) fetch(tile);
-      UNROLL for (int d = 0; d < DEPTH; ++d) {
-        if (channel(tile, d) >= channels) continue;
+      // Stepping a pointer stops the compiler from keeping every load's 64-bit offset in registers for its store.
+      T* to = static_cast<T*>(given.output) + start + channel(tile, 0) * given.inner;
+      UNROLL for (int d = 0; d < DEPTH; ++d, to += DOWN * given.inner) {
+        if (!inside(tile, d)) continue;
         Pack<T, N> result;
         UNROLL for (int k = 0; k < N; ++k) result.at[k] = T(jobs[k].output(held.item(d, k, channel(tile, d))));
-        store(static_cast<T*>(given.output) + start + channel(tile, d) * given.inner, result);
+        store(to, result);
+        asm volatile("" : "+l"(to));
       }
     }
   }

@@ -9,7 +9,7 @@ from ...devices.formats import Array, Extent
 from ...devices.launch import Function, Launch
 from ..kernel import Operands
 from . import regimes
-from .regimes import Job
+from .regimes import Job, Regime
 
 MOST_CHANNELS = 2**30  # the kernels count channels in an int, and look some way past the last one
 
@@ -19,32 +19,41 @@ _SIZES = "outer channels inner parts tiles span alignment prefetch"
 _ARGUMENTS = np.dtype(
     [(name, np.int64) for name in f"{_POINTERS} {_SIZES}".split()] + [("ignored", float), ("smoothing", float)]
 )
-_MAILBOX_WORDS = 18  # Team::MAILBOX
+_MAILBOX_WORDS = 16  # Team::MAILBOX
+_MOST_RESIDENT_BLOCKS = 8  # of a team kernel, on one multiprocessor
 _MOST_BLOCKS = 2**31 - 1
 _LOSS_BLOCKS_PER_MULTIPROCESSOR = 64  # few enough for one block to add up their losses in microseconds
 
 
 def bind_job(io: Operands, job: Job, extent: Extent, **fields: Any) -> Launch:
     """`fields` are those of Arguments that the job reads, as arrays or numbers."""
-    return _bind(io, job, extent, fields)[0]
+    regime = regimes.choose(job, extent, cuda.chip().multiprocessors)
+    return _bind(io, job, extent, regime, min(regime.blocks, _MOST_BLOCKS), fields)
 
 
-def bind_loss(
-    io: Operands, job: Job, extent: Extent, fixed_divisor: int | None, loss: Array, divisor: Array, **fields: Any
-) -> list[Launch]:
-    launch, blocks = _bind(io, job, extent, fields)
-    finish = Function(__file__, "finish_loss", job.element.wide)
-    return [launch, finish.bind(1, 1024, fields["block_losses"], blocks, float(fixed_divisor or 0), loss, divisor)]
+class LossTotal:
+    """Adds up the losses of up to `pieces` launches."""
+
+    def __init__(self, io: Operands, job: Job, pieces: int = 1) -> None:
+        self._io, self._job, self._blocks = io, job, 0
+        self._most_blocks = _LOSS_BLOCKS_PER_MULTIPROCESSOR * cuda.chip().multiprocessors
+        self._block_losses = io.scratch(2 * pieces * self._most_blocks, "float64")
+
+    def add(self, extent: Extent, **fields: Any) -> Launch:
+        regime = regimes.choose(self._job, extent, cuda.chip().multiprocessors)
+        fields["block_losses"], blocks = self._block_losses[2 * self._blocks :], min(regime.blocks, self._most_blocks)
+        self._blocks += blocks
+        return _bind(self._io, self._job, extent, regime, blocks, fields)
+
+    def finish(self, fixed_divisor: int | None, loss: Array, divisor: Array) -> Launch:
+        function = Function(__file__, "finish_loss", self._job.element.wide)
+        return function.bind(1, 1024, self._block_losses, self._blocks, float(fixed_divisor or 0), loss, divisor)
 
 
-def _bind(io: Operands, job: Job, extent: Extent, fields: dict[str, Any]) -> tuple[Launch, int]:
-    multiprocessors = cuda.chip().multiprocessors
-    regime = regimes.choose(job, extent, multiprocessors)
-    blocks = min(regime.blocks, _MOST_BLOCKS if job.writes else _LOSS_BLOCKS_PER_MULTIPROCESSOR * multiprocessors)
-    if not job.writes:
-        fields["block_losses"] = io.scratch(2 * blocks, "float64")
+def _bind(io: Operands, job: Job, extent: Extent, regime: Regime, blocks: int, fields: dict[str, Any]) -> Launch:
     if regime.parts > 1:
-        fields["mailboxes"] = cuda.zeros(blocks * _MAILBOX_WORDS, "uint64")
+        words = (1 + _MOST_RESIDENT_BLOCKS * cuda.chip().multiprocessors) * _MAILBOX_WORDS
+        fields["mailboxes"] = io.workspace.block("mailboxes", words, "uint64")
     io.owned.append(fields)
 
     arguments = np.zeros(1, _ARGUMENTS)
@@ -53,4 +62,4 @@ def _bind(io: Operands, job: Job, extent: Extent, fields: dict[str, Any]) -> tup
         if value is not None:
             arguments[name] = value if isinstance(value, int | float) else cuda.address(value)
     function = Function(__file__, regime.kernel, job.name, regime.threads, *regime.sizes)
-    return function.bind(blocks, regime.threads, arguments, cooperative=regime.parts > 1), blocks
+    return function.bind(blocks, regime.threads, arguments, cooperative=regime.parts > 1)

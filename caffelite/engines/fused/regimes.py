@@ -44,7 +44,8 @@ def choose(job: Job, extent: Extent, multiprocessors: int) -> Regime:
     packs = job.values_per_thread // pack
     if _packs_in_row(job, extent, pack) <= 512 * packs:
         return rows(job, extent, 128, packs)
-    return long_rows(job, extent, multiprocessors, 256, 4, packs)
+    threads = 256 if extent.channels <= 64 * 256 * packs * pack else 1024
+    return long_rows(job, extent, multiprocessors, threads, 1024 // threads, packs, job.writes, job.writes)
 
 
 def _packs_in_row(job: Job, extent: Extent, alignment: int) -> int:
@@ -98,8 +99,8 @@ def _choose_columns(job: Job, extent: Extent) -> Regime:
     return columns(extent, threads, max(threads // down, 16 // width), width, depth)
 
 
-def columns(extent: Extent, threads: int, lanes: int, width: int, most_depth: int) -> Regime:
+def columns(extent: Extent, threads: int, lanes: int, width: int, most_depth: int, each: int = 1) -> Regime:
     down = threads // lanes
     tiles = blocks_for(extent.channels, down * most_depth)
-    sizes = lanes, width, blocks_for(extent.channels, down * tiles), tiles > 1
+    sizes = each, lanes, width, blocks_for(extent.channels, down * tiles), tiles > 1
     return Regime("columns", threads, sizes, blocks_for(extent.outer * extent.inner, lanes * width), tiles=tiles)

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from ... import ops
-from ...devices.formats import Array
+from ...devices.formats import Array, Element, Format
 from ...devices.launch import Launch, template
 from ..kernel import AxisKernel, Operands, Setting, Unsupported
-from .reduction import MOST_CHANNELS, bind_job, bind_loss
+from .reduction import MOST_CHANNELS, LossTotal, bind_job
 from .regimes import Job
 
 
@@ -37,34 +37,42 @@ class SoftmaxKernel(_FamilyKernel):
         return [bind_job(io, job, self.extent, first=y, second=dy, output=io.write(io.bottom[0].diff, self.format))]
 
 
+def loss_job(element: Element, targets: ops.Labels | str, from_logits: bool, result: str) -> Job:
+    kind = targets.upper() if isinstance(targets, str) else "SMOOTHED_LABELS" if targets.smoothing else "LABELS"
+    name = template("CrossEntropy", element, kind, from_logits, result)
+    return Job(name, element, inputs=2 if isinstance(targets, str) else 1, writes=result != "LOSS")
+
+
+def label_fields(io: Operands, labels: ops.Labels, wide: Format) -> dict[str, Any]:
+    return {
+        "labels": io.read(io.bottom[1].data, wide),
+        "class_weights": io.constant(labels.class_weights, wide),
+        "ignored": math.nan if labels.ignored is None else labels.ignored,
+        "smoothing": labels.smoothing,
+        "fault": io.fault(labels.complaint),
+    }
+
+
 class SoftmaxLossKernel(_FamilyKernel):
     op: ops.SoftmaxLoss
 
     def _job(self, result: str) -> Job:
-        targets = self.op.targets
-        kind = targets.upper() if isinstance(targets, str) else "SMOOTHED_LABELS" if targets.smoothing else "LABELS"
-        name = template("CrossEntropy", self.element, kind, self.op.from_logits, result)
-        return Job(name, self.element, inputs=2 if isinstance(targets, str) else 1, writes=result != "LOSS")
+        return loss_job(self.element, self.op.targets, self.op.from_logits, result)
 
     def _inputs(self, io: Operands) -> dict[str, Any]:
-        x, targets = io.read(io.bottom[0].data, self.format), self.op.targets
-        if isinstance(targets, str):
-            return {"first": x, "second": io.read(io.bottom[1].data, self.format)}
-        return {
-            "first": x,
-            "labels": io.read(io.bottom[1].data, self.wide),
-            "class_weights": io.constant(targets.class_weights, self.wide),
-            "ignored": math.nan if targets.ignored is None else targets.ignored,
-            "smoothing": targets.smoothing,
-        }
+        x = io.read(io.bottom[0].data, self.format)
+        if isinstance(self.op.targets, ops.Labels):
+            return {"first": x} | label_fields(io, self.op.targets, self.wide)
+        return {"first": x, "second": io.read(io.bottom[1].data, self.format)}
 
     def forward(self, io: Operands) -> list[Launch]:
-        inputs = self._inputs(io)
-        if isinstance(self.op.targets, ops.Labels):
-            inputs["fault"] = io.fault(self.op.targets.complaint)
+        inputs, total = self._inputs(io), LossTotal(io, self._job("LOSS"))
         loss, divisor = io.write(io.top[0].data, self.wide), io.write(io.saved[0].data, self.wide)
-        launches = bind_loss(io, self._job("LOSS"), self.extent, self.op.divisor, loss, divisor, **inputs)
-        return launches + [self._softmax(io, inputs["first"], io.write(p.data, self.format), False) for p in io.top[1:]]
+        return [
+            total.add(self.extent, **inputs),
+            total.finish(self.op.divisor, loss, divisor),
+            *(self._softmax(io, inputs["first"], io.write(value.data, self.format), False) for value in io.top[1:]),
+        ]
 
     def backward(self, io: Operands) -> list[Launch]:
         inputs = self._inputs(io)

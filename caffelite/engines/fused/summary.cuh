@@ -65,21 +65,27 @@ template <class W, bool HAS_MAX, int COUNT> struct Summary {
 //
 // Each 8-byte word carries 4 bytes of a summary and the number of the round, so one store publishes it with no
 // fence. Rounds alternate between two halves of a mailbox: a block can be at most one round ahead of its team.
-// The round number is kept in the mailbox between launches, so nothing has to be reset before a replay.
+// Round numbers go on from one launch to the next, so nothing has to be reset before a replay.
 struct Team {
-  static constexpr int HALF = 8, MAILBOX = 2 * HALF + 2;  // words
+  static constexpr int HALF = 8, MAILBOX = 2 * HALF;  // words
+  struct Header {
+    unsigned first_round, blocks_done;
+  };
+  Header* header;  // in the place of the first mailbox
   volatile unsigned long long* mailboxes;
   int part, parts;
   unsigned round;
 
-  DEVICE Team(unsigned long long* all, int size) : part(blockIdx.x % size), parts(size) {
-    mailboxes = all + Index(blockIdx.x - part) * MAILBOX;
-    round = parts > 1 ? unsigned(mailboxes[part * MAILBOX + 2 * HALF]) : 0;
+  DEVICE Team(unsigned long long* memory, int size) : header(reinterpret_cast<Header*>(memory)), part(blockIdx.x % size), parts(size) {
+    mailboxes = memory + Index(1 + blockIdx.x - part) * MAILBOX;
+    round = parts > 1 ? header->first_round : 0;
   }
 
-  DEVICE void leave() {
+  // The last block to leave moves the numbers past any that this launch may have used.
+  DEVICE void leave(unsigned most_rounds) {
     __syncthreads();
-    if (parts > 1 && threadIdx.x == 0) mailboxes[part * MAILBOX + 2 * HALF] = round;
+    if (parts == 1 || threadIdx.x) return;
+    if (atomicInc(&header->blocks_done, gridDim.x - 1) == gridDim.x - 1) header->first_round += most_rounds;
   }
 
   template <int BLOCK, class S> DEVICE void merge(S& summary) {

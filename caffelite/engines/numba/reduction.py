@@ -21,9 +21,8 @@ PER_COLUMN = 6
 
 class Arguments(NamedTuple):
     first: Any
-    second: Any
+    second: Any  # dy, dense targets or labels
     output: Any
-    labels: Any
     class_weights: Any
     ignored: float
     smoothing: float
@@ -42,7 +41,7 @@ class Scratch(NamedTuple):
 
 @inlined
 def _label(given: Arguments, own: Scratch, distribution: int) -> Any:
-    label = given.labels[distribution]
+    label = given.second[distribution]
     counted, bad, on_label, on_every_class = read_label(label, given.class_weights, given.ignored, given.smoothing)
     own.report[1] += counted
     if bad:
@@ -76,7 +75,7 @@ def _rows(job: Job, given: Arguments, own: Scratch, first: int, end: int, factor
         counted, label, on_label, on_every_class = True, 0, real(0), real(0)
         if job.targets == LABELS:
             counted, on_label, on_every_class = _label(given, own, row)
-            label = int(given.labels[row]) if counted else 0
+            label = int(given.second[row]) if counted else 0
         # The lowest finite number, not -inf: a run of -inf masks must give exp(-inf - max) = 0, not NaN.
         highest = real(np.finfo(real).min) if job.has_max else real(0)
         total, mass, weighted = 0.0, 0.0, 0.0
@@ -160,7 +159,7 @@ def _column_targets(job: Job, given: Arguments, own: Scratch, first: int, width:
                 row[j] = on_every_class[j] * weight
         for j in range(width):
             if counts[j]:
-                ts[int(given.labels[first + j]), j] += on_labels[j]
+                ts[int(given.second[first + j]), j] += on_labels[j]
     elif job.targets != NO_TARGETS:
         _move(given, given.second, ts, first, width, True)
 
