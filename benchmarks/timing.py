@@ -1,0 +1,47 @@
+"""Median times of calls that have been warmed up, in seconds."""
+
+import statistics
+import time
+
+import torch
+
+
+def on_gpu(call, calls=10, repeats=7):
+    """Between CUDA events, on the default stream, which caffelite and PyTorch share."""
+    for _ in range(3):
+        call()
+    times = []
+    for _ in range(repeats):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        call()  # so that the GPU is busy while the first timed call is queued
+        start.record()
+        for _ in range(calls):
+            call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3 / calls)
+    return statistics.median(times)
+
+
+def as_graph(call):
+    """A PyTorch call captured as a CUDA graph, so that none of its host work is timed. Also returns its result."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+    with torch.cuda.graph(graph, stream=stream):
+        result = call()
+    graph.replay()
+    return graph.replay, result
+
+
+def on_cpu(call, repeats=9):
+    time.sleep(0.05)  # lets the previous contender's threads stop spinning
+    for _ in range(2):
+        call()
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
