@@ -67,12 +67,13 @@ def race_on_cpu(job, shape, precision):
     shape = max(1, round(shape[0] * CPU_VALUES / math.prod(shape))), *shape[1:]
     problem = Problem.random(job, shape, DTYPES[precision], "cpu")
     (call, results), expected, spare = problem.ours("DEFAULT"), reference(problem), torch.empty_like(problem.x)
-    seconds = {"at copy speed": timing.on_cpu(lambda: torch.neg(problem.x, out=spare)) * BLOBS_MOVED[job] / 2}
-    seconds["caffelite"] = timing.on_cpu(call)
-    check("caffelite", results(), expected, precision)
-    for name, out in [("eager", {}), ("eager, out=", {"out": spare})][: 1 if job in LOSSES else 2]:
-        seconds[name] = timing.on_cpu(functools.partial(problem.eager, *problem.tensors, **out))
-        check(name, problem.eager(*problem.tensors, **out), expected, precision)
+    peers = {"eager": functools.partial(problem.eager, *problem.tensors)}
+    if job in ACTIVATIONS:  # most of eager's time goes to the fresh pages of its result
+        peers["eager with out="] = functools.partial(problem.eager, *problem.tensors, out=spare)
+    seconds = timing.on_cpu({"at copy speed": lambda: torch.neg(problem.x, out=spare), "caffelite": call} | peers)
+    seconds["at copy speed"] *= BLOBS_MOVED[job] / 2
+    for name, run in {"caffelite": results, **peers}.items():
+        check(name, run(), expected, precision)
     return seconds
 
 

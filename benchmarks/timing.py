@@ -35,13 +35,15 @@ def as_graph(call):
     return graph.replay, result
 
 
-def on_cpu(call, repeats=9):
-    time.sleep(0.05)  # lets the previous contender's threads stop spinning
-    for _ in range(2):
-        call()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def on_cpu(calls, rounds=7):
+    """Times each of a dict of calls. They take turns, so that a drift in the machine's speed touches all alike."""
+    times = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            time.sleep(0.02)  # lets the previous contender's threads stop spinning
+            call()
+            for _ in range(2):
+                start = time.perf_counter()
+                call()
+                times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each) for name, each in times.items()}

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,6 +12,14 @@ from .convert import converter
 from .formats import Array, Element, Format
 
 _PADDING = 8  # elements: kernels move whole 16-byte packs
+_CACHE_LINE = 64
+
+
+def aligned_zeros(count: int, dtype: Any) -> Array:
+    """A host array that starts on a cache line, so that no vector straddles two."""
+    size = np.dtype(dtype).itemsize
+    array = np.zeros(count + _CACHE_LINE // size, dtype)
+    return array[-array.ctypes.data % _CACHE_LINE // size :][:count]
 
 
 def allocate(count: int, format: Format) -> Array:
@@ -20,7 +28,7 @@ def allocate(count: int, format: Format) -> Array:
     if format.gpu:
         return cuda.zeros(count, format.element.storage)
     try:
-        return np.zeros(count, format.element.storage)
+        return aligned_zeros(count, format.element.storage)
     except MemoryError:
         raise ModelError(f"the host has no room for {count * format.element.size} more bytes") from None
 

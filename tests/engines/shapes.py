@@ -1,7 +1,7 @@
 """Shapes on both sides of every edge between the softmax kernels' regimes."""
 
-ROW_LENGTHS = [1, 2, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 128, 257, 1000, 1024, 1025, 4096, 4097]
-ROW_LENGTHS += [8192, 8193, 16384, 16385, 32768, 50257]
+ROW_LENGTHS = [1, 2, 4, 7, 15, 16, 17, 31, 32, 33, 47, 48, 65, 128, 257, 1000, 1025, 2048, 2049, 4096, 4097]
+ROW_LENGTHS += [8192, 8193, 16384, 16385, 32768, 32769, 50257]
 
 REGIME_SHAPES = [
     *((601 if length < 200 else 5, length) for length in ROW_LENGTHS),
@@ -11,6 +11,8 @@ REGIME_SHAPES = [
     (2, 8, 66),
     (2, 21, 52),
     (3, 19, 169),
+    (3, 19, 1089),  # odd, with whole blocks inside one image
+    (2, 32, 515),
     (2, 32, 40),
     (2, 33, 40),
     (2, 150, 68),

@@ -34,7 +34,7 @@ def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu):
     value.data.written(value.data.plain(gpu=True).with_channels_last(value.shape))
     value.data.peek()
 
-    sources = "".join(path.read_text() for path in ROOT.glob("caffelite/**/*.cu"))
+    sources = "".join(path.read_text() for path in ROOT.glob("caffelite/**/*.cu*"))
     declared = set(re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", sources))
     assert declared == {name.rpartition("::")[2] for name in dry_gpu.launched}
 

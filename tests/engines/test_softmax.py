@@ -55,7 +55,7 @@ def test_edges_between_regimes(engine, algorithm, shape):
         check(net, noise(*shape, seed=seed + 2) * 2, algorithm == "LOG")
 
 
-@pytest.mark.parametrize("shape", [(601, 7), (9, 17), (5, 1001), (3, 50257), (2, 21, 52), (2, 150, 67)], ids=str)
+@pytest.mark.parametrize("shape", [(601, 7), (9, 17), (5, 1001), (3, 50257), (2, 21, 52), (2, 150, 67), (2, 19, 777)], ids=str)
 @pytest.mark.parametrize("precision", ["fp64", "bf16", "fp16"])
 @pytest.mark.parametrize("engine", GPU_ENGINES, indirect=True)
 def test_other_types_in_each_regime(engine, precision, shape):

@@ -32,20 +32,27 @@ class Regime(NamedTuple):
     parts: int = 1
     tiles: int = 1
     span: int = 0
-    prefetch: bool = False
+    prefetch: int = 0
 
 
 def choose(job: Job, extent: Extent, multiprocessors: int) -> Regime:
     pack = job.element.per_pack
     if extent.inner > 1:
-        return _choose_columns(job, extent)
+        return _choose_columns(job, extent, multiprocessors)
     if extent.channels < 16 or (extent.channels <= 32 and extent.channels % pack and job.element.size < 8):
         return tiny_rows(extent, 128, max(1, min(4, 16 // extent.channels)))
     packs = job.values_per_thread // pack
-    if _packs_in_row(job, extent, pack) <= 512 * packs:
+    largest_block = 1024 if job.writes and job.inputs == 1 and job.element.size == 4 else 512
+    if _packs_in_row(job, extent, pack) <= largest_block * packs:
         return rows(job, extent, 128, packs)
+    # Each block of a team reads every other's summary, so large teams take large blocks.
     threads = 256 if extent.channels <= 64 * 256 * packs * pack else 1024
-    return long_rows(job, extent, multiprocessors, threads, 1024 // threads, packs, job.writes, job.writes)
+    regime = long_rows(job, extent, multiprocessors, threads, 1024 // threads, packs, 0)
+    if not job.writes or (threads == 256 and job.element.size >= 4 and extent.channels % pack == 0):
+        return regime  # other blocks hide this one's waits
+    # In eighths of a stretch: more would push lines that are still needed out of L2.
+    share = 8 if job.element.size < 4 else 3 if regime.tiles > 1 else 4
+    return long_rows(job, extent, multiprocessors, threads, 1024 // threads, packs, share)
 
 
 def _packs_in_row(job: Job, extent: Extent, alignment: int) -> int:
@@ -68,14 +75,14 @@ def rows(job: Job, extent: Extent, threads: int, most_packs: int) -> Regime:
 
 
 def long_rows(
-    job: Job, extent: Extent, multiprocessors: int, threads: int, each: int, packs: int, prefetch: bool = False, hint: bool = False, tiles: int = 1
+    job: Job, extent: Extent, multiprocessors: int, threads: int, each: int, packs: int, prefetch: int
 ) -> Regime:
     """`each` blocks run on a multiprocessor at once; the kernel's launch bounds see to that."""
     pack, line, resident = job.element.per_pack, _CACHE_LINE // job.element.size, multiprocessors * each
     values = _packs_in_row(job, extent, line) * pack
     stretches = blocks_for(values, threads * packs * pack)
     if job.writes:
-        tiles = max(tiles, blocks_for(stretches, resident))
+        tiles = blocks_for(stretches, resident)
     else:  # nothing is read twice, so split rows only as far as it takes to fill the GPU
         tiles = blocks_for(stretches, max(1, resident // extent.outer))
     parts = blocks_for(stretches, tiles)
@@ -83,24 +90,31 @@ def long_rows(
     if job.writes:  # spread a row over the blocks that are left over
         parts = min(resident // teams, 2 * parts)
     span = blocks_for(values, parts * tiles * line) * line
-    sizes = each, packs, extent.channels % line == 0, hint
-    return Regime("long_rows", threads, sizes, teams * parts, line, parts, tiles, span, prefetch)
+    sizes = each, packs, extent.channels % line == 0, prefetch > 0
+    return Regime("long_rows", threads, sizes, teams * parts, line, parts, tiles, span, span * prefetch // 8)
 
 
-def _choose_columns(job: Job, extent: Extent) -> Regime:
+def _choose_columns(job: Job, extent: Extent, multiprocessors: int) -> Regime:
     budget, width = job.values_per_thread, math.gcd(job.element.per_pack, extent.inner, 4)
-    if extent.channels <= 32:
-        while width > 1 and width * extent.channels > budget:
+    if extent.channels <= 32:  # a thread has whole distributions, and needs no other's help
+        while width > 1 and width * extent.channels > 3 * budget // 2 * job.inputs:
             width //= 2
-        return columns(extent, 128, 128, width, extent.channels)
-    depth = budget // width
-    down = power_of_two(blocks_for(extent.channels, depth))
-    threads = min(max(256, down * 32 // width), 1024)
-    return columns(extent, threads, max(threads // down, 16 // width), width, depth)
+        realign = job.writes and extent.inner % 2 == 1 and job.element.size < 8
+        threads, each = 256 if width == 1 else 128, 4 if realign and extent.channels * job.inputs <= 40 else 1
+        return columns(extent, threads, each, threads, width, 32, realign)
+    if not job.writes:  # nothing has to stay in registers
+        return columns(extent, 256, 3, min(128 // width, 64), width, max(1, budget // width // (2 if extent.channels > 256 and job.inputs == 1 else 1)))
+    # The longer the run of neighbours that a block takes, the fewer sectors it shares with other blocks.
+    held = min(budget * job.inputs, 32) * 5 // 8 * (2 if job.element.size < 4 and job.inputs == 1 else 1)
+    for threads, run in (256, 64), (512, 64), (1024, 64), (1024, 32), (1024, 16):
+        if blocks_for(extent.channels, threads * width // run) * width <= held:
+            break
+    regime = columns(extent, threads, 1024 // threads, run // width, width, max(held, budget) // width)
+    return regime._replace(prefetch=multiprocessors * run if threads == 1024 else 0)
 
 
-def columns(extent: Extent, threads: int, lanes: int, width: int, most_depth: int, each: int = 1) -> Regime:
+def columns(extent: Extent, threads: int, each: int, lanes: int, width: int, most_depth: int, realign: bool = False) -> Regime:
     down = threads // lanes
     tiles = blocks_for(extent.channels, down * most_depth)
-    sizes = each, lanes, width, blocks_for(extent.channels, down * tiles), tiles > 1
+    sizes = each, lanes, width, blocks_for(extent.channels, down * tiles), tiles > 1, realign
     return Regime("columns", threads, sizes, blocks_for(extent.outer * extent.inner, lanes * width), tiles=tiles)

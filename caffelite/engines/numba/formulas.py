@@ -1,15 +1,17 @@
-"""The members of the softmax family, as scalar functions for the traversals in reduction.py.
+"""The members of the softmax family, as functions of vectors for the traversals in reduction.py.
 
 A traversal finds each distribution's maximum and three sums of `terms`, hands them to `finish`, and then writes
 `output` for each value. The job is a compile-time constant, so every test of it and every unused sum folds away.
 """
 
+import math
 from typing import Any
 
 import numba
 
 from .job import DIVERGENCE, INPUT_GRADIENT, LOSS, SOFTMAX, SOFTMAX_GRADIENT, Job
 from .maths import exp, log
+from .vectors import full, where
 
 inlined = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
 
@@ -24,51 +26,58 @@ def read_label(label: Any, class_weights: Any, ignored: Any, smoothing: Any) -> 
 
 
 @inlined
+def padding(job: Job) -> float:
+    """What the first input holds past a distribution's end. The second holds 0."""
+    return 0.0 if job.result == SOFTMAX_GRADIENT else -math.inf
+
+
+@inlined
 def dense_target(job: Job, t: Any) -> Any:
-    return type(t)(0) if job.targets == DIVERGENCE and t <= 0 else t
+    return where(t <= 0, 0, t) if job.targets == DIVERGENCE else t
 
 
 @inlined
 def terms(job: Job, x: Any, t: Any, highest: Any) -> Any:
     """Nothing ever adds the maximum back, so a large common offset costs no accuracy."""
-    zero, shifted = type(x)(0), x - highest
+    zero, shifted = full(x, 0), x - highest
     if job.result == SOFTMAX_GRADIENT:
         return (t if job.log else x * t), zero, zero
     power = exp(shifted) if job.has_max else zero
-    if job.result == SOFTMAX:
-        return power, zero, zero
-    weighted = t * (shifted - log(t) if job.targets == DIVERGENCE else shifted)
+    if job.result != LOSS:
+        return power, t, zero
     # A target of 0 adds nothing, even where log p is -inf.
-    return power, t, (weighted if job.result == LOSS and t != zero else zero)
+    return power, t, where(t == 0, 0, t * (shifted - log(t) if job.targets == DIVERGENCE else shifted))
 
 
 @inlined
 def finish(job: Job, total: Any, mass: Any, weighted: Any) -> Any:
     """Returns the distribution's loss, or else the number that `output` needs."""
-    real = type(total)
     if job.result == SOFTMAX_GRADIENT:
         return total
     if job.result == SOFTMAX and not job.log:
-        return real(1) / total
+        return 1 / total
     if job.result == INPUT_GRADIENT:
         return mass / total
-    log_sum = log(total) if job.has_max else real(0)
-    if job.result == LOSS:
-        return (real(0) if mass == real(0) else mass * log_sum) - weighted
-    return log_sum
+    log_sum = log(total) if job.has_max else full(total, 0)
+    return where(mass == 0, 0, mass * log_sum) - weighted if job.result == LOSS else log_sum
+
+
+@inlined
+def keeps_powers(job: Job) -> bool:
+    """Whether the output needs exp(x - max) and not x, so that the first term is worth keeping."""
+    return (job.result == SOFTMAX and not job.log) or (job.result == INPUT_GRADIENT and job.has_max)
 
 
 @inlined
 def output(job: Job, x: Any, t: Any, highest: Any, finished: Any, factor: Any) -> Any:
-    zero = type(x)(0)
+    """If the job `keeps_powers`, x is that power."""
     if job.result == SOFTMAX_GRADIENT:
         return t - exp(x) * finished if job.log else x * (t - finished)
     if job.result == INPUT_GRADIENT:
-        gradient = (exp(x - highest) * finished if job.has_max else zero) - t
-        return zero if factor == zero else factor * gradient
+        return where(factor == 0, 0, factor * (x * finished - t if job.has_max else 0 - t))
     log_p = x - highest - finished
     if job.result == SOFTMAX:
-        return log_p if job.log else exp(x - highest) * finished
+        return log_p if job.log else x * finished
     if job.targets == DIVERGENCE:
-        return zero if t == zero else factor * (log(t) + type(x)(1) - log_p)
-    return -factor * log_p
+        return where(t == 0, 0, factor * (log(t) + 1 - log_p))
+    return 0 - factor * log_p

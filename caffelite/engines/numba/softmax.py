@@ -5,7 +5,7 @@ import numpy as np
 from ... import ops
 from ...devices.formats import Array
 from ...devices.launch import Launch
-from ..kernel import AxisKernel, Operands
+from ..kernel import AxisKernel, Operands, Setting, Unsupported
 from .job import DENSE, DIVERGENCE, INPUT_GRADIENT, LABELS, LOSS, SOFTMAX, SOFTMAX_GRADIENT, TARGET_GRADIENT, Job
 from .walk import Walk
 
@@ -13,6 +13,11 @@ from .walk import Walk
 class _FamilyKernel(AxisKernel):
     gpu = False
     replayable = False
+
+    def __init__(self, op: ops.AxisOp, setting: Setting) -> None:
+        super().__init__(op, setting)
+        if 1 < self.extent.inner < 16 and self.extent.channels > 1 << 18:
+            raise Unsupported("its tiles would be far larger than so few, so long columns")
 
     def _softmax(self, x: Array, y: Array, log: bool) -> Launch:
         return Walk(Job(SOFTMAX, has_max=True, log=log), self.extent, x, output=y).run

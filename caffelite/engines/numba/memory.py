@@ -1,0 +1,136 @@
+"""Moving vectors to and from flat arrays. Nothing here checks bounds."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from .vectors import INT, LINE, Vector, as_vector, call, pick, repeat
+
+ACROSS = 4  # neighbours in a row that `load_across` and `store_across` move at once
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, at: Any) -> Any:
+    first = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(first, [at]), Vector(array_type.dtype).llvm.as_pointer())
+
+
+def _first_lanes(builder: Any, count: Any, vector: Vector) -> Any:
+    numbers = ir.VectorType(INT, vector.lanes)(list(range(vector.lanes)))
+    return builder.icmp_signed("<", numbers, repeat(builder, builder.trunc(count, INT), vector.lanes))
+
+
+@intrinsic
+def load(_: Any, array: Any, at: Any, count: Any, padding: Any) -> Any:
+    """Lanes from `count` on are not read, and hold `padding`."""
+    vector, size = Vector(array.dtype), array.dtype.bitwidth // 8
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        address, wanted = _address(context, builder, array, *values[:2]), values[2]
+        with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(vector.lanes)), likely=True) as branches:
+            with branches[0]:
+                whole = builder.load(address, align=size), builder.block
+            with branches[1]:
+                rest = _first_lanes(builder, wanted, vector), as_vector(context, builder, values[3], padding, vector)
+                part = call(builder, "masked.load", vector.llvm, address, INT(size), *rest), builder.block
+        result = builder.phi(vector.llvm)
+        result.add_incoming(*whole)
+        result.add_incoming(*part)
+        return result
+
+    return vector(array, types.int64, types.int64, padding), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, at: Any, count: Any, x: Any) -> Any:
+    """Only the first `count` lanes are written."""
+    size = array.dtype.bitwidth // 8
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+        address, wanted = _address(context, builder, array, *values[:2]), values[2]
+        with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(x.lanes)), likely=True) as branches:
+            with branches[0]:
+                builder.store(values[3], address, align=size)
+            with branches[1]:
+                call(builder, "masked.store", ir.VoidType(), values[3], address, INT(size), _first_lanes(builder, wanted, x))
+
+    return types.none(array, types.int64, types.int64, x), generate
+
+
+@intrinsic
+def stream(_: Any, array: Any, at: Any, x: Any) -> Any:
+    """Write a whole, aligned line past the caches, so that it is not read first. Call `fence` after the last."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+        written = builder.store(values[2], _address(context, builder, array, *values[:2]), align=LINE)
+        written.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
+
+    return types.none(array, types.int64, x), generate
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    def generate(_: Any, builder: Any, *__: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.none(), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Harmless at any index."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, *values), ir.IntType(8).as_pointer())
+        call(builder, "prefetch", ir.VoidType(), address, INT(0), INT(2), INT(1))  # to read, into L2, data
+
+    return types.none(array, types.int64), generate
+
+
+def _row_pieces(context: Any, builder: Any, array: Any, values: Any) -> list[Any]:
+    """Pointers to ACROSS values at `at`, `at + stride` and so on, one for each lane."""
+    vector, (data, at, stride) = Vector(array.dtype), values[:3]
+    places = (builder.add(at, builder.mul(stride, stride.type(lane))) for lane in range(vector.lanes))
+    piece = ir.VectorType(vector.llvm.element, ACROSS).as_pointer()
+    return [builder.bitcast(_address(context, builder, array, data, place), piece) for place in places]
+
+
+def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Transpose each 4 x 4 square of four vectors, by the shuffles that every processor does in one step."""
+
+    def mix(a: Any, b: Any, pattern: tuple[int, ...]) -> Any:
+        count = a.type.count
+        return pick(builder, a, b, [start + at % 4 + at // 4 * count for start in range(0, count, 4) for at in pattern])
+
+    ab, cd = ([mix(a, b, (0, 4, 1, 5)), mix(a, b, (2, 6, 3, 7))] for a, b in (vectors[:2], vectors[2:]))
+    return [mix(upper, lower, pattern) for upper, lower in zip(ab, cd) for pattern in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+@intrinsic
+def load_across(_: Any, array: Any, at: Any, stride: Any) -> Any:
+    """ACROSS vectors: lane j of vector k is `array[at + j * stride + k]`."""
+    result = types.UniTuple(Vector(array.dtype), ACROSS)
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        pieces = [builder.load(piece, align=array.dtype.bitwidth // 8) for piece in _row_pieces(context, builder, array, values)]
+        while len(pieces) > ACROSS:  # join each piece to the one that is four rows on
+            pairs = [(pieces[first + k], pieces[first + ACROSS + k]) for first in range(0, len(pieces), 2 * ACROSS) for k in range(ACROSS)]
+            pieces = [pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+        return context.make_tuple(builder, result, _transposed(builder, pieces))
+
+    return result(array, types.int64, types.int64), generate
+
+
+@intrinsic
+def store_across(_: Any, array: Any, at: Any, stride: Any, vectors: Any) -> Any:
+    """The reverse of `load_across`."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+        rows = _transposed(builder, [builder.extract_value(values[3], k) for k in range(ACROSS)])
+        for lane, piece in enumerate(_row_pieces(context, builder, array, values)):
+            square, row = divmod(lane, ACROSS)
+            part = pick(builder, rows[row], rows[row], range(square * ACROSS, (square + 1) * ACROSS))
+            builder.store(part, piece, align=array.dtype.bitwidth // 8)
+
+    return types.none(array, types.int64, types.int64, vectors), generate
