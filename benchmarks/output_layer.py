@@ -29,7 +29,12 @@ layer {{ name: "output" type: "InnerProductSoftmaxLoss" bottom: "hidden" bottom:
 def problem(dtype):
     torch.manual_seed(0)
     x, weights, bias = (torch.randn(shape, device="cuda") for shape in [(ROWS, INPUTS), (CLASSES, INPUTS), (CLASSES,)])
-    return x.to(dtype), (weights / INPUTS**0.5).to(dtype), bias.to(dtype), torch.randint(CLASSES, (ROWS,), device="cuda")
+    return (
+        x.to(dtype),
+        (weights / INPUTS**0.5).to(dtype),
+        bias.to(dtype),
+        torch.randint(CLASSES, (ROWS,), device="cuda"),
+    )
 
 
 def run_pytorch(dtype):
@@ -65,7 +70,11 @@ def run_caffelite(precision, dtype):
 def main():
     caffelite.set_mode_gpu()
     print(f"# {torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {ROWS} x {INPUTS} -> {CLASSES}")
-    for precision, dtype, tolerance in ("fp32", torch.float32, 1e-4), ("tf32", torch.float32, 3e-3), ("bf16", torch.bfloat16, 3e-2):
+    for precision, dtype, tolerance in (
+        ("fp32", torch.float32, 1e-4),
+        ("tf32", torch.float32, 3e-3),
+        ("bf16", torch.bfloat16, 3e-2),
+    ):
         torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
         their_time, their_peak, expected = run_pytorch(dtype)
         torch.cuda.empty_cache()

@@ -92,7 +92,10 @@ def summarise(precision, job, rows):
     leads = {name: [row[name] / row["caffelite"] for row in rows] for name in peers}
     leads["best peer"] = [min(each) for each in zip(*leads.values())]
     figures = [f"{name} {statistics.geometric_mean(lead):.2f}x ({min(lead):.2f})" for name, lead in leads.items()]
-    return f"{precision} {job}: {statistics.geometric_mean(shares):.3f} of copy speed ({min(shares):.2f}); " + ", ".join(figures)
+    return (
+        f"{precision} {job}: {statistics.geometric_mean(shares):.3f} of copy speed ({min(shares):.2f}); "
+        + ", ".join(figures)
+    )
 
 
 def main():

@@ -91,7 +91,13 @@ class Net:
         specs = select_layers(prototxt, phase, level or 0, _names(stages or ()))
         if not specs:
             raise ModelError(f"{prototxt.source}: has no layers for this phase, level and stage")
-        graph = Graph(specs, phase, PRECISIONS[precision].wide, prototxt.net.force_backward, None if keep is None else _names(keep))
+        graph = Graph(
+            specs,
+            phase,
+            PRECISIONS[precision].wide,
+            prototxt.net.force_backward,
+            None if keep is None else _names(keep),
+        )
         self._net_name: str = prototxt.net.name
         self._plan = Plan(graph, precision)
         self._layer_names = [node.name for node in graph.nodes]
@@ -150,7 +156,9 @@ class Net:
         """Run a layer on an engine from the next pass on, or raise an EngineError that says why it cannot."""
         known = ("DEFAULT", *ENGINES)
         if engine not in known:
-            raise EngineError(f"there is no engine {engine!r}, only {', '.join(known)}{did_you_mean(str(engine), known)}")
+            raise EngineError(
+                f"there is no engine {engine!r}, only {', '.join(known)}{did_you_mean(str(engine), known)}"
+            )
         self._index(layer)
         self._plan.set_engine([node for node in self._plan.graph.nodes if node.name == layer], engine)
 

@@ -96,7 +96,7 @@ class DryGpu:
 
     def _function(self, source, name):
         template = name.partition("<")[0]
-        if self.compiles and template not in self.kernels:
+        if self.compiles and template not in self.kernels and not template.startswith("cluster"):
             compile_with_nvrtc(source, name, 75)  # the oldest that CUDA 13 supports
         self.kernels.add(template)
 

@@ -23,7 +23,9 @@ def inputs(**shapes):
 
 def dense(name, bottom, outputs, settings=""):
     fillers = 'weight_filler { type: "xavier" } bias_filler { type: "gaussian" std: 0.1 }'
-    return layer(name, "InnerProduct", bottom, name, f"inner_product_param {{ num_output: {outputs} {fillers} }} {settings}")
+    return layer(
+        name, "InnerProduct", bottom, name, f"inner_product_param {{ num_output: {outputs} {fillers} }} {settings}"
+    )
 
 
 def conv(name, bottom, outputs, settings=""):

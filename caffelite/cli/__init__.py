@@ -11,10 +11,14 @@ from .device_query import device_query
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="caffelite", description="Caffe's layer engine in Python.", allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        prog="caffelite", description="Caffe's layer engine in Python.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"caffelite version {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser("demo", help="train a small net, then time softmax on each engine", allow_abbrev=False)
+    command = commands.add_parser(
+        "demo", help="train a small net, then time softmax on each engine", allow_abbrev=False
+    )
     command.add_argument("--cpu", action="store_true", help="stay on the CPU even if there is a GPU")
     command = commands.add_parser("device_query", help="show the processors and libraries found", allow_abbrev=False)
     command.add_argument("-gpu", "--gpu", type=int, metavar="N", help="show this GPU only, and fail if it is unusable")

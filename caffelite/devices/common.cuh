@@ -35,8 +35,12 @@ struct BFloat16 {
 };
 
 // The type that arithmetic on T is done in.
-template <class T> struct Widen { using Type = float; };
-template <> struct Widen<double> { using Type = double; };
+template <class T> struct Widen {
+  using Type = float;
+};
+template <> struct Widen<double> {
+  using Type = double;
+};
 template <class T> using Wide = typename Widen<T>::Type;
 
 template <class W> DEVICE W lowest() { return sizeof(W) == 8 ? W(-1.7976931348623157e308) : W(-3.4028234663852886e38); }
@@ -49,10 +53,18 @@ template <class T, int N> struct alignas(sizeof(T) * N) Pack {
 template <class T> constexpr int PER_PACK = 16 / sizeof(T);
 
 // Moving a pack as plain words makes it one instruction, whatever T is.
-template <int BYTES> struct WordsOf { using Type = uint4; };
-template <> struct WordsOf<8> { using Type = uint2; };
-template <> struct WordsOf<4> { using Type = unsigned; };
-template <> struct WordsOf<2> { using Type = unsigned short; };
+template <int BYTES> struct WordsOf {
+  using Type = uint4;
+};
+template <> struct WordsOf<8> {
+  using Type = uint2;
+};
+template <> struct WordsOf<4> {
+  using Type = unsigned;
+};
+template <> struct WordsOf<2> {
+  using Type = unsigned short;
+};
 template <class T, int N> union PackBits {
   using Words = typename WordsOf<sizeof(T) * N>::Type;
   Pack<T, N> pack;
@@ -71,8 +83,10 @@ template <bool LAST_USE = false, int N, class T> DEVICE void store(T* to, Pack<T
   PackBits<T, N> bits;
   auto* words = reinterpret_cast<typename PackBits<T, N>::Words*>(to);
   bits.pack = pack;
-  if (LAST_USE) __stcs(words, bits.words);
-  else *words = bits.words;
+  if (LAST_USE)
+    __stcs(words, bits.words);
+  else
+    *words = bits.words;
 }
 
 template <class W> DEVICE W warp_sum(W value) {

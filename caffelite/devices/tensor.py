@@ -141,14 +141,15 @@ class Tensor:
                 self._lease = None
 
     def move_into(self, arena: "Arena", offset: int) -> None:
-        values = self.peek() if self.current else None
-        self.arena, self._offset, self._capacity = arena, offset, self.count
-        self._buffers, self.current, self._lease = {}, (), None
+        host, values = self.plain(gpu=False), self.peek() if self.current else None
+        # A user's layer may have kept a view from its `setup`: then the host's copy stays where it is.
+        held = {slot: buffer for slot, buffer in self._buffers.items() if self._lease and not slot[0]}
+        self.arena, self._offset, self._capacity, self._buffers = arena, offset, self.count, held
         self.generation += 1
         Tensor.epoch = object()
         if values is not None:
-            self.buffer(self.plain(gpu=False))[:] = values
-            self.written(self.plain(gpu=False))
+            self.buffer(host)[: self.count] = values
+            self.written(host)
 
 
 class Arena:

@@ -39,7 +39,9 @@ class Workspace:
         size, old = max(count, 1) * np.dtype(dtype).itemsize, self._blocks.get((name, gpu))
         if old is None or old.size < size:
             # Steps that are already bound keep the old block; doubling bounds what those add up to.
-            self._blocks[name, gpu] = allocate(max(size + -size % 16, 0 if old is None else 2 * old.size), Format(gpu, _BYTE))
+            self._blocks[name, gpu] = allocate(
+                max(size + -size % 16, 0 if old is None else 2 * old.size), Format(gpu, _BYTE)
+            )
         return self._blocks[name, gpu].view(dtype)
 
 

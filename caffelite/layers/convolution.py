@@ -8,7 +8,7 @@ from ..layer import Blobs, register_layer
 from .base import ANY, BuiltinLayer, Traits, canonical_axis, positive, same_shapes
 from .windows import per_axis, taps
 
-_COLUMN_BUDGET = 1 << 24  # values unfolded at a time, unless one image needs more
+_COLUMN_BUDGET = 1 << 22  # values unfolded at a time, unless one image needs more
 
 
 @register_layer("Convolution")
@@ -42,7 +42,9 @@ class ConvolutionLayer(BuiltinLayer):
             raise ModelError(f"its weights of shape {self.blobs[0].shape} do not fit a bottom of shape {shape}")
         sizes = shape[axis + 1 :]
         geometry = zip(sizes, self._kernel, self._pad, self._stride, self._dilation)
-        output = tuple((size + 2 * pad - gap * (kernel - 1) - 1) // step + 1 for size, kernel, pad, step, gap in geometry)
+        output = tuple(
+            (size + 2 * pad - gap * (kernel - 1) - 1) // step + 1 for size, kernel, pad, step, gap in geometry
+        )
         if min(output, default=1) < 1:
             raise ModelError(
                 f"kernel {self._kernel} with dilation {self._dilation} is larger than the input {sizes} "

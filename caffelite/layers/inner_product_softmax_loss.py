@@ -24,7 +24,9 @@ class InnerProductSoftmaxLossLayer(InnerProductLayer):
         logits, settings = self._output_shape(bottom[0].shape), self.layer_param.loss_param
         extent = Extent(self._gemm.rows, self._outputs, 1)
         check_label_count(logits, extent, bottom[1])
-        self._loss = ops.ProjectedLoss(self._gemm, labels_for_loss(settings, self._outputs), loss_divisor(settings, extent))
+        self._loss = ops.ProjectedLoss(
+            self._gemm, labels_for_loss(settings, self._outputs), loss_divisor(settings, extent)
+        )
         self._save_for_backward((), bottom[0].shape, self.blobs[0].shape, (self._outputs,))
         top[0].reshape(())
 

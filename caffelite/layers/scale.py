@@ -21,7 +21,9 @@ class ScaleLayer(BuiltinLayer):
         if self._learnt:
             axis = canonical_axis(settings.axis, shape) if settings.num_axes else 0
             if not -1 <= settings.num_axes <= len(shape) - axis:
-                raise ModelError(f"num_axes {settings.num_axes} from axis {axis} does not fit a bottom of shape {shape}")
+                raise ModelError(
+                    f"num_axes {settings.num_axes} from axis {axis} does not fit a bottom of shape {shape}"
+                )
             shape = shape[axis:] if settings.num_axes == -1 else shape[axis : axis + settings.num_axes]
             self._add_param(shape, optional(settings, "filler"), default=1.0)
         if settings.bias_term:

@@ -17,7 +17,9 @@ def per_axis(settings: Any, field: str, values: Sequence[int], axes: int, defaul
     pair = [name for name in (f"{stem}_h", f"{stem}_w") if name in settings.DESCRIPTOR.fields_by_name]
     if any(settings.HasField(name) for name in pair):
         if values or axes != 2:
-            raise ModelError(f"{' and '.join(pair)} need two spatial axes (there are {axes}) and no {field} beside them")
+            raise ModelError(
+                f"{' and '.join(pair)} need two spatial axes (there are {axes}) and no {field} beside them"
+            )
         values = [getattr(settings, name) for name in pair]
     if not values:
         if default is None:

@@ -31,7 +31,9 @@ class Fusion:
         return [reaches_logits, *self.last.propagate_down[1:]]
 
 
-def find_fusions(nodes: Sequence[Node], producer: Mapping[Value, Node], dropped: Collection[Value]) -> dict[Node, Fusion]:
+def find_fusions(
+    nodes: Sequence[Node], producer: Mapping[Value, Node], dropped: Collection[Value]
+) -> dict[Node, Fusion]:
     """By either of their nodes."""
     fusions = {}
     for last in nodes:

@@ -14,7 +14,9 @@ from .rewrite import LayerSpec, insert_splits
 
 
 class Graph:
-    def __init__(self, specs: Sequence[LayerSpec], phase: int, element: Element, force_backward: bool, keep: Sequence[str] | None) -> None:
+    def __init__(
+        self, specs: Sequence[LayerSpec], phase: int, element: Element, force_backward: bool, keep: Sequence[str] | None
+    ) -> None:
         self.nodes: list[Node] = []
         self.named: dict[str, Value] = {}  # what users see under each name: its last value
         self.name_of: dict[Value, str] = {}

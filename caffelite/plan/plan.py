@@ -108,7 +108,9 @@ class Plan:
         nodes = [node for node in reversed(self._between(first, last)) if node.runs_backward]
         written = [value for node in nodes for value, wanted in zip(node.bottom, node.propagate_down) if wanted]
         # Only a layer that runs backward could have left a gradient for an earlier value of a name.
-        fed = {v for n in self.graph.nodes if n.runs_backward for v, wanted in zip(n.bottom, n.propagate_down) if wanted}
+        fed = {
+            v for n in self.graph.nodes if n.runs_backward for v, wanted in zip(n.bottom, n.propagate_down) if wanted
+        }
         read = [value for node in nodes for value in node.top if value in fed]
         tasks: list[Task] = []
         for node in nodes:

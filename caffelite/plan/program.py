@@ -81,7 +81,8 @@ class Program:
     def __init__(self, steps: Sequence[Step]) -> None:
         self._parts: list[Step | Replay] = []
         for replayable, run in itertools.groupby((step for step in steps if step.launches), lambda s: s.replayable):
-            self._parts += [Replay(list(run))] if replayable else run
+            consecutive = list(run)
+            self._parts += [Replay(consecutive)] if replayable else consecutive
         self._generations = {t: t.generation for step in steps for t, _ in step.io.reads + step.io.writes}
 
     def is_bound(self) -> bool:

@@ -8,7 +8,6 @@ from typing import Literal
 from ..blob import Value
 from ..devices import cuda
 from ..devices.convert import converter
-from ..devices.launch import Launch
 from ..engines.kernel import Operands, Workspace
 from ..errors import ModelError
 from .node import Node, blame
@@ -115,14 +114,10 @@ class ClearGradients(Task):
 
     def bind(self, binding: Binding) -> Step:
         io, arena = Operands(binding.workspace, "clearing gradients"), self._parameters.diff
-        buffers = [arena.buffer(binding.gpu)] if arena.size else []
-        for parameter in self._parameters.distinct:
-            diff = parameter.value.diff
-            buffer = io.write(diff, diff.plain(binding.gpu))
-            if diff.arena is not arena:  # a user's layer has grown it
-                buffers.append(buffer)
-        launches: list[Launch] = [
-            functools.partial(cuda.clear, buffer) if binding.gpu else functools.partial(buffer.fill, 0)
-            for buffer in buffers
-        ]
-        return Step(io, launches, binding.gpu)
+        diffs = [parameter.value.diff for parameter in self._parameters.distinct]
+        buffers = [io.write(diff, diff.plain(binding.gpu)) for diff in diffs]
+        if not binding.gpu:
+            return Step(io, [functools.partial(buffer.fill, 0) for buffer in buffers], False)
+        if arena.size and all(diff.arena is arena for diff in diffs):  # unless a user's layer has grown one
+            buffers = [arena.buffer(gpu=True)]
+        return Step(io, [functools.partial(cuda.clear, buffer) for buffer in buffers], True)

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from pathlib import Path
 
 from ..errors import ModelError
@@ -21,10 +22,15 @@ def write_file(path: FilePath, content: bytes) -> None:
     target = Path(path).resolve()
     partial = target.parent / f".partial-{secrets.token_hex(8)}"
     try:
+        if target.exists() and not target.is_file():  # a device or a pipe must be written to, not replaced
+            target.write_bytes(content)
+            return
         with partial.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
         partial.replace(target)
     except OSError as error:
         raise ModelError(f"{path}: cannot be written: {error.strerror}") from None

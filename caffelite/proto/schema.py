@@ -10,7 +10,9 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 POOL = descriptor_pool.DescriptorPool()
-for _file in descriptor_pb2.FileDescriptorSet.FromString((resources.files(__package__) / "schema.binpb").read_bytes()).file:
+for _file in descriptor_pb2.FileDescriptorSet.FromString(
+    (resources.files(__package__) / "schema.binpb").read_bytes()
+).file:
     POOL.Add(_file)
 
 

@@ -1,5 +1,6 @@
 """Reading a net's prototxt, keeping the line on which each layer starts."""
 
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,9 +43,9 @@ def parse_prototxt(text: str, source: str) -> Prototxt:
     def lines() -> Iterator[str]:
         """The parser reports no positions, but it pulls lines one at a time: watch the layers appear."""
         start = 0
-        for number, line in enumerate(text.removeprefix("\ufeff").split("\n"), 1):
+        for number, line in enumerate(io.StringIO(text.removeprefix("\ufeff"), newline=None), 1):
             start = number if _LAYER_START.match(line) else start
-            yield line
+            yield line.rstrip("\n")
             layer_lines.extend([start or number] * (len(net.layer) - len(layer_lines)))
 
     try:

@@ -82,7 +82,12 @@ class SGD:
         plan = self.net._plan
         plan.run(
             self._update,
-            lambda: [ClearGradients(plan.graph.parameters), *plan.forward_tasks(), *plan.backward_tasks(), self._update],
+            lambda: [
+                ClearGradients(plan.graph.parameters),
+                *plan.forward_tasks(),
+                *plan.backward_tasks(),
+                self._update,
+            ],
         )
 
     @property

@@ -5,7 +5,11 @@ ROW_LENGTHS += [8192, 8193, 16384, 16385, 32768, 32769, 50257]
 
 REGIME_SHAPES = [
     *((601 if length < 200 else 5, length) for length in ROW_LENGTHS),
-    (300, 20000),  # more rows than teams
+    (300, 40001),  # more rows than teams
+    (3, 40004),  # a cluster, with rows that start inside a cache line
+    (2, 131072),
+    (2, 262144),
+    (2, 262148),
     (2, 5_000_001),  # more than the GPU's registers hold
     (3, 2, 1028),
     (2, 8, 66),
@@ -16,7 +20,9 @@ REGIME_SHAPES = [
     (2, 32, 40),
     (2, 33, 40),
     (2, 150, 68),
+    (2, 300, 36),
     (3, 1000, 49),
+    (1, 2000, 20),
     (3, 1000, 196),
     (2, 5000, 12),  # more channels than a block holds
     (1, 9000, 3),

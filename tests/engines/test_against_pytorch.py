@@ -35,9 +35,19 @@ FUNCTIONS = [
     ("SoftmaxCrossEntropyLoss", "loss_param { normalization: VALID }", TARGETS, F.cross_entropy),
     ("SoftmaxCrossEntropyLoss", "", TARGETS, lambda x, t: F.cross_entropy(x, t, reduction="sum") / 4),
     ("KLDivLoss", "", TARGETS, lambda x, t: F.kl_div(x, t, reduction="sum") / 12),
-    ("KLDivLoss", "kl_div_loss_param { size_average: true }", TARGETS, lambda x, t: F.kl_div(x, t, reduction="none").mean()),
+    (
+        "KLDivLoss",
+        "kl_div_loss_param { size_average: true }",
+        TARGETS,
+        lambda x, t: F.kl_div(x, t, reduction="none").mean(),
+    ),
     ("KLDivLoss", "kl_div_loss_param { size_average: false }", TARGETS, lambda x, t: F.kl_div(x, t, reduction="sum")),
-    ("KLDivLoss", "loss_param { normalization: BATCH_SIZE }", TARGETS, lambda x, t: F.kl_div(x, t, reduction="batchmean")),
+    (
+        "KLDivLoss",
+        "loss_param { normalization: BATCH_SIZE }",
+        TARGETS,
+        lambda x, t: F.kl_div(x, t, reduction="batchmean"),
+    ),
     (
         "InnerProductSoftmaxLoss",
         "inner_product_param { num_output: 5 }",

@@ -17,6 +17,7 @@ MORE_REGIMES = [
     Case("Softmax", "tiled", {"x": (1, 9000, 3)}),
     scored("SoftmaxWithLoss", "team", (2, 50257)),
 ]
+CLUSTERS = [Case("Softmax", "rows", {"x": (2, 40000)}), Case("Softmax", "columns", {"x": (2, 1000, 8)})]
 
 
 def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu):
@@ -27,6 +28,8 @@ def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu):
             net.set_engine("op", engine)
             net.forward()
             net.backward()
+    for case in CLUSTERS:
+        case.net("fp32").forward()
     net = build(inputs(x=(2, 3), label=(2,)), dense("fc", "x", 4), layer("loss", "SoftmaxWithLoss", "fc label"))
     caffelite.SGD(net, 0.1).step()
     value = net.blobs["x"]._value
@@ -35,7 +38,7 @@ def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu):
     value.data.peek()
 
     sources = "".join(path.read_text() for path in ROOT.glob("caffelite/**/*.cu*"))
-    declared = set(re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", sources))
+    declared = set(re.findall(r"__global__\s+void\s+(?:__\w+__\(.*?\)\s+)*(\w+)", sources))
     assert declared == {name.rpartition("::")[2] for name in dry_gpu.launched}
 
 

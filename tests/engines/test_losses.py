@@ -15,7 +15,7 @@ from .shapes import REGIME_SHAPES
 # CUDNN has no loss.
 on_each_engine = pytest.mark.parametrize("engine", ["FUSED", "CAFFE", "NUMBA", "NUMPY"], indirect=True)
 on_fast_engines = pytest.mark.parametrize("engine", ["FUSED", "NUMBA"], indirect=True)
-AWKWARD = [(6, 10), (6, 1001), (4, 40001), (4, 19, 7), (4, 300, 8)]
+AWKWARD = [(6, 10), (6, 1001), (4, 40001), (4, 19, 7), (4, 300, 8), (4, 40000), (4, 900, 8)]
 
 
 def labels_for(shape):
@@ -84,7 +84,9 @@ def test_masks_offsets_and_confident_mistakes(engine, shape):
     labels = labels_for(shape)
     hot = one_hot(labels, shape[1])
     net = loss_net("SoftmaxWithLoss", hot, labels, engine)
-    masked = np.where(hot | (np.arange(shape[1]).reshape(-1, *[1] * (len(shape) - 2)) > shape[1] - 3), noise(*shape), -np.inf)
+    masked = np.where(
+        hot | (np.arange(shape[1]).reshape(-1, *[1] * (len(shape) - 2)) > shape[1] - 3), noise(*shape), -np.inf
+    )
     for x in masked, noise(*shape) * 2 - np.float32(1e7), noise(*shape) - np.float32(500) * hot:
         check(net, x.astype(np.float32), labels, hot)
     assert net.blobs["loss"].data > 490
@@ -121,7 +123,9 @@ def test_divergence_skips_zero_targets_even_at_minus_infinity(engine, shape):
 
 @on_each_engine
 @pytest.mark.parametrize("kind", ["SoftmaxWithLoss", "NLLLoss", "InnerProductSoftmaxLoss"])
-@pytest.mark.parametrize(("label", "shown"), [(70, "70"), (-1, "-1"), (2.5, "2.5"), (np.nan, "nan"), (1e30, "1.0+2e\\+30")])
+@pytest.mark.parametrize(
+    ("label", "shown"), [(70, "70"), (-1, "-1"), (2.5, "2.5"), (np.nan, "nan"), (1e30, "1.0+2e\\+30")]
+)
 def test_a_bad_label_names_the_layer_and_the_value(engine, kind, label, shown):
     x, labels = noise(3, 70), np.float32([0, label, 69])
     net = loss_net(kind, x, labels, engine, "inner_product_param { num_output: 70 }")
@@ -166,8 +170,12 @@ def test_fusion_changes_no_result_even_if_an_engine_is_set_between_passes(engine
 
 def output_layer(rows, classes, **options):
     fillers = 'weight_filler { type: "xavier" } bias_filler { type: "gaussian" }'
-    settings = f"inner_product_param {{ num_output: {classes} {fillers} }} loss_param {{ ignore_label: 3 }} loss_weight: 2"
-    return build(inputs(x=(rows, 24), t=(rows,)), layer("fc", "InnerProductSoftmaxLoss", "x t", "loss", settings), **options)
+    settings = (
+        f"inner_product_param {{ num_output: {classes} {fillers} }} loss_param {{ ignore_label: 3 }} loss_weight: 2"
+    )
+    return build(
+        inputs(x=(rows, 24), t=(rows,)), layer("fc", "InnerProductSoftmaxLoss", "x t", "loss", settings), **options
+    )
 
 
 @pytest.fixture

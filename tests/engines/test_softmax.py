@@ -1,10 +1,14 @@
 """Softmax on every engine, against a float64 calculation written here."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import caffelite
+from caffelite.devices import cuda
 from caffelite.engines import ENGINES, GPU_ENGINES
+from caffelite.engines.fused import regimes
 
 from ..nets import TOLERANCE, assert_close, build, inputs, layer, log_softmax, noise
 from .shapes import REGIME_SHAPES
@@ -55,7 +59,11 @@ def test_edges_between_regimes(engine, algorithm, shape):
         check(net, noise(*shape, seed=seed + 2) * 2, algorithm == "LOG")
 
 
-@pytest.mark.parametrize("shape", [(601, 7), (9, 17), (5, 1001), (3, 50257), (2, 21, 52), (2, 150, 67), (2, 19, 777)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(601, 7), (9, 17), (5, 1001), (3, 50257), (2, 40000), (2, 700, 20), (2, 21, 52), (2, 150, 67), (2, 19, 777)],
+    ids=str,
+)
 @pytest.mark.parametrize("precision", ["fp64", "bf16", "fp16"])
 @pytest.mark.parametrize("engine", GPU_ENGINES, indirect=True)
 def test_other_types_in_each_regime(engine, precision, shape):
@@ -65,7 +73,18 @@ def test_other_types_in_each_regime(engine, precision, shape):
         check(net, noise(*shape), algorithm == "LOG", tolerance=TOLERANCE[precision] * 2)
 
 
-AWKWARD = [(6, 10), (6, 1001), (4, 40000), (4, 19, 7), (4, 300, 8)]
+@pytest.mark.parametrize("shape", [(3, 40004), (2, 262144), (3, 1000, 196)], ids=str)
+def test_gpus_before_hopper_need_no_clusters(gpu, monkeypatch, shape):
+    chosen, choose = [], regimes.choose
+    monkeypatch.setattr(regimes, "choose", lambda *arguments: chosen.append(choose(*arguments)) or chosen[-1])
+    older = dataclasses.replace(cuda.chip(), capability=(8, 0))
+    monkeypatch.setattr(cuda, "chip", lambda: older)
+    for algorithm in "ACCURATE", "LOG":
+        check(softmax_net(shape, "FUSED", f"algorithm: {algorithm}"), noise(*shape), algorithm == "LOG")
+    assert {regime.kernel for regime in chosen} <= {"long_rows", "columns"} and chosen
+
+
+AWKWARD = [(6, 10), (6, 1001), (4, 40000), (4, 19, 7), (4, 300, 8), (4, 50001), (4, 900, 8)]
 
 
 @pytest.mark.parametrize("shape", AWKWARD, ids=str)

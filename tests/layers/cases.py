@@ -61,7 +61,9 @@ def against_targets(kind, name, shape, settings=""):
 
 def projected(name, shape, classes, settings="", loss="", axis=1):
     own = f"inner_product_param {{ num_output: {classes} {settings} }} loss_param {{ {loss} }}"
-    return Case("InnerProductSoftmaxLoss", name, {"x": shape, "label": shape[:axis]}, own, values={"label": labels(classes)})
+    return Case(
+        "InnerProductSoftmaxLoss", name, {"x": shape, "label": shape[:axis]}, own, values={"label": labels(classes)}
+    )
 
 
 def convolution(name, shape, settings):

@@ -36,7 +36,11 @@ def test_in_place_layers_change_nothing(mode, chain, data):
     copy_params(net, on_numpy(twin))
     x, dy, cut = noise(2, 3, 4) + 0.001, noise(2, 3, 4, seed=1), data.draw(st.integers(0, len(chain)))
     names = list(net.layer_dict)
-    assert_close(net.forward(x=x, end=names[cut])[net.top_names[names[cut]][0]], twin.forward(x=x, blobs=twin.blobs)[twin.top_names[names[cut]][0]], 1e-10)
+    assert_close(
+        net.forward(x=x, end=names[cut])[net.top_names[names[cut]][0]],
+        twin.forward(x=x, blobs=twin.blobs)[twin.top_names[names[cut]][0]],
+        1e-10,
+    )
     if cut < len(chain):
         net.forward(start=names[cut + 1])
     assert_close(net.blobs[output].data, twin.blobs[twin_output].data, 1e-10)

@@ -11,7 +11,9 @@ RESIDUAL = ROOT / "models/residual_block/train.prototxt"
 
 def classifier(multipliers="", **options):
     loss = layer("loss", "SoftmaxWithLoss", "fc label", "loss")
-    return build(inputs(x=(4, 300), label=(4,)), dense("fc", "x", 3, multipliers), loss, force_backward=False, **options)
+    return build(
+        inputs(x=(4, 300), label=(4,)), dense("fc", "x", 3, multipliers), loss, force_backward=False, **options
+    )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp64"])

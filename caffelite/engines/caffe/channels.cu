@@ -12,9 +12,11 @@ __global__ void channel_affine(Index packs, Index channels, Index inner, const T
 
 // Forward if `scaled` is x, backward if it is dy.
 template <class T, int N, bool ROWS>
-__global__ void prelu(Index packs, Index channels, Index inner, const T* x, const T* scaled, const Wide<T>* slopes, T* to) {
+__global__ void prelu(Index packs, Index channels, Index inner, const T* x, const T* scaled, const Wide<T>* slopes,
+                      T* to) {
   using W = Wide<T>;
-  map_channels<N, ROWS>(packs, channels, inner, x, scaled, to, [&](W x, W v, Index c) { return x > 0 ? v : v * slopes[c]; });
+  map_channels<N, ROWS>(packs, channels, inner, x, scaled, to,
+                        [&](W x, W v, Index c) { return x > 0 ? v : v * slopes[c]; });
 }
 
 // The two sums of a channel. MOMENTS are taken about the channel's first value, which keeps the variance accurate
@@ -27,8 +29,8 @@ enum Sums {
 
 // 256 threads. Block (tile, split) covers `lanes` packs of channels in ROWS, and otherwise one channel.
 template <class T, int N, bool ROWS, Sums SUMS>
-__global__ void channel_sums(Index outer, Index channels, Index inner, Index lanes, Index splits, const T* a, const T* b,
-                             Wide<T>* partials) {
+__global__ void channel_sums(Index outer, Index channels, Index inner, Index lanes, Index splits, const T* a,
+                             const T* b, Wide<T>* partials) {
   using W = Wide<T>;
   constexpr int OWN = ROWS ? N : 1;
   const int lane = threadIdx.x % lanes, down = 256 / lanes;
@@ -38,7 +40,8 @@ __global__ void channel_sums(Index outer, Index channels, Index inner, Index lan
   UNROLL for (int k = 0; k < OWN; ++k) if (SUMS == MOMENTS && steps) first[k] = a[(channel + k) * inner];
 #pragma unroll 4
   for (Index step = split * down + threadIdx.x / lanes; step < steps; step += splits * down) {
-    const Index at = ROWS ? step * channels + channel : (step / per_image * channels + channel) * inner + step % per_image * N;
+    const Index at =
+        ROWS ? step * channels + channel : (step / per_image * channels + channel) * inner + step % per_image * N;
     const auto as = load<N>(a + at), bs = load<N>(b + at);
     UNROLL for (int k = 0; k < N; ++k) {
       const W u = W(as.at[k]) - first[k % OWN], v = bs.at[k];
@@ -50,10 +53,12 @@ __global__ void channel_sums(Index outer, Index channels, Index inner, Index lan
   UNROLL for (int k = 0; k < 2 * OWN; ++k) of_thread[k][threadIdx.x] = sums[k / 2][k % 2];
   for (int half = 128; half >= lanes; half /= 2) {
     __syncthreads();
-    UNROLL for (int k = 0; k < 2 * OWN; ++k) if (threadIdx.x < half) of_thread[k][threadIdx.x] += of_thread[k][threadIdx.x + half];
+    UNROLL for (int k = 0; k < 2 * OWN; ++k) if (threadIdx.x < half) of_thread[k][threadIdx.x] +=
+        of_thread[k][threadIdx.x + half];
   }
   if (threadIdx.x >= lanes || channel >= channels) return;
-  UNROLL for (int k = 0; k < 2 * OWN; ++k) partials[((channel + k / 2) * splits + split) * 2 + k % 2] = of_thread[k][threadIdx.x];
+  UNROLL for (int k = 0; k < 2 * OWN; ++k) partials[((channel + k / 2) * splits + split) * 2 + k % 2] =
+      of_thread[k][threadIdx.x];
 }
 
 // A warp for each channel. Either target may be null.

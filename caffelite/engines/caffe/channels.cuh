@@ -8,7 +8,8 @@ DEVICE void map_channels(Index packs, Index channels, Index inner, const T* a, c
   FOR_EACH(pack, packs) {
     const Index at = pack * N, channel = (ROWS ? at : at / inner) % channels;
     auto first = load<N>(a + at), second = load<N>(b + at);
-    UNROLL for (int k = 0; k < N; ++k) first.at[k] = T(f(Wide<T>(first.at[k]), Wide<T>(second.at[k]), channel + k * ROWS));
+    UNROLL for (int k = 0; k < N; ++k) first.at[k] =
+        T(f(Wide<T>(first.at[k]), Wide<T>(second.at[k]), channel + k * ROWS));
     store(to + at, first);
   }
 }

@@ -97,7 +97,10 @@ class GemmKernel(Kernel):
         return [Products(io, self.setting.tf32).multiply(x, weights, y), *biases]
 
     def backward(self, io: Operands) -> list[Launch]:
-        products, dy = Products(io, self.setting.tf32), self._batch(io.read(io.top[0].diff, self.plain), self.op.outputs)
+        products, dy = (
+            Products(io, self.setting.tf32),
+            self._batch(io.read(io.top[0].diff, self.plain), self.op.outputs),
+        )
         launches = self._outputs.gradients(io, dy.array, io.gradient(1, self.wide))
         if (gradient := io.gradient(0, self.wide)) is not None:
             x = self._batch(io.read(io.bottom[0].data, self.plain), self.op.inputs)

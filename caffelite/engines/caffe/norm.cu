@@ -2,9 +2,9 @@
 
 // A warp for each channel: the batch's statistics from its MOMENTS, and the update of the stored ones.
 template <class T>
-__global__ void batch_statistics(Index threads, Index splits, const Wide<T>* partials, const T* x, Index inner, double count,
-                                 double decay, double epsilon, Wide<T>* means, Wide<T>* variances, Wide<T>* weight,
-                                 Wide<T>* mean, Wide<T>* inverse_deviation) {
+__global__ void batch_statistics(Index threads, Index splits, const Wide<T>* partials, const T* x, Index inner,
+                                 double count, double decay, double epsilon, Wide<T>* means, Wide<T>* variances,
+                                 Wide<T>* weight, Wide<T>* mean, Wide<T>* inverse_deviation) {
   FOR_EACH(thread, threads) {
     const Index c = thread / 32;
     const auto moments = channel_totals(partials, c, splits);
@@ -20,8 +20,8 @@ __global__ void batch_statistics(Index threads, Index splits, const Wide<T>* par
 }
 
 template <class W>
-__global__ void stored_statistics(Index channels, double epsilon, const W* means, const W* variances, const W* weight, W* mean,
-                                  W* inverse_deviation) {
+__global__ void stored_statistics(Index channels, double epsilon, const W* means, const W* variances, const W* weight,
+                                  W* mean, W* inverse_deviation) {
   FOR_EACH(c, channels) {
     const double factor = *weight == 0 ? 0 : 1.0 / *weight;
     mean[c] = means[c] * factor;
@@ -30,10 +30,12 @@ __global__ void stored_statistics(Index channels, double epsilon, const W* means
 }
 
 // A warp for each channel: mean(dy) and mean(dy * y), side by side.
-template <class W> __global__ void gradient_means(Index threads, Index splits, const W* partials, double count, W* means) {
+template <class W>
+__global__ void gradient_means(Index threads, Index splits, const W* partials, double count, W* means) {
   FOR_EACH(thread, threads) {
     const auto totals = channel_totals(partials, thread / 32, splits);
-    if (thread % 32 == 0) store(means + thread / 32 * 2, Pack<W, 2>{{W(totals.at[0] / count), W(totals.at[1] / count)}});
+    if (thread % 32 == 0)
+      store(means + thread / 32 * 2, Pack<W, 2>{{W(totals.at[0] / count), W(totals.at[1] / count)}});
   }
 }
 

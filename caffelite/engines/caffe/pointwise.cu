@@ -22,14 +22,16 @@ template <class T, Activation F> __global__ void activate(Index packs, double sl
   });
 }
 
-template <class T, Activation F> __global__ void activate_backward(Index packs, double slope, const T* y, const T* dy, T* dx) {
+template <class T, Activation F>
+__global__ void activate_backward(Index packs, double slope, const T* y, const T* dy, T* dx) {
   using W = Wide<T>;
   each_value(packs, y, dy, dx, [slope = W(slope)](W y, W dy) {
     return dy * (F == TanH ? 1 - y * y : F == Sigmoid ? y * (1 - y) : y > 0 ? W(1) : slope);
   });
 }
 
-template <class T, bool TWO> __global__ void weighted_sum(Index packs, double of_a, const T* a, double of_b, const T* b, T* to) {
+template <class T, bool TWO>
+__global__ void weighted_sum(Index packs, double of_a, const T* a, double of_b, const T* b, T* to) {
   using W = Wide<T>;
   each_value(packs, a, b, to, [p = W(of_a), q = W(of_b)](W a, W b) { return TWO ? p * a + q * b : p * a; });
 }

@@ -12,7 +12,9 @@ class _FlatKernel(Kernel):
     def _packs(self, io: Operands) -> int:
         return blocks_for(io.bottom[0].count, self.element.per_pack)
 
-    def _weighted_sum(self, io: Operands, weights: Sequence[float], terms: Sequence[Array], total: Array) -> list[Launch]:
+    def _weighted_sum(
+        self, io: Operands, weights: Sequence[float], terms: Sequence[Array], total: Array
+    ) -> list[Launch]:
         """Two terms a launch, with the total so far as one of them."""
         function = Function(__file__, "weighted_sum", self.element, len(terms) > 1)
         so_far, launches = (weights[0], terms[0]), []

@@ -21,7 +21,10 @@ struct Place {
   Index outer;
   int row, column, depth;
   DEVICE Place(Index at, int height, int width, int depths)
-      : outer(at / depths / width / height), row(at / depths / width % height), column(at / depths % width), depth(at % depths) {}
+      : outer(at / depths / width / height),
+        row(at / depths / width % height),
+        column(at / depths % width),
+        depth(at % depths) {}
 };
 
 // `winners` may be null.
@@ -36,16 +39,20 @@ __global__ void pool(Index packs, const Geometry g, const T* x, T* y, Wide<T>* w
     UNROLL for (int k = 0; k < N; ++k) result[k] = MAX ? lowest<W>() : 0, winner.at[k] = -1;
     for (int row = max(top, 0); row < min(top + g.down.kernel, g.down.input); ++row) {
       for (int column = max(left, 0); column < min(left + g.across.kernel, g.across.input); ++column) {
-        const auto values = load<N>(x + ((out.outer * g.down.input + row) * g.across.input + column) * g.depth + out.depth);
+        const auto values =
+            load<N>(x + ((out.outer * g.down.input + row) * g.across.input + column) * g.depth + out.depth);
         UNROLL for (int k = 0; k < N; ++k) {
           const W value = values.at[k];
-          if (!MAX) result[k] += value;
-          else if (value > result[k] || value != value) result[k] = value, winner.at[k] = (row - top) * g.across.kernel + column - left;
+          if (!MAX)
+            result[k] += value;
+          else if (value > result[k] || value != value)
+            result[k] = value, winner.at[k] = (row - top) * g.across.kernel + column - left;
         }
       }
     }
     Pack<T, N> pooled;
-    UNROLL for (int k = 0; k < N; ++k) pooled.at[k] = T(MAX ? result[k] : result[k] / (W(g.down.counted(out.row)) * g.across.counted(out.column)));
+    UNROLL for (int k = 0; k < N; ++k) pooled.at[k] =
+        T(MAX ? result[k] : result[k] / (W(g.down.counted(out.row)) * g.across.counted(out.column)));
     store(y + pack * N, pooled);
     if (MAX && winners) store(winners + pack * N, winner);
   }
@@ -67,7 +74,8 @@ __global__ void pool_backward(Index packs, const Geometry g, const T* dy, const 
           const W tap = (in.row - g.down.start(row)) * g.across.kernel + in.column - g.across.start(column);
           UNROLL for (int k = 0; k < N; ++k) sums[k] += winner.at[k] == tap ? W(diffs.at[k]) : W(0);
         } else {
-          UNROLL for (int k = 0; k < N; ++k) sums[k] += W(diffs.at[k]) / (W(g.down.counted(row)) * g.across.counted(column));
+          UNROLL for (int k = 0; k < N; ++k) sums[k] +=
+              W(diffs.at[k]) / (W(g.down.counted(row)) * g.across.counted(column));
         }
       }
     }

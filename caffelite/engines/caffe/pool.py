@@ -24,7 +24,9 @@ class PoolKernel(Kernel):
         pack = math.gcd(self.element.wide.per_pack, depth)
         geometry = np.array([*self._axes[0], *self._axes[1], depth], np.int32)
         by_value = geometry.view([("fields", np.int32, geometry.size)])
-        return [Function(__file__, name, self.element, pack, self.op.method == "MAX").over(count // pack, by_value, *arrays)]
+        return [
+            Function(__file__, name, self.element, pack, self.op.method == "MAX").over(count // pack, by_value, *arrays)
+        ]
 
     def _winners(self, io: Operands) -> Format:
         return self.activation(io.top[0])._replace(element=self.element.wide)

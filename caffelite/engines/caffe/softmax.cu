@@ -2,7 +2,9 @@
 // distribution. The reductions give a distribution to LANES threads: 32 for long rows, so that loads coalesce.
 #include "../../devices/common.cuh"
 
-DEVICE Index distribution_of(Index at, Index channels, Index inner) { return at / (channels * inner) * inner + at % inner; }
+DEVICE Index distribution_of(Index at, Index channels, Index inner) {
+  return at / (channels * inner) * inner + at % inner;
+}
 
 // `threads` is a multiple of LANES, so the threads of a warp leave the loop together.
 template <int LANES, class R, class W, class Term, class Combine>
@@ -16,20 +18,28 @@ DEVICE void reduce_channels(Index threads, Index channels, Index inner, W* scale
   }
 }
 
-template <class T, int LANES> __global__ void channel_max(Index threads, Index channels, Index inner, const T* x, Wide<T>* scale) {
+template <class T, int LANES>
+__global__ void channel_max(Index threads, Index channels, Index inner, const T* x, Wide<T>* scale) {
   using W = Wide<T>;
-  reduce_channels<LANES>(threads, channels, inner, scale, lowest<W>(), [&](Index at) { return W(x[at]); }, [](W a, W b) { return fmax(a, b); });
+  reduce_channels<LANES>(
+      threads, channels, inner, scale, lowest<W>(), [&](Index at) { return W(x[at]); },
+      [](W a, W b) { return fmax(a, b); });
 }
 
 // Sums run in double, because one thread may add millions of values.
-template <class T, int LANES> __global__ void channel_sum(Index threads, Index channels, Index inner, const T* x, Wide<T>* scale) {
-  reduce_channels<LANES>(threads, channels, inner, scale, 0.0, [&](Index at) { return Wide<T>(x[at]); }, [](double a, double b) { return a + b; });
+template <class T, int LANES>
+__global__ void channel_sum(Index threads, Index channels, Index inner, const T* x, Wide<T>* scale) {
+  reduce_channels<LANES>(
+      threads, channels, inner, scale, 0.0, [&](Index at) { return Wide<T>(x[at]); },
+      [](double a, double b) { return a + b; });
 }
 
 template <class T, int LANES>
 __global__ void channel_dot(Index threads, Index channels, Index inner, const T* x, const T* y, Wide<T>* scale) {
   using W = Wide<T>;
-  reduce_channels<LANES>(threads, channels, inner, scale, 0.0, [&](Index at) { return W(x[at]) * W(y[at]); }, [](double a, double b) { return a + b; });
+  reduce_channels<LANES>(
+      threads, channels, inner, scale, 0.0, [&](Index at) { return W(x[at]) * W(y[at]); },
+      [](double a, double b) { return a + b; });
 }
 
 template <class From, class To, bool LOG_OF_SCALE>
@@ -47,7 +57,8 @@ __global__ void channel_div(Index count, Index channels, Index inner, const From
 
 // y = a - b * scale
 template <class T>
-__global__ void channel_sub_scaled(Index count, Index channels, Index inner, const T* a, const Wide<T>* b, const Wide<T>* scale, T* y) {
+__global__ void channel_sub_scaled(Index count, Index channels, Index inner, const T* a, const Wide<T>* b,
+                                   const Wide<T>* scale, T* y) {
   FOR_EACH(at, count) y[at] = T(Wide<T>(a[at]) - b[at] * scale[distribution_of(at, channels, inner)]);
 }
 

@@ -2,7 +2,8 @@
 
 // No page of an arena holds two parameters; `multipliers` has each page's lr_mult and decay_mult.
 template <class T, int PAGE>
-__global__ void sgd_update(Index packs, const double* rates, const double* multipliers, T* weights, T* diffs, T* velocities) {
+__global__ void sgd_update(Index packs, const double* rates, const double* multipliers, T* weights, T* diffs,
+                           T* velocities) {
   constexpr int N = PER_PACK<T>;
   FOR_EACH(pack, packs) {
     const Index at = pack * N;

@@ -179,9 +179,13 @@ def _suggestions(graph: Descriptor, refused_notes: set[int]) -> Iterator[Descrip
             continue
         for config in configs:
             (engine,) = config.get(Attribute.CONFIG_ENGINE, Type.DESCRIPTOR, [Descriptor(Kind.ENGINE)])
-            if refused_notes.intersection(engine.get(Attribute.ENGINE_NUMERICAL_NOTES, Type.NUMERICAL_NOTE, [0] * _MOST_NOTES)):
+            if refused_notes.intersection(
+                engine.get(Attribute.ENGINE_NUMERICAL_NOTES, Type.NUMERICAL_NOTE, [0] * _MOST_NOTES)
+            ):
                 continue
-            if _RUNTIME_COMPILATION in engine.get(Attribute.ENGINE_BEHAVIOUR_NOTES, Type.BEHAVIOUR_NOTE, [0] * _MOST_NOTES):
+            if _RUNTIME_COMPILATION in engine.get(
+                Attribute.ENGINE_BEHAVIOUR_NOTES, Type.BEHAVIOUR_NOTE, [0] * _MOST_NOTES
+            ):
                 to_compile.append(config)
             else:
                 yield config

@@ -1,19 +1,27 @@
 // The traversal for distributions whose values lie `inner` apart.
 
 // Merges each of N neighbouring distributions over the threads that share it: every LANES-th of the block.
-template <int BLOCK, int LANES, int N, class Found> DEVICE void merge_columns(Found (&found)[N]) {
+template <int BLOCK, int BLOCKS, int LANES, int N, class Found> DEVICE void merge_columns(Found (&found)[N]) {
   constexpr int WIDTH = LANES < 32 ? 32 : LANES, SLICES = BLOCK / WIDTH;
   UNROLL for (int k = 0; k < N; ++k) found[k].template merge_lanes<LANES, 32>();
-  if constexpr (SLICES > 1 && Found::FIELDS > 0) {
+  if constexpr (SLICES > 1) {
+    static_assert(N * LANES <= BLOCK);
     __shared__ Found of_slice[SLICES][N * LANES], merged[N * LANES];
     const int lane = threadIdx.x % LANES;
-    UNROLL for (int k = 0; k < N; ++k) if (threadIdx.x % WIDTH < LANES) of_slice[threadIdx.x / WIDTH][k * LANES + lane] = found[k];
+    const bool merges = threadIdx.x < N * LANES;
+    UNROLL for (int k = 0; k < N; ++k) if (threadIdx.x % WIDTH < LANES)
+        of_slice[threadIdx.x / WIDTH][k * LANES + lane] = found[k];
     __syncthreads();
-    for (int column = threadIdx.x; column < N * LANES; column += BLOCK) {
-      Found all = of_slice[0][column];
-      UNROLL for (int slice = 1; slice < SLICES; ++slice) all.merge(of_slice[slice][column]);
-      merged[column] = all;
+    Found all;
+    if (merges) {
+      all = of_slice[0][threadIdx.x];
+      UNROLL for (int slice = 1; slice < SLICES; ++slice) all.merge(of_slice[slice][threadIdx.x]);
     }
+    if constexpr (BLOCKS > 1) {
+      if (merges) of_slice[0][threadIdx.x] = all;
+      all = Cluster<BLOCKS>::merge(of_slice[0] + threadIdx.x, merges);
+    }
+    if (merges) merged[threadIdx.x] = all;
     __syncthreads();
     UNROLL for (int k = 0; k < N; ++k) found[k] = merged[k * LANES + lane];
   }
@@ -21,7 +29,8 @@ template <int BLOCK, int LANES, int N, class Found> DEVICE void merge_columns(Fo
 
 // With an odd inner size every channel starts at another offset in its cache line, and stores that cover part of a
 // sector are slow. So the block trades results, and each warp stores an aligned run. `start` is the block's first.
-template <int BLOCK, int CHANNELS, class T, class Result> DEVICE void write_realigned(const Arguments& given, Index start, Result result) {
+template <int BLOCK, int CHANNELS, class T, class Result>
+DEVICE void write_realigned(const Arguments& given, Index start, Result result) {
   __shared__ T staged[CHANNELS][BLOCK];
   __syncthreads();
   UNROLL for (int c = 0; c < CHANNELS; ++c) staged[c][threadIdx.x] = result(c);
@@ -34,20 +43,21 @@ template <int BLOCK, int CHANNELS, class T, class Result> DEVICE void write_real
 
 // Spatial layouts. LANES threads lie along the inner axis with N neighbouring distributions each, and the rest of
 // the block along the channels with DEPTH each. With more channels than that it is TILED, as long_rows is.
-template <class Job, int BLOCK, int PER_MULTIPROCESSOR, int LANES, int N, int DEPTH, bool TILED, bool REALIGN>
-__global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) columns(const Arguments given) {
+template <class Job, int BLOCK, int BLOCKS, int LANES, int N, int DEPTH, bool TILED, bool REALIGN>
+DEVICE void walk_columns(const Arguments& given) {
   using T = typename Job::T;
-  constexpr int DOWN = BLOCK / LANES;
+  constexpr int DOWN = BLOCKS * BLOCK / LANES;
+  const int place = DOWN > 1 ? (blockIdx.x % BLOCKS * BLOCK + threadIdx.x) / LANES : 0;
   const Index count = given.outer * given.inner;
   const int channels = given.channels, last = TILED ? given.tiles - 1 : 0;
   LossTotal total;
-  for (Index first = Index(blockIdx.x) * LANES * N; first < count; first += Index(gridDim.x) * LANES * N) {
+  for (Index first = Index(blockIdx.x / BLOCKS) * LANES * N; first < count;
+       first += Index(gridDim.x / BLOCKS) * LANES * N) {
     const Index wanted = first + threadIdx.x % LANES * N;
     const bool real = wanted < count;
     const Index distribution = real ? wanted : first;
-    auto start_of = [&](Index number) { return number + number / given.inner * (channels - 1) * given.inner; };
-    const Index start = start_of(distribution);
-    auto channel = [&](int tile, int d) { return (tile * DEPTH + d) * DOWN + (DOWN > 1 ? int(threadIdx.x / LANES) : 0); };
+    const Index start = distribution + distribution / given.inner * (channels - 1) * given.inner;
+    auto channel = [&](int tile, int d) { return (tile * DEPTH + d) * DOWN + place; };
     auto inside = [&](int tile, int d) { return (!TILED && d < DEPTH - 1) || channel(tile, d) < channels; };
     Held<Job, N, DEPTH> held;
     auto fetch = [&](int tile) {
@@ -63,22 +73,15 @@ __global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) columns(const Argum
         absorb<DEPTH>(jobs[k], found[k], [&](int d) { return held.item(d, k, channel(tile, d)); });
       }
     }
-    // A block that has its multiprocessor to itself keeps memory busy by fetching for the one that will follow it.
-    if (PER_MULTIPROCESSOR == 1 && DOWN > 1 && given.prefetch && wanted + given.prefetch < count) {
-      Index at = start_of(wanted + given.prefetch) + channel(0, 0) * given.inner;
-      UNROLL for (int d = 0; d < DEPTH; ++d, at += DOWN * given.inner) {
-        UNROLL for (int input = 0; input < Job::INPUTS * inside(0, d); ++input)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T*>(input ? given.second : given.first) + at));
-      }
-    }
-    merge_columns<BLOCK, LANES>(found);
+    if constexpr (Job::Found::FIELDS > 0) merge_columns<BLOCK, BLOCKS, LANES>(found);
     UNROLL for (int k = 0; k < N; ++k) {
       jobs[k].finish(found[k]);
       if (real && threadIdx.x < LANES) total.add(jobs[k]);
     }
     if constexpr (REALIGN) {
       if (first % given.inner + BLOCK <= given.inner) {
-        write_realigned<BLOCK, DEPTH, T>(given, start - threadIdx.x, [&](int d) { return T(jobs[0].output(held.item(d, 0, d))); });
+        write_realigned<BLOCK, DEPTH, T>(given, start - threadIdx.x,
+                                         [&](int d) { return T(jobs[0].output(held.item(d, 0, d))); });
         continue;
       }
     }
@@ -94,6 +97,21 @@ __global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) columns(const Argum
         asm volatile("" : "+l"(to));
       }
     }
+    if constexpr (BLOCKS > 1 && Job::Found::FIELDS > 0) Cluster<BLOCKS>::leave();
   }
   total.publish<Job, BLOCK>(given);
 }
+
+template <class Job, int BLOCK, int PER_MULTIPROCESSOR, int LANES, int N, int DEPTH, bool TILED, bool REALIGN>
+__global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) columns(const Arguments given) {
+  walk_columns<Job, BLOCK, 1, LANES, N, DEPTH, TILED, REALIGN>(given);
+}
+
+#if __CUDA_ARCH__ >= 900
+// A cluster shares the channels, so that each block can take a longer run of neighbours. Only for jobs that write.
+template <class Job, int BLOCK, int PER_MULTIPROCESSOR, int BLOCKS, int LANES, int N, int DEPTH>
+__global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(BLOCK, PER_MULTIPROCESSOR)
+    cluster_columns(const Arguments given) {
+  walk_columns<Job, BLOCK, BLOCKS, LANES, N, DEPTH, false, false>(given);
+}
+#endif

@@ -34,7 +34,9 @@ template <class Stored, bool LOG> struct SoftmaxForward {
     max = found.field[0];
     normaliser = LOG ? log(found.field[1]) : 1 / found.field[1];
   }
-  DEVICE W output(Item<W> x) const { return LOG ? x.first - max - normaliser : exponential(x.first - max) * normaliser; }
+  DEVICE W output(Item<W> x) const {
+    return LOG ? x.first - max - normaliser : exponential(x.first - max) * normaliser;
+  }
 };
 
 // Its inputs are y and dy.
@@ -50,7 +52,9 @@ template <class Stored, bool LOG> struct SoftmaxBackward {
   DEVICE void begin(const Arguments&, Index) {}
   DEVICE void add(Found& found, Item<W> y) const { found.field[0] += LOG ? y.second : y.first * y.second; }
   DEVICE void finish(Found found) { total = found.field[0]; }
-  DEVICE W output(Item<W> y) const { return LOG ? y.second - exponential(y.first) * total : y.first * (y.second - total); }
+  DEVICE W output(Item<W> y) const {
+    return LOG ? y.second - exponential(y.first) * total : y.first * (y.second - total);
+  }
 };
 
 enum Targets { LABELS, SMOOTHED_LABELS, DENSE, DIVERGENCE };
@@ -77,7 +81,10 @@ template <class Stored, Targets TARGETS, bool FROM_LOGITS, Result RESULT> struct
 
   DEVICE void begin(const Arguments& given, Index distribution) {
     counted = true;
-    if (WRITES) factor = given.loss_weight ? *static_cast<const W*>(given.loss_weight) / fmax(*static_cast<const W*>(given.divisor), W(1)) : W(1);
+    if (WRITES)
+      factor = given.loss_weight
+                   ? *static_cast<const W*>(given.loss_weight) / fmax(*static_cast<const W*>(given.divisor), W(1))
+                   : W(1);
     if constexpr (LABELLED) {
       const W value = static_cast<const W*>(given.labels)[distribution];
       classes = int(given.channels);
@@ -108,7 +115,9 @@ template <class Stored, Targets TARGETS, bool FROM_LOGITS, Result RESULT> struct
   }
 
   // A target of 0 adds nothing, even where log p is -inf.
-  static DEVICE W term(W t, W log_p) { return t == 0 ? W(0) : t * (TARGETS == DIVERGENCE ? log_p - quick_log(t) : log_p); }
+  static DEVICE W term(W t, W log_p) {
+    return t == 0 ? W(0) : t * (TARGETS == DIVERGENCE ? log_p - quick_log(t) : log_p);
+  }
   static DEVICE float quick_log(float t) { return __logf(t); }
   static DEVICE double quick_log(double t) { return log(t); }
 

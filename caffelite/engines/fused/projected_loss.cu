@@ -7,7 +7,8 @@ __global__ void scale_saved(Index packs, const Wide<T>* loss_weight, const Wide<
   constexpr int N = PER_PACK<T>;
   FOR_EACH(pack, packs) {
     auto values = load<N>(saved + pack * N), before = load<N>(diff + pack * N);
-    UNROLL for (int k = 0; k < N; ++k) values.at[k] = T(factor * Wide<T>(values.at[k]) + (ADD ? Wide<T>(before.at[k]) : 0));
+    UNROLL for (int k = 0; k < N; ++k) values.at[k] =
+        T(factor * Wide<T>(values.at[k]) + (ADD ? Wide<T>(before.at[k]) : 0));
     store(diff + pack * N, values);
   }
 }

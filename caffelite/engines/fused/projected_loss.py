@@ -47,13 +47,17 @@ class ProjectedLossKernel(ProjectedKernel):
             if dx is not None:
                 launches.append(products.multiply(logits, weights.T, x._replace(array=dx[chunk.start * inputs :])))
             if dw is not None:
-                launches.append(products.multiply(x.T, logits, self._gemm.weights(dw, element.wide), add=chunk.start > 0))
+                launches.append(
+                    products.multiply(x.T, logits, self._gemm.weights(dw, element.wide), add=chunk.start > 0)
+                )
         loss, divisor = io.write(io.top[0].data, self.wide), io.write(io.saved[0].data, self.wide)
         return [*launches, total.finish(op.divisor, loss, divisor)]
 
     def backward(self, io: Operands) -> list[Launch]:
         scalars = io.read(io.top[0].diff, self.wide), io.read(io.saved[0].data, self.wide)
         return [
-            Function(__file__, "scale_saved", format.element, add).over(blocks_for(count, format.element.per_pack), *scalars, values, diff)
+            Function(__file__, "scale_saved", format.element, add).over(
+                blocks_for(count, format.element.per_pack), *scalars, values, diff
+            )
             for count, format, values, diff, add in self.saved_gradients(io)
         ]

@@ -1,10 +1,11 @@
 // The ways to walk over distributions. Each reads a job's inputs into registers, reduces, and writes from those
-// same registers, so memory is touched once. reduction.py picks the way and its sizes from the shape.
+// same registers, so memory is touched once. regimes.py picks the way and its sizes from the shape.
 #include "../../devices/common.cuh"
 #include "summary.cuh"
 #include "jobs.cuh"
 
-template <int COUNT, class Job, class Items> DEVICE void absorb(const Job& job, typename Job::Found& found, Items item) {
+template <int COUNT, class Job, class Items>
+DEVICE void absorb(const Job& job, typename Job::Found& found, Items item) {
   if constexpr (Job::Found::MAX) {
     auto highest = found.field[0];
     UNROLL for (int i = 0; i < COUNT; ++i) highest = fmax(highest, item(i).first);
@@ -29,13 +30,15 @@ struct LossTotal {
     if constexpr (!Job::WRITES) {
       Summary<double, false, 2> total = {{loss, double(counted)}};
       total.merge_group<BLOCK>();
-      if (threadIdx.x == 0) store(given.block_losses + 2 * blockIdx.x, Pack<double, 2>{{total.field[0], total.field[1]}});
+      if (threadIdx.x == 0)
+        store(given.block_losses + 2 * blockIdx.x, Pack<double, 2>{{total.field[0], total.field[1]}});
     }
   }
 };
 
 // One block of 1024. A `fixed_divisor` of 0 stands for the number of counted labels.
-template <class W> __global__ void finish_loss(const double* block_losses, Index blocks, double fixed_divisor, W* loss, W* divisor) {
+template <class W>
+__global__ void finish_loss(const double* block_losses, Index blocks, double fixed_divisor, W* loss, W* divisor) {
   Summary<double, false, 2> total = {};
   for (Index block = threadIdx.x; block < blocks; block += 1024) {
     const auto pair = load<2>(block_losses + 2 * block);
@@ -61,7 +64,9 @@ template <class Job, int N, int COUNT> struct Held {
     if (Job::INPUTS > 1) second[pack] = load<N, LAST_USE>(static_cast<const T*>(given.second) + at);
   }
   DEVICE void blank(int pack, int k) { first[pack].at[k] = T(Job::padding()), second[pack].at[k] = T(W(0)); }
-  DEVICE Item<W> item(int pack, int k, int channel) const { return {W(first[pack].at[k]), W(second[pack].at[k]), channel}; }
+  DEVICE Item<W> item(int pack, int k, int channel) const {
+    return {W(first[pack].at[k]), W(second[pack].at[k]), channel};
+  }
 };
 
 #include "rows.cuh"

@@ -20,14 +20,14 @@ _ARGUMENTS = np.dtype(
     [(name, np.int64) for name in f"{_POINTERS} {_SIZES}".split()] + [("ignored", float), ("smoothing", float)]
 )
 _MAILBOX_WORDS = 16  # Team::MAILBOX
-_MOST_RESIDENT_BLOCKS = 8  # of a team kernel, on one multiprocessor
+_MOST_RESIDENT_BLOCKS = 4  # of a team kernel, on one multiprocessor
 _MOST_BLOCKS = 2**31 - 1
 _LOSS_BLOCKS_PER_MULTIPROCESSOR = 64  # few enough for one block to add up their losses in microseconds
 
 
 def bind_job(io: Operands, job: Job, extent: Extent, **fields: Any) -> Launch:
     """`fields` are those of Arguments that the job reads, as arrays or numbers."""
-    regime = regimes.choose(job, extent, cuda.chip().multiprocessors)
+    regime = regimes.choose(job, extent, cuda.chip())
     return _bind(io, job, extent, regime, min(regime.blocks, _MOST_BLOCKS), fields)
 
 
@@ -40,7 +40,7 @@ class LossTotal:
         self._block_losses = io.scratch(2 * pieces * self._most_blocks, "float64")
 
     def add(self, extent: Extent, **fields: Any) -> Launch:
-        regime = regimes.choose(self._job, extent, cuda.chip().multiprocessors)
+        regime = regimes.choose(self._job, extent, cuda.chip())
         fields["block_losses"], blocks = self._block_losses[2 * self._blocks :], min(regime.blocks, self._most_blocks)
         self._blocks += blocks
         return _bind(self._io, self._job, extent, regime, blocks, fields)

@@ -1,12 +1,18 @@
-"""Which traversal in reduction.cu suits a shape, and with what sizes. The constants come from sweeps on an H100."""
+"""Which traversal of rows.cuh or columns.cuh suits a shape, and with what sizes.
+
+The constants are the winners of sweeps on an H100 over the shapes in benchmarks/shapes.py.
+"""
 
 import math
 from typing import NamedTuple
 
+from ...devices.cuda import Chip
 from ...devices.formats import Element, Extent
 from ...devices.launch import blocks_for, power_of_two
 
 _CACHE_LINE = 128  # bytes
+_LARGEST_CLUSTER = 8  # blocks; larger ones are not portable
+_RESIDENT_THREADS = 1024  # on a multiprocessor, at 64 registers each
 
 
 class Job(NamedTuple):
@@ -18,9 +24,18 @@ class Job(NamedTuple):
     writes: bool = True  # otherwise it adds up a loss
 
     @property
+    def words(self) -> int:
+        """The registers that one value takes."""
+        return max(1, self.element.size // 4)
+
+    @property
     def values_per_thread(self) -> int:
-        """How many of each input fit 32 registers. That leaves room for 1024 threads on a multiprocessor."""
-        return 32 // self.inputs // max(1, self.element.size // 4)
+        """How many values of each input fit half of a thread's registers."""
+        return 32 // self.inputs // self.words
+
+    def may_cluster(self, chip: Chip) -> bool:
+        """Clusters came with Hopper. Narrow types have too few bytes in flight to hide a cluster's barriers."""
+        return chip.capability >= (9, 0) and self.writes and self.element.size >= 4
 
 
 class Regime(NamedTuple):
@@ -35,85 +50,109 @@ class Regime(NamedTuple):
     prefetch: int = 0
 
 
-def choose(job: Job, extent: Extent, multiprocessors: int) -> Regime:
-    pack = job.element.per_pack
+def choose(job: Job, extent: Extent, chip: Chip) -> Regime:
+    pack, channels = job.element.per_pack, extent.channels
     if extent.inner > 1:
-        return _choose_columns(job, extent, multiprocessors)
-    if extent.channels < 16 or (extent.channels <= 32 and extent.channels % pack and job.element.size < 8):
-        return tiny_rows(extent, 128, max(1, min(4, 16 // extent.channels)))
-    packs = job.values_per_thread // pack
+        return _shallow_columns(job, extent) if channels <= 32 else _deep_columns(job, extent, chip)
+    if channels < 16 or (channels <= 32 and channels % pack and job.words == 1):
+        each = max(1, min(4, 16 // channels))
+        return Regime("tiny_rows", 128, (channels, each), blocks_for(extent.outer, 128 * each))
     largest_block = 1024 if job.writes and job.inputs == 1 and job.element.size == 4 else 512
-    if _packs_in_row(job, extent, pack) <= largest_block * packs:
-        return rows(job, extent, 128, packs)
-    # Each block of a team reads every other's summary, so large teams take large blocks.
-    threads = 256 if extent.channels <= 64 * 256 * packs * pack else 1024
-    regime = long_rows(job, extent, multiprocessors, threads, 1024 // threads, packs, 0)
-    if not job.writes or (threads == 256 and job.element.size >= 4 and extent.channels % pack == 0):
-        return regime  # other blocks hide this one's waits
-    # In eighths of a stretch: more would push lines that are still needed out of L2.
-    share = 8 if job.element.size < 4 else 3 if regime.tiles > 1 else 4
-    return long_rows(job, extent, multiprocessors, threads, 1024 // threads, packs, share)
+    if _padded_length(extent, pack, pack) <= largest_block * job.values_per_thread:
+        return _rows(job, extent)
+    length = _padded_length(extent, pack, _CACHE_LINE // job.element.size)
+    fits_cluster = length <= _LARGEST_CLUSTER * 1024 * job.values_per_thread
+    if job.may_cluster(chip) and fits_cluster and channels % pack == 0:
+        return _cluster_rows(job, extent, length)
+    return _team_rows(job, extent, length, chip)
 
 
-def _packs_in_row(job: Job, extent: Extent, alignment: int) -> int:
-    """Including the most that can lie between a row's start and the aligned address before it."""
-    return blocks_for(extent.channels + alignment - math.gcd(alignment, extent.channels), job.element.per_pack)
+def _padded_length(extent: Extent, pack: int, alignment: int) -> int:
+    """A row in whole packs, with the most that can lie between its start and the aligned address before it."""
+    return blocks_for(extent.channels + alignment - math.gcd(alignment, extent.channels), pack) * pack
 
 
-def tiny_rows(extent: Extent, threads: int, each: int) -> Regime:
-    return Regime("tiny_rows", threads, (extent.channels, each), blocks_for(extent.outer, threads * each))
-
-
-def rows(job: Job, extent: Extent, threads: int, most_packs: int) -> Regime:
+def _rows(job: Job, extent: Extent) -> Regime:
     pack = job.element.per_pack
-    packs = _packs_in_row(job, extent, pack)
+    packs = _padded_length(extent, pack, pack) // pack
     # At least 8 threads side by side, so that each load of theirs covers a cache line.
-    group = power_of_two(max(blocks_for(packs, most_packs), min(8, packs // 2)))
-    threads = max(threads, group)
-    sizes = group, blocks_for(packs, group), extent.channels % pack == 0
+    group = power_of_two(max(blocks_for(packs, job.values_per_thread // pack), min(8, packs // 2)))
+    threads, sizes = max(128, group), (group, blocks_for(packs, group), extent.channels % pack == 0)
     return Regime("rows", threads, sizes, blocks_for(extent.outer, threads // group), alignment=pack)
 
 
-def long_rows(
-    job: Job, extent: Extent, multiprocessors: int, threads: int, each: int, packs: int, prefetch: int
-) -> Regime:
-    """`each` blocks run on a multiprocessor at once; the kernel's launch bounds see to that."""
-    pack, line, resident = job.element.per_pack, _CACHE_LINE // job.element.size, multiprocessors * each
-    values = _packs_in_row(job, extent, line) * pack
-    stretches = blocks_for(values, threads * packs * pack)
-    if job.writes:
-        tiles = blocks_for(stretches, resident)
-    else:  # nothing is read twice, so split rows only as far as it takes to fill the GPU
-        tiles = blocks_for(stretches, max(1, resident // extent.outer))
+def _cluster_rows(job: Job, extent: Extent, length: int) -> Regime:
+    """Many small blocks, so that several share a multiprocessor and hide each other's waits."""
+    all_threads, line = power_of_two(blocks_for(length, job.values_per_thread)), _CACHE_LINE // job.element.size
+    threads = max(256, all_threads // _LARGEST_CLUSTER)
+    cluster = all_threads // threads
+    span = blocks_for(length, cluster * line) * line
+    sizes = cluster, blocks_for(span, threads * job.element.per_pack), extent.channels % line == 0
+    return Regime("cluster_rows", threads, sizes, cluster * extent.outer, line, span=span)
+
+
+def _team_rows(job: Job, extent: Extent, length: int, chip: Chip) -> Regime:
+    line = _CACHE_LINE // job.element.size
+    # Each block of a team reads every other's summary, so large teams take large blocks.
+    threads = 256 if length <= 64 * 256 * job.values_per_thread else 1024
+    each = _RESIDENT_THREADS // threads  # the kernel's launch bounds see to it that this many fit
+    resident, stretches = chip.multiprocessors * each, blocks_for(length, threads * job.values_per_thread)
+    # A loss reads nothing twice, so its rows are split only as far as it takes to fill the GPU.
+    tiles = blocks_for(stretches, resident if job.writes else max(1, resident // extent.outer))
     parts = blocks_for(stretches, tiles)
     teams = min(resident // parts, extent.outer)
     if job.writes:  # spread a row over the blocks that are left over
         parts = min(resident // teams, 2 * parts)
-    span = blocks_for(values, parts * tiles * line) * line
-    sizes = each, packs, extent.channels % line == 0, prefetch > 0
-    return Regime("long_rows", threads, sizes, teams * parts, line, parts, tiles, span, span * prefetch // 8)
+    span = blocks_for(length, parts * tiles * line) * line
+    # In eighths of a stretch: more would push lines that are still needed out of L2.
+    ahead = 0 if not job.writes else 8 if job.element.size < 4 else 3 if tiles > 1 else 5
+    sizes = each, job.values_per_thread // job.element.per_pack, extent.channels % line == 0, ahead > 0
+    return Regime("long_rows", threads, sizes, teams * parts, line, parts, tiles, span, span * ahead // 8)
 
 
-def _choose_columns(job: Job, extent: Extent, multiprocessors: int) -> Regime:
-    budget, width = job.values_per_thread, math.gcd(job.element.per_pack, extent.inner, 4)
-    if extent.channels <= 32:  # a thread has whole distributions, and needs no other's help
-        while width > 1 and width * extent.channels > 3 * budget // 2 * job.inputs:
-            width //= 2
-        realign = job.writes and extent.inner % 2 == 1 and job.element.size < 8
-        threads, each = 256 if width == 1 else 128, 4 if realign and extent.channels * job.inputs <= 40 else 1
-        return columns(extent, threads, each, threads, width, 32, realign)
+def _width(job: Job, extent: Extent) -> int:
+    """The neighbouring distributions that one thread can load at once."""
+    return math.gcd(job.element.per_pack, extent.inner, 4)
+
+
+def _shallow_columns(job: Job, extent: Extent) -> Regime:
+    """Each thread has whole distributions, and needs no other's help."""
+    width = _width(job, extent)
+    while width > 1 and width * extent.channels * job.words > 48:
+        width //= 2
+    realign = job.writes and extent.inner % 2 == 1 and job.words == 1
+    threads, each = 256 if width == 1 else 128, 4 if realign and extent.channels * job.inputs <= 40 else 1
+    return _columns(extent, threads, each, threads, width, extent.channels, realign)
+
+
+def _deep_columns(job: Job, extent: Extent, chip: Chip) -> Regime:
+    """The longer the run of neighbours that a block takes, the fewer sectors it shares with other blocks."""
+    width, budget, longest_run = _width(job, extent), job.values_per_thread, 64 // job.words
     if not job.writes:  # nothing has to stay in registers
-        return columns(extent, 256, 3, min(128 // width, 64), width, max(1, budget // width // (2 if extent.channels > 256 and job.inputs == 1 else 1)))
-    # The longer the run of neighbours that a block takes, the fewer sectors it shares with other blocks.
-    held = min(budget * job.inputs, 32) * 5 // 8 * (2 if job.element.size < 4 and job.inputs == 1 else 1)
-    for threads, run in (256, 64), (512, 64), (1024, 64), (1024, 32), (1024, 16):
-        if blocks_for(extent.channels, threads * width // run) * width <= held:
-            break
-    regime = columns(extent, threads, 1024 // threads, run // width, width, max(held, budget) // width)
-    return regime._replace(prefetch=multiprocessors * run if threads == 1024 else 0)
+        depth = (min(budget, 16) if extent.channels > 256 else budget) // width
+        return _columns(extent, 256, 3, min(2 * longest_run // width, 64), width, depth)
+
+    def held(threads: int, run: int) -> int:
+        """The values of each input in one thread."""
+        return blocks_for(extent.channels, threads * width // run) * width
+
+    comfortable = 40 if job.element.size < 4 and job.inputs == 1 else 20 // job.words
+    for threads in 256, 512, 1024:
+        if held(threads, longest_run) <= comfortable:
+            return _columns(extent, threads, _RESIDENT_THREADS // threads, longest_run // width, width, comfortable)
+    run = longest_run // job.inputs
+    for threads in (256, 512) if job.may_cluster(chip) else ():
+        if (values := held(_LARGEST_CLUSTER * threads, run)) <= budget:
+            sizes = _RESIDENT_THREADS // threads, _LARGEST_CLUSTER, run // width, width, values // width
+            blocks = _LARGEST_CLUSTER * blocks_for(extent.outer * extent.inner, run)
+            return Regime("cluster_columns", threads, sizes, blocks)
+    run = longest_run // 2 if held(1024, longest_run // 2) <= comfortable else longest_run // 4
+    return _columns(extent, 1024, 1, run // width, width, max(comfortable, budget) // width)
 
 
-def columns(extent: Extent, threads: int, each: int, lanes: int, width: int, most_depth: int, realign: bool = False) -> Regime:
+def _columns(
+    extent: Extent, threads: int, each: int, lanes: int, width: int, most_depth: int, realign: bool = False
+) -> Regime:
     down = threads // lanes
     tiles = blocks_for(extent.channels, down * most_depth)
     sizes = each, lanes, width, blocks_for(extent.channels, down * tiles), tiles > 1, realign

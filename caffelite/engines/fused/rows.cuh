@@ -29,7 +29,8 @@ template <class Job, int GROUP, int PACKS, bool ALIGNED> struct Stretch {
 
   DEVICE void add_to(const Job& job, typename Job::Found& found) const {
     // A blanked item may belong to the next stretch; no label may match it.
-    absorb<PACKS * N>(job, found, [&](int i) { return held.item(i / N, i % N, channel(i / N) < end ? channel(i / N) + i % N : -1); });
+    absorb<PACKS * N>(
+        job, found, [&](int i) { return held.item(i / N, i % N, channel(i / N) < end ? channel(i / N) + i % N : -1); });
   }
 
   template <bool LAST_USE = false> DEVICE void write(const Arguments& given, const Job& job) const {
@@ -51,7 +52,8 @@ template <class Job, int GROUP, int PACKS, bool ALIGNED> struct Stretch {
 template <class Job, int BLOCK, int GROUP, int PACKS, bool ALIGNED>
 __global__ void __launch_bounds__(BLOCK) rows(const Arguments given) {
   LossTotal total;
-  for (Index first = Index(blockIdx.x) * (BLOCK / GROUP); first < given.outer; first += Index(gridDim.x) * (BLOCK / GROUP)) {
+  for (Index first = Index(blockIdx.x) * (BLOCK / GROUP); first < given.outer;
+       first += Index(gridDim.x) * (BLOCK / GROUP)) {
     const Index row = first + threadIdx.x / GROUP;
     const bool real = row < given.outer;  // the other threads must still take part in shuffles and barriers
     Stretch<Job, GROUP, PACKS, ALIGNED> stretch;
@@ -68,7 +70,27 @@ __global__ void __launch_bounds__(BLOCK) rows(const Arguments given) {
   total.publish<Job, BLOCK>(given);
 }
 
-// Asks L2 for the first `prefetch` values of a stretch, so that memory stays busy while a team waits for its slowest block.
+#if __CUDA_ARCH__ >= 900
+// Rows that fit the registers of a cluster of blocks. Only for jobs that write.
+template <class Job, int BLOCK, int BLOCKS, int PACKS, bool ALIGNED>
+__global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(BLOCK, 1024 / BLOCK)
+    cluster_rows(const Arguments given) {
+  Stretch<Job, BLOCK, PACKS, ALIGNED> stretch;
+  stretch.fetch(given, blockIdx.x / BLOCKS, blockIdx.x % BLOCKS, given.span);
+  Job job;
+  job.begin(given, blockIdx.x / BLOCKS);
+  auto found = Job::Found::empty();
+  stretch.add_to(job, found);
+  found.template merge_group<BLOCK>();
+  Cluster<BLOCKS>::merge_blocks(found);
+  job.finish(found);
+  stretch.write(given, job);
+  Cluster<BLOCKS>::leave();
+}
+#endif
+
+// Asks L2 for the first `prefetch` values of a stretch, so that memory stays busy while a team waits for its slowest
+// block.
 template <class Job> DEVICE void prefetch(const Arguments& given, Index row, int number) {
 #if __CUDA_ARCH__ >= 900
   using T = typename Job::T;
@@ -99,7 +121,7 @@ __global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) long_rows(const Arg
     }
     stretch.template fetch<AHEAD>(given, row, last * parts + team.part, span);
     stretch.add_to(job, found);
-    if (AHEAD) prefetch<Job>(given, row + teams, team.part);
+    if (given.prefetch) prefetch<Job>(given, row + teams, team.part);
     found.template merge_group<BLOCK>();
     team.merge<BLOCK>(found);
     job.finish(found);
@@ -131,7 +153,8 @@ __global__ void __launch_bounds__(BLOCK) tiny_rows(const Arguments given) {
     Held<Job, N, PACKS> held;
     UNROLL for (int p = 0; p < PACKS; ++p) held.fetch(given, p, start + p * BLOCK * N, inside(p));
     Job jobs[EACH];
-    UNROLL for (int r = 0; r < EACH; ++r) jobs[r].begin(given, first + min(r * BLOCK + int(threadIdx.x), real_rows - 1));
+    UNROLL for (int r = 0; r < EACH; ++r) jobs[r].begin(given,
+                                                        first + min(r * BLOCK + int(threadIdx.x), real_rows - 1));
     UNROLL for (int p = 0; p < PACKS; ++p) {
       store(staged[0][p * BLOCK + threadIdx.x].at, held.first[p]);
       if (Job::INPUTS > 1) store(staged[Job::INPUTS - 1][p * BLOCK + threadIdx.x].at, held.second[p]);
@@ -141,7 +164,8 @@ __global__ void __launch_bounds__(BLOCK) tiny_rows(const Arguments given) {
       const int row = r * BLOCK + threadIdx.x;
       if (row >= real_rows) continue;
       Item<W> items[CHANNELS];
-      UNROLL for (int c = 0; c < CHANNELS; ++c) items[c] = {W(firsts[row * CHANNELS + c]), W(seconds[row * CHANNELS + c]), c};
+      UNROLL for (int c = 0; c < CHANNELS; ++c)
+          items[c] = {W(firsts[row * CHANNELS + c]), W(seconds[row * CHANNELS + c]), c};
       auto found = Job::Found::empty();
       absorb<CHANNELS>(jobs[r], found, [&](int c) { return items[c]; });
       jobs[r].finish(found);
@@ -150,7 +174,8 @@ __global__ void __launch_bounds__(BLOCK) tiny_rows(const Arguments given) {
     }
     __syncthreads();
     UNROLL for (int p = 0; p < PACKS * Job::WRITES; ++p) {
-      if (inside(p)) store(static_cast<T*>(given.output) + start + p * BLOCK * N, load<N>(staged[0][p * BLOCK + threadIdx.x].at));
+      if (inside(p))
+        store(static_cast<T*>(given.output) + start + p * BLOCK * N, load<N>(staged[0][p * BLOCK + threadIdx.x].at));
     }
   }
   total.publish<Job, BLOCK>(given);

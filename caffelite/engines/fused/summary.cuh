@@ -61,6 +61,37 @@ template <class W, bool HAS_MAX, int COUNT> struct Summary {
   }
 };
 
+// From Hopper on, the blocks of a cluster can read each other's shared memory. All threads must make each call.
+template <int BLOCKS> struct Cluster {
+  // `own` is in shared memory, at the same place in every block. Call `leave` before reusing it, or ending.
+  template <class S> static DEVICE S merge(const S* own, bool wanted) {
+    S merged = S::empty();
+    arrive(), leave();
+    if (wanted) {
+      UNROLL for (int block = 0; block < BLOCKS; ++block) merged.merge(*in_block(own, block));
+    }
+    arrive();
+    return merged;
+  }
+
+  // The same for one summary of the whole block: lanes read the blocks side by side.
+  template <class S> static DEVICE void merge_blocks(S& summary) {
+    __shared__ S own;
+    if (threadIdx.x == 0) own = summary;
+    arrive(), leave();
+    summary = *in_block(&own, threadIdx.x % BLOCKS);
+    summary.template merge_lanes<1, BLOCKS>();
+    arrive();
+  }
+
+  template <class S> static DEVICE const S* in_block(const S* own, int block) {
+    asm volatile("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
+    return own;
+  }
+  static DEVICE void arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+  static DEVICE void leave() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+};
+
 // Blocks that share one row trade summaries through global memory. A cooperative launch keeps them all running.
 //
 // Each 8-byte word carries 4 bytes of a summary and the number of the round, so one store publishes it with no
@@ -76,7 +107,8 @@ struct Team {
   int part, parts;
   unsigned round;
 
-  DEVICE Team(unsigned long long* memory, int size) : header(reinterpret_cast<Header*>(memory)), part(blockIdx.x % size), parts(size) {
+  DEVICE Team(unsigned long long* memory, int size)
+      : header(reinterpret_cast<Header*>(memory)), part(blockIdx.x % size), parts(size) {
     mailboxes = memory + Index(1 + blockIdx.x - part) * MAILBOX;
     round = parts > 1 ? header->first_round : 0;
   }
@@ -90,12 +122,16 @@ struct Team {
 
   template <int BLOCK, class S> DEVICE void merge(S& summary) {
     constexpr int WORDS = sizeof(S) / 4;
-    union { S whole; unsigned word[WORDS]; } letter;
+    union {
+      S whole;
+      unsigned word[WORDS];
+    } letter;
     if (parts == 1 || S::FIELDS == 0) return;
     volatile unsigned long long* half = mailboxes + ++round % 2 * HALF;
     if (threadIdx.x == 0) {
       letter.whole = summary;
-      UNROLL for (int w = 0; w < WORDS; ++w) half[part * MAILBOX + w] = (unsigned long long)round << 32 | letter.word[w];
+      UNROLL for (int w = 0; w < WORDS; ++w) half[part * MAILBOX + w] =
+          (unsigned long long)round << 32 | letter.word[w];
     }
     summary = S::empty();
     for (int sender = threadIdx.x; sender < parts; sender += BLOCK) {

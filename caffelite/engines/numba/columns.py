@@ -27,7 +27,9 @@ def scratch_size(channels: int, width: int) -> int:
 def _copy_in(given: Arguments, array: Any, start: int, count: int, tile: Any) -> None:
     for c in range(given.channels):
         for j in range(0, count, lanes(tile)):
-            store(tile, c * (given.width + _GAP) + j, lanes(tile), load(array, start + c * given.inner + j, count - j, 0))
+            store(
+                tile, c * (given.width + _GAP) + j, lanes(tile), load(array, start + c * given.inner + j, count - j, 0)
+            )
 
 
 @inlined
@@ -58,14 +60,19 @@ def _turn(given: Arguments, rows: Any, start: int, count: int, tile: Any, to_til
                     store(tile, at + k * pitch, step, vectors[k])
             else:
                 a, b = load(tile, at, step, 0), load(tile, at + pitch, step, 0)
-                store_across(rows, stored, channels, (a, b, load(tile, at + 2 * pitch, step, 0), load(tile, at + 3 * pitch, step, 0)))
+                store_across(
+                    rows,
+                    stored,
+                    channels,
+                    (a, b, load(tile, at + 2 * pitch, step, 0), load(tile, at + 3 * pitch, step, 0)),
+                )
     for c in range(channels if whole < count else 0):
         for j in range(whole, count):
-            at, stored = np.uint64(c * pitch + j), np.uint64(start + j * channels + c)
+            in_tile, in_rows = np.uint64(c * pitch + j), np.uint64(start + j * channels + c)
             if to_tile:
-                tile[at] = rows[stored]
+                tile[in_tile] = rows[in_rows]
             else:
-                rows[stored] = tile[at]
+                rows[in_rows] = tile[in_tile]
 
 
 @inlined

@@ -53,7 +53,15 @@ def store(_: Any, array: Any, at: Any, count: Any, x: Any) -> Any:
             with branches[0]:
                 builder.store(values[3], address, align=size)
             with branches[1]:
-                call(builder, "masked.store", ir.VoidType(), values[3], address, INT(size), _first_lanes(builder, wanted, x))
+                call(
+                    builder,
+                    "masked.store",
+                    ir.VoidType(),
+                    values[3],
+                    address,
+                    INT(size),
+                    _first_lanes(builder, wanted, x),
+                )
 
     return types.none(array, types.int64, types.int64, x), generate
 
@@ -113,9 +121,16 @@ def load_across(_: Any, array: Any, at: Any, stride: Any) -> Any:
     result = types.UniTuple(Vector(array.dtype), ACROSS)
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        pieces = [builder.load(piece, align=array.dtype.bitwidth // 8) for piece in _row_pieces(context, builder, array, values)]
+        pieces = [
+            builder.load(piece, align=array.dtype.bitwidth // 8)
+            for piece in _row_pieces(context, builder, array, values)
+        ]
         while len(pieces) > ACROSS:  # join each piece to the one that is four rows on
-            pairs = [(pieces[first + k], pieces[first + ACROSS + k]) for first in range(0, len(pieces), 2 * ACROSS) for k in range(ACROSS)]
+            pairs = [
+                (pieces[first + k], pieces[first + ACROSS + k])
+                for first in range(0, len(pieces), 2 * ACROSS)
+                for k in range(ACROSS)
+            ]
             pieces = [pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
         return context.make_tuple(builder, result, _transposed(builder, pieces))
 

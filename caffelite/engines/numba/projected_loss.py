@@ -25,7 +25,9 @@ class ProjectedLossKernel(ProjectedKernel):
 
     def forward(self, io: Operands) -> list[Launch]:
         op, rows, inputs, outputs = self.op, self.op.gemm.rows, self.op.gemm.inputs, self.op.gemm.outputs
-        x, labels, weights, *bias = (io.read(value.data, self.plain)[: value.count] for value in (*io.bottom, *io.params))
+        x, labels, weights, *bias = (
+            io.read(value.data, self.plain)[: value.count] for value in (*io.bottom, *io.params)
+        )
         loss, divisor = io.write(io.top[0].data, self.plain), io.write(io.saved[0].data, self.plain)
         dx, dw, db = self.gradients_to_save(io)
         x, weights, chunks = x.reshape(rows, inputs), self._weights(weights), op.chunks(MOST_LOGITS)

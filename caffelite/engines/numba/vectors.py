@@ -100,7 +100,9 @@ def where(_: Any, mask: Any, then: Any, otherwise: Any) -> Any:
 def full(_: Any, like: Any, value: Any) -> Any:
     """`like` is an array or a vector of the wanted type."""
     vector = Vector(like.dtype)
-    return vector(like, value), lambda context, builder, _, values: as_vector(context, builder, values[1], value, vector)
+    return vector(like, value), lambda context, builder, _, values: as_vector(
+        context, builder, values[1], value, vector
+    )
 
 
 @intrinsic

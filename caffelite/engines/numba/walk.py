@@ -29,7 +29,13 @@ def _way(extent: Extent, chunk: int) -> tuple[str, int]:
 
 class Walk:
     def __init__(
-        self, job: Job, extent: Extent, first: Array, second: Array = None, output: Array = None, labels: ops.Labels | None = None
+        self,
+        job: Job,
+        extent: Extent,
+        first: Array,
+        second: Array = None,
+        output: Array = None,
+        labels: ops.Labels | None = None,
     ) -> None:
         """With `labels`, `second` holds them."""
         from . import columns, rows
@@ -53,12 +59,14 @@ class Walk:
         """`factor` scales a loss's gradients. Returns the sum of the losses, and how many labels counted."""
         from .operands import Scratch
 
-        own = [
-            Scratch(aligned_zeros(self._scratch_size, self._dtype), np.zeros(4))
-            for _ in self._ranges
-        ]
+        own = [Scratch(aligned_zeros(self._scratch_size, self._dtype), np.zeros(4)) for _ in self._ranges]
         scale = self._dtype.type(factor)
-        run_all([functools.partial(self._function, self._given, mine, *span, scale) for mine, span in zip(own, self._ranges)])
+        run_all(
+            [
+                functools.partial(self._function, self._given, mine, *span, scale)
+                for mine, span in zip(own, self._ranges)
+            ]
+        )
         loss, counted = 0.0, 0
         for its_loss, its_count, bad, label in (scratch.report.tolist() for scratch in own):
             if bad and self._labels:
