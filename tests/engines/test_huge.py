@@ -9,7 +9,7 @@ from caffelite.devices import cuda
 
 from ..nets import assert_close, build, inputs, layer, log_softmax
 
-SHAPES = [(215_000_000, 10), (2_150_000, 1001), (43_000, 50_257), (410, 21, 250_001)]
+SHAPES = [(215_000_000, 10), (2_150_000, 1001), (43_000, 50_257), (420, 21, 250_001)]
 
 
 @pytest.fixture
