@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .formulas import dense_target, finish, inlined, keeps_powers, output, terms
-from .job import LABELS, LOSS, Job
+from .job import LABELS, LOSS, SOFTMAX_GRADIENT, Job
 from .memory import ACROSS, load, load_across, prefetch, store, store_across
 from .operands import Arguments, Scratch, lowest, stream_lead, take_label, write
 from .vectors import full, lanes, maximum, sum_of_lanes, where
@@ -130,6 +130,27 @@ def _work_on_tile(job: Job, given: Arguments, own: Scratch, first: int, count: i
 
 
 @inlined
+def _gradient_without_tiles(job: Job, given: Arguments, sums: Any, start: int, count: int, upcoming: int) -> None:
+    """Softmax's gradient does so little arithmetic that copying its inputs would take longer than reading them twice."""
+    ys, dys, step, zero = given.first, given.second, lanes(sums), full(sums, 0)
+    for c in range(given.channels):
+        for j in range(0, count, step):
+            at = start + c * given.inner + j
+            term = terms(job, load(ys, at, count - j, 0), load(dys, at, count - j, 0), zero)[0]
+            store(sums, j, step, term + load(sums, j, step, 0) if c else term)
+    for c in range(given.channels):
+        row = start + c * given.inner
+        lead = stream_lead(given, row, count)
+        for line in range(-max(lead, 0), count, step):
+            j = max(line, 0)
+            some = min(line + step, count) - j
+            prefetch(ys, upcoming + c * given.inner + j)
+            prefetch(dys, upcoming + c * given.inner + j)
+            y, dy = load(ys, row + j, some, 0), load(dys, row + j, some, 0)
+            write(given, row + j, some, lead, output(job, y, dy, zero, load(sums, j, step, 0), zero))
+
+
+@inlined
 def across_columns(job: Job, turns: bool, given: Arguments, own: Scratch, first: int, end: int, factor: Any) -> None:
     """It `turns` rows, which are so short that they would leave lanes idle, into columns."""
     channels, inner, xs = given.channels, given.inner, own.values
@@ -145,6 +166,10 @@ def across_columns(job: Job, turns: bool, given: Arguments, own: Scratch, first:
         else:
             count = min(count, inner - position)
             upcoming = start + count if position + count < inner else (outer + 1) * channels * inner
+            if job.result == SOFTMAX_GRADIENT and channels <= _CHANNELS_PER_SUM:
+                _gradient_without_tiles(job, given, xs, start, count, upcoming)
+                first += count
+                continue
             _copy_in(given, given.first, start, count, xs)
             if job.targets > LABELS:
                 _copy_in(given, given.second, start, count, ts)

@@ -14,7 +14,7 @@ from .threads import run_all, split
 
 _SHORTEST_ROW = 48
 _TURNED_VALUES = 1 << 11  # two such tiles fit an L1 cache
-_LARGEST_TILE, _WIDEST_TILE = 1 << 18, 512
+_LARGEST_TILE, _WIDEST_TILE = 1 << 18, 1024
 _STREAMED_BYTES = 16 << 20  # a larger output would not stay in the cache anyway
 
 
