@@ -131,7 +131,7 @@ def _work_on_tile(job: Job, given: Arguments, own: Scratch, first: int, count: i
 
 @inlined
 def _gradient_without_tiles(job: Job, given: Arguments, sums: Any, start: int, count: int, upcoming: int) -> None:
-    """Softmax's gradient does so little arithmetic that copying its inputs would take longer than reading them twice."""
+    """Softmax's gradient has so little arithmetic that copying its inputs costs more than reading them twice."""
     ys, dys, step, zero = given.first, given.second, lanes(sums), full(sums, 0)
     for c in range(given.channels):
         for j in range(0, count, step):
