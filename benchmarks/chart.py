@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 from shapes import SHAPES
 
 STYLES = {
-    "caffelite": {"color": "#c2410c", "marker": "o", "s": 55, "zorder": 3},
+    "caffelite": {"color": "#c2410c", "marker": "o", "s": 90},
     "compiled": {"color": "#2563eb", "marker": "D", "s": 22},
     "eager": {"color": "#6b7280", "marker": "x", "s": 28},
     "cuDNN": {"color": "#15803d", "marker": "^", "s": 28},

@@ -107,7 +107,7 @@ def test_common_offset_costs_no_accuracy(engine, shape, offset):
 
 
 def test_fast_is_right_across_its_documented_range(engine):
-    x = noise(3, 100) + np.float32([[-60], [0], [60]])
+    x = noise(3, 100) + np.float32([[-67], [0], [61]])
     check(softmax_net(x.shape, engine, "algorithm: FAST"), x, log=False, tolerance=2e-5)
 
 

@@ -1,0 +1,29 @@
+import re
+
+import pytest
+
+import caffelite
+
+from .nets import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_example_runs(mode, code, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = {"__name__": "example"}
+    exec(code, names)
+    assert isinstance(names["net"], caffelite.Net)
+
+
+def test_every_layer_type_is_listed():
+    builtin = [kind for kind, made in caffelite.layer._registry.items() if made.__module__.startswith("caffelite.")]
+    table = (ROOT / "docs/layers.md").read_text(encoding="utf-8")
+    assert [kind for kind in builtin if f"`{kind}`" not in table] == []
+    assert f"[{len(builtin)} layer types]" in PAGES[0].read_text(encoding="utf-8")
