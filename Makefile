@@ -4,28 +4,28 @@ BIN := .venv/bin
 
 # The GPU extra that suits the NVIDIA driver, if there is one. Override it with EXTRA=cuda12, or EXTRA= for none.
 EXTRA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\(1[23]\)\..*/cuda\1/p' | head -n 1)
-COMMA := ,
-WITH_EXTRA := $(if $(EXTRA),$(COMMA)$(EXTRA))
+GPU := $(if $(EXTRA),.venv/has-$(EXTRA))
 
 .PHONY: demo test lint proto
+.NOTPARALLEL:
 
-demo: .venv/installed-base$(WITH_EXTRA)
+demo: $(or $(GPU),.venv/has-base)
 	$(BIN)/caffelite demo
 
-test: .venv/installed-test$(WITH_EXTRA)
+test: .venv/has-test $(GPU)
 	$(BIN)/python -m pytest
 
-lint: .venv/installed-lint
+lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-proto: .venv/installed-test
+proto: .venv/has-test
 	$(BIN)/python -m grpc_tools.protoc -Iproto --descriptor_set_out=caffelite/proto/schema.binpb caffe.proto weights.proto
 
-# The stem is a list of extras, in which "base" stands for none.
-.venv/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$(patsubst base%,%,$(subst base$(COMMA),,$*))]"
+# The stem is an extra, or "base" for none.
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable "$(subst [base],,.[$*])"
 	touch $@
 
 $(BIN)/python:
