@@ -11,6 +11,11 @@ ROOT = Path(__file__).parent.parent
 TOLERANCE = {"fp64": 1e-12, "fp32": 5e-6, "tf32": 4e-3, "fp16": 4e-3, "bf16": 3e-2}
 
 
+def builtin_layer_types():
+    """Without those that tests have registered."""
+    return {kind for kind, made in caffelite.layer._registry.items() if made.__module__.startswith("caffelite.")}
+
+
 def layer(name, kind, bottoms="", tops="", settings=""):
     links = [f'bottom: "{blob}"' for blob in bottoms.split()] + [f'top: "{blob}"' for blob in tops.split()]
     return f'layer {{ name: "{name}" type: "{kind}" {" ".join(links)} {settings} }}\n'

@@ -4,7 +4,7 @@ import pytest
 
 import caffelite
 
-from .nets import ROOT
+from .nets import ROOT, builtin_layer_types
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
@@ -23,7 +23,7 @@ def test_example_runs(mode, code, monkeypatch):
 
 
 def test_every_layer_type_is_listed():
-    builtin = [kind for kind, made in caffelite.layer._registry.items() if made.__module__.startswith("caffelite.")]
+    builtin = builtin_layer_types()
     table = (ROOT / "docs/layers.md").read_text(encoding="utf-8")
     assert [kind for kind in builtin if f"`{kind}`" not in table] == []
     assert f"[{len(builtin)} layer types]" in PAGES[0].read_text(encoding="utf-8")

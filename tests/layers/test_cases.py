@@ -4,7 +4,7 @@ import pytest
 import caffelite
 from caffelite.engines import GPU_ENGINES
 
-from ..nets import TOLERANCE, assert_close, noise, on_numpy, set_engine_or_skip
+from ..nets import TOLERANCE, assert_close, builtin_layer_types, noise, on_numpy, set_engine_or_skip
 from .cases import CASES
 
 
@@ -49,5 +49,4 @@ def test_gradients_match_finite_differences(case, engine):
 
 
 def test_every_layer_type_has_a_case():
-    builtin = {kind for kind, made in caffelite.layer._registry.items() if made.__module__.startswith("caffelite.")}
-    assert builtin - {case.kind for case in CASES} == {"Input"}
+    assert builtin_layer_types() - {case.kind for case in CASES} == {"Input"}
