@@ -1,36 +1,71 @@
-"""The `caffelite` command. Its flags are public; this package is not."""
+"""The `caffelite` command. Its flags are public; this package is not.
+
+Each command is the module of its name, with `configure(parser)` and `run(options)`. It is imported only when used.
+"""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import CaffeliteError
-from .demo import demo
-from .device_query import device_query
+from ..errors import CaffeliteError, did_you_mean
+from .flags import Parser
+
+COMMANDS = {
+    "train": "train or fine-tune a model",
+    "test": "score a model",
+    "time": "time each layer's passes",
+    "plot": "draw the loss and accuracy in a training log",
+    "run": "run a pycaffe script, with `import caffe` giving caffelite",
+    "convert_imageset": "make a database from a list of images",
+    "convert_mnist_data": "make a database from IDX files",
+    "compute_image_mean": "average a database's images",
+    "extract_features": "save blobs of a net to databases",
+    "upgrade_net_proto_text": "rewrite an old prototxt",
+    "upgrade_net_proto_binary": "rewrite an old weight file",
+    "upgrade_solver_proto_text": "rewrite an old solver file",
+    "device_query": "show the processors and libraries found",
+    "demo": "train a small net, then time softmax on each engine",
+}
+
+
+def _main_parser() -> Parser:
+    width = max(map(len, COMMANDS))
+    parser = Parser(
+        prog="caffelite",
+        usage="caffelite [--version] COMMAND ...",
+        description="Caffe's layer engine in Python.",
+        epilog="commands:\n" + "\n".join(f"  {name:{width}}  {summary}" for name, summary in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.flag("version", action="version", version=f"caffelite version {__version__}")
+    return parser
+
+
+def _split_off_command(arguments: list[str]) -> tuple[str, list[str]]:
+    """As in Caffe, flags may come before the command."""
+    for at, word in enumerate(arguments):
+        if word in COMMANDS and (at == 0 or arguments[0].startswith("-")):
+            return word, arguments[:at] + arguments[at + 1 :]
+    parser = _main_parser()
+    if arguments and not arguments[0].startswith("-"):
+        parser.error(f"there is no command {arguments[0]!r}{did_you_mean(arguments[0], COMMANDS)}")
+    parser.parse(arguments)
+    parser.error("name a command; --help lists them")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="caffelite", description="Caffe's layer engine in Python.", allow_abbrev=False
-    )
-    parser.add_argument("--version", action="version", version=f"caffelite version {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser(
-        "demo", help="train a small net, then time softmax on each engine", allow_abbrev=False
-    )
-    command.add_argument("--cpu", action="store_true", help="stay on the CPU even if there is a GPU")
-    command = commands.add_parser("device_query", help="show the processors and libraries found", allow_abbrev=False)
-    command.add_argument("-gpu", "--gpu", type=int, metavar="N", help="show this GPU only, and fail if it is unusable")
-    options = parser.parse_args(arguments)
+    name, rest = _split_off_command(list(sys.argv[1:] if arguments is None else arguments))
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = Parser(prog=f"caffelite {name}", description=COMMANDS[name])
+    command.configure(parser)
+    # What follows a script's name is the script's own.
+    options = parser.parse_args(rest) if name == "run" else parser.parse(rest)
     try:
-        if options.command == "demo":
-            demo(allow_gpu=not options.cpu)
-        else:
-            device_query(options.gpu)
+        return command.run(options) or 0
     except CaffeliteError as error:
         print(f"caffelite: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

@@ -1,5 +1,6 @@
 """`caffelite demo`: train a small net on generated pictures, then compare the softmax engines."""
 
+import argparse
 import functools
 import statistics
 import time
@@ -13,6 +14,7 @@ from .. import SGD, TRAIN, EngineError, Net, set_mode_cpu, set_mode_gpu, set_ran
 from ..devices import cuda
 from ..devices.formats import Array
 from ..engines import CPU_ENGINES, ENGINES
+from .flags import Parser
 
 _STEPS = 400
 _DIRECTIONS = 8
@@ -20,9 +22,13 @@ _TEST_BATCHES = 20
 _ROWS, _CLASSES = 8192, 1000
 
 
-def demo(allow_gpu: bool) -> None:
-    gpu = allow_gpu and _try_gpu()
-    if not allow_gpu:
+def configure(parser: Parser) -> None:
+    parser.switch("cpu", "stay on the CPU even if there is a GPU")
+
+
+def run(options: argparse.Namespace) -> None:
+    gpu = not options.cpu and _try_gpu()
+    if options.cpu:
         set_mode_cpu()
         print("Running on the CPU.")
     print("A first run also compiles kernels, which later runs find in a cache.\n")

@@ -1,5 +1,6 @@
 """`caffelite device_query`: what was found, and what to install for the rest."""
 
+import argparse
 import platform
 from collections.abc import Callable
 from importlib.metadata import version
@@ -8,9 +9,16 @@ from ..devices import cuda, libraries
 from ..engines import CPU_ENGINES, ENGINES
 from ..engines.numba.threads import thread_count
 from ..errors import EngineError
+from .flags import Parser
 
 
-def device_query(index: int | None) -> None:
+def configure(parser: Parser) -> None:
+    parser.flag("gpu", type=int, metavar="N", help="show this GPU only, and fail if it is unusable")
+
+
+def run(options: argparse.Namespace) -> None:
+    index = options.gpu
+
     def gpus() -> str:
         chips = {at: cuda.describe(at) for at in (range(cuda.device_count()) if index is None else [index])}
         return "\n         ".join(

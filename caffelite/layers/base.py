@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..blob import Value
-from ..devices.formats import Shape
+from ..blob import Blob, Value
+from ..devices.formats import Array, Shape
 from ..errors import ModelError
 from ..fillers import fill
 from ..layer import Blobs, Layer
@@ -31,6 +31,9 @@ class Traits:
     is_loss: bool = False  # the first top is added if missing, and has loss weight 1 by default
     statistics: Literal["none", "read", "updated"] = "none"  # the parameters are running sums, not learnt
     role: Literal["compute", "input", "fork"] = "compute"  # an input's tops are the user's; a fork's are its bottom
+    # A layer that is not planned gets the blobs themselves, as a user's layer does, and `forward` may reshape its tops.
+    # "host" runs in NumPy in any mode; "either" looks at `_on_gpu`. Both cut the pass in two.
+    placement: Literal["planned", "host", "either"] = "planned"
 
 
 class BuiltinLayer(Layer):
@@ -43,6 +46,7 @@ class BuiltinLayer(Layer):
     _traits: Traits
     _settings_field = ""  # the LayerParameter field that holds this type's settings
     _xp: Any = np
+    _on_gpu = False  # for the placement "either"
     _params: Blobs = ()
     _state: Blobs = ()
     _learns: Sequence[bool] = ()  # which parameters need a gradient
@@ -70,6 +74,11 @@ class BuiltinLayer(Layer):
         self._saved = self._saved or [Value(self.blobs._element) for _ in shapes]
         for value, shape in zip(self._saved, shapes):
             value.reshape(shape)
+
+
+def peek(blob: Blob) -> Array:
+    """For layers that are not planned: a blob's data on the host, to read only. The GPU's copy stays up to date."""
+    return blob._value.data.peek().reshape(blob.shape)
 
 
 def canonical_axis(axis: int, shape: Shape) -> int:

@@ -11,7 +11,7 @@ def explain(name: str, plan: Plan) -> str:
         element = kernel.element if kernel else plan.graph.parameters.data.element
         layout = " channels-last" if kernel and kernel.channels_last else ""
         rows.append((node.name, node.layer.type, engine, element.name + layout))
-        note = kernel.note if kernel else "a user's layer, on the host"
+        note = kernel.note if kernel else "outside the plan" if node.builtin else "a user's layer, on the host"
         fused = f"fused with {(fusion.last if node is fusion.first else fusion.first).name}" if fusion else ""
         remarks.append([note, fused, fallback and f"fallback: {fallback}"])
 

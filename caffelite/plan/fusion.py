@@ -42,7 +42,7 @@ def find_fusions(
             continue
         first = producer[last.bottom[0]]
         softmax = first.op()
-        planned_together = all(node.builtin for node in nodes[first.index : last.index])
+        planned_together = all(node.planned for node in nodes[first.index : last.index])
         if isinstance(softmax, ops.Softmax) and softmax.algorithm == "LOG" and planned_together:
             fusions[first] = fusions[last] = Fusion(first, last)
     return fusions

@@ -14,6 +14,7 @@ from ..proto.schema import enum_name, optional
 from .rewrite import LayerSpec
 
 AUTOMATIC_TOP = "(automatic)"
+_USERS_TRAITS = Traits(placement="host")
 
 
 @contextmanager
@@ -66,7 +67,12 @@ class Node:
 
     @property
     def traits(self) -> Traits:
-        return self.builtin._traits if self.builtin else Traits()
+        return self.builtin._traits if self.builtin else _USERS_TRAITS
+
+    @property
+    def planned(self) -> bool:
+        """Otherwise the layer runs itself, and its shapes may depend on data."""
+        return self.traits.placement == "planned"
 
     def op(self) -> Op | None:
         return self.builtin._op() if self.builtin else None
@@ -92,14 +98,18 @@ class Node:
         return self._reshaped_for == self.shapes()
 
     def reshape(self) -> None:
-        """A built-in layer's shapes follow from its bottoms', so it is asked only when something changed."""
-        if self.builtin and self.is_reshaped():
+        """A planned layer's shapes follow from its bottoms', so it is asked only when something changed."""
+        if self.planned and self.is_reshaped():
             return
         self._reshaped_for = None
         with blame(self.place):
             if self.builtin and (found := [value.shape for value in self.params]) != self._param_shapes:
                 raise ModelError(f"its parameters were reshaped to {found}; they must be {self._param_shapes}")
             self.layer.reshape(*self.blobs())
+        self.accept_shapes()
+
+    def accept_shapes(self) -> None:
+        with blame(self.place):
             for position, old in self.replaces.items():
                 if (shape := self.top[position].shape) != old.shape:
                     name = self.top_names[position]

@@ -11,6 +11,7 @@ from ..blob import Value
 from ..devices import cuda, faults
 from ..devices.mode import gpu_mode
 from ..devices.tensor import Tensor
+from ..engines import GPU_ENGINES
 from ..engines.kernel import Workspace
 from .graph import Graph
 from .node import Node
@@ -80,14 +81,17 @@ class Plan:
             stage()
 
     def _stages(self, tasks: Sequence[Task]) -> list[Callable[[], None]]:
-        """A user's layer may give its tops any shape, so what follows it is planned only once it has run."""
+        """A layer that runs itself may give its tops any shape, so what follows it is planned only once it has run."""
         stages: list[Callable[[], None]] = []
-        for by_user, run in itertools.groupby(tasks, lambda task: bool(task.node and not task.node.builtin)):
-            if by_user:
-                stages += [task.run_unbound for task in run if isinstance(task, LayerTask)]
-            else:
+        for planned, run in itertools.groupby(tasks, lambda task: task.node is None or task.node.planned):
+            if planned:
                 stages.append(Stage(list(run), self.selector, self._workspace).run)
+            else:
+                stages += [functools.partial(self._run_unbound, task) for task in run if isinstance(task, LayerTask)]
         return stages
+
+    def _run_unbound(self, task: LayerTask) -> None:
+        task.run_unbound(on_gpu=self.selector.choose(task.node, gpu_mode()).engine in GPU_ENGINES)
 
     def forward(self, first: int, last: int) -> None:
         self.run(("forward", first, last), functools.partial(self.forward_tasks, first, last))
@@ -140,14 +144,14 @@ class Plan:
             *(HandOver(name, value, named[name], field) for name, value in left.items() if value is not named[name]),
         ]
 
-    def reshape(self, users_too: bool = True) -> None:
+    def reshape(self, unplanned_too: bool = True) -> None:
         for task in self.forward_tasks():
-            if users_too or task.node is None or task.node.builtin:
+            if unplanned_too or task.node is None or task.node.planned:
                 task.reshape()
 
     def choices(self) -> dict[Node, Choice]:
         """What the next pass will use."""
-        self.reshape(users_too=False)
+        self.reshape(unplanned_too=False)
         with _holding_device(gpu_mode()):
             return {node: self.selector.choose(node, gpu_mode()) for node in self.graph.nodes}
 

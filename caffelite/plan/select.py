@@ -15,7 +15,7 @@ from .plain import PlainKernel
 
 class Choice(NamedTuple):
     engine: str
-    kernel: Kernel | None  # None for a user's layer, which runs itself
+    kernel: Kernel | None  # None for a layer that runs itself
     fallback: str = ""  # why the engine that the file prefers does not run
     fusion: Fusion | None = None
 
@@ -88,6 +88,10 @@ def _kernel(engine: str, node: Node, setting: Setting, gpu: bool) -> Kernel | No
     if node.builtin is None:
         if engine != "NUMPY":
             raise Unsupported("a user's layer runs on the host, as it is written")
+        return None
+    if not node.planned:
+        if engine != "NUMPY" and (engine, node.traits.placement) != ("CAFFE", "either"):
+            raise Unsupported("it has no kernel for this layer")
         return None
     try:
         if not all(value.count for value in node.bottom + node.top):

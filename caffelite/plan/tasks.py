@@ -63,15 +63,19 @@ class LayerTask(Task):
                 launches = kernel.forward(io) if node.traits.role == "compute" else []
         return Step(io, launches, kernel.replayable)
 
-    def run_unbound(self) -> None:
-        """A user's layer may read, write and reshape anything, so it gets the blobs themselves."""
+    def run_unbound(self, on_gpu: bool) -> None:
+        """A layer that is not planned may read, write and reshape anything, so it gets the blobs themselves."""
+        node = self.node
         self.reshape()
-        bottom, top = self.node.blobs()
-        with blame(self.node.place):
+        bottom, top = node.blobs()
+        if node.builtin:
+            node.builtin._on_gpu, node.builtin._learns = on_gpu, node.learns
+        with blame(node.place):
             if self._backward:
-                self.node.layer.backward(top, list(self.node.propagate_down), bottom)
+                node.layer.backward(top, list(node.propagate_down), bottom)
             else:
-                self.node.layer.forward(bottom, top)
+                node.layer.forward(bottom, top)
+                node.accept_shapes()
 
 
 class Refill(LayerTask):

@@ -1,0 +1,52 @@
+"""Log lines in glog's format, which Caffe's log parsers expect.
+
+They go to stderr until the program sets up `logging` itself. `GLOG_minloglevel=1` hides progress, and 2 notices too.
+"""
+
+import logging
+import os
+import sys
+from datetime import datetime
+
+from .errors import logger
+
+# By glog's levels. DEBUG has the lines about setting up a net, which Caffe prints at its lowest level.
+_LEVELS = logging.DEBUG, logging.WARNING, logging.ERROR, logging.CRITICAL
+
+
+class _GlogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.root.handlers or len(logger.handlers) > 1:
+            return
+        from tqdm import tqdm  # its `write` keeps a progress bar whole
+
+        letter = "I" if record.levelno < logging.WARNING else record.levelname[0]
+        time, place = datetime.fromtimestamp(record.created), f"{record.filename}:{record.lineno}"
+        try:
+            tqdm.write(f"{letter}{time:%m%d %H:%M:%S.%f} {record.process:5} {place}] {record.getMessage()}", sys.stderr)
+        except Exception:
+            self.handleError(record)
+
+
+def _environment_level() -> int:
+    level = os.environ.get("GLOG_minloglevel", "").strip()  # noqa: SIM112
+    return int(level) if level.isdecimal() else 0
+
+
+def init_log(level: int | None = None, stderr: bool = True) -> None:
+    """Show all that Caffe logs (level 0), or only warnings (1) or errors (2). The default is `GLOG_minloglevel`."""
+    level = _environment_level() if level is None else level
+    logger.setLevel(_LEVELS[min(max(level, 0), len(_LEVELS) - 1)])
+    (logger.addHandler if stderr else logger.removeHandler)(_handler)
+
+
+def log(message: str) -> None:
+    logger.info("%s", message, stacklevel=2)
+
+
+_handler = _GlogHandler()
+logger.addHandler(_handler)
+if _environment_level():
+    init_log()
+elif not logger.level:
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,1 @@
+"""Layers from forks of Caffe that published models use. Importing this registers them."""
