@@ -7,6 +7,7 @@ NVRTC, and every launch's arguments are checked against the compiled signature.
 import collections
 import functools
 import re
+import types
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -66,6 +67,9 @@ class DryGpu:
             "address": lambda array: array.ctypes.data,
             "upload": self._counted("uploads", np.copyto),
             "download": self._counted("downloads", np.copyto),
+            "pinned_bytes": lambda count: np.zeros(count, np.uint8),
+            "record_event": lambda: types.SimpleNamespace(synchronize=lambda: None),
+            "upload_ahead": self._counted("uploads ahead", lambda to, pinned, _: np.copyto(to[: pinned.size], pinned)),
             "clear": lambda array: array.fill(0),
             "new_fault": lambda describe: faults.Fault(np.zeros(2), describe, lambda: None),
             "compile_function": self._function,

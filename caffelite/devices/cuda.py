@@ -118,6 +118,36 @@ def download(target: Array, source: Array) -> None:
     source.get(out=target)
 
 
+def pinned_bytes(count: int) -> Array:
+    """Host memory that the GPU can copy from while the host goes on."""
+    activate()
+    try:
+        return np.frombuffer(cupy().cuda.alloc_pinned_memory(count), np.uint8, count)
+    except (MemoryError, RuntimeError) as error:
+        raise EngineError(f"the host cannot pin {count} more bytes for the GPU ({error})") from None
+
+
+def record_event() -> Any:
+    """Marks the work queued so far. The event's `synchronize` sleeps until that is done, without the GIL."""
+    event = cupy().cuda.Event(block=True, disable_timing=True)
+    event.record()
+    return event
+
+
+@functools.cache
+def _upload_stream() -> Any:
+    return cupy().cuda.Stream(non_blocking=True)
+
+
+def upload_ahead(target: Array, pinned: Array, after: Any) -> None:
+    """Copy once the event `after` has passed, beside the work queued since. Later work waits; the host does not."""
+    activate()
+    side = _upload_stream()
+    side.wait_event(after)
+    target.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, side)
+    cupy().cuda.get_current_stream().wait_event(side.record())
+
+
 def clear(array: Array) -> None:
     array.data.memset_async(0, array.nbytes)
 

@@ -1,13 +1,47 @@
 """What the layers that feed a net share: a place in an endless, repeatable stream of samples."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from ... import ranks
+from ...blob import Blob
+from ...data.slot import Slot
+from ...devices.convert import converter
+from ...devices.formats import Array, Shape
 from ...errors import ModelError
 from ...fillers import generator
 from ...layer import Blobs
 from ...proto import caffe_pb2
-from ..base import BuiltinLayer
+from ..base import BuiltinLayer, Traits, positive
+
+LARGEST_BATCH = 2**22
+
+
+def source_traits(fewest_tops: int, most_tops: int) -> Traits:
+    tops = fewest_tops, most_tops
+    return Traits(bottoms=(0, 0), tops=tops, backward_reads="neither", tops_with_gradient=0, placement="either")
+
+
+def overwrite(blob: Blob, shape: Shape, gpu: bool) -> Array:
+    """The memory of a top that is about to be filled. Its old values are not fetched, so nothing waits."""
+    blob._value.reshape(shape)
+    tensor = blob._value.data
+    format = tensor.plain(gpu)
+    buffer = tensor.buffer(format)
+    tensor.written(format)
+    return buffer if gpu else buffer[: blob.count].reshape(shape)
+
+
+def copy_to_tops(arrays: Sequence[Array], top: Blobs, gpu: bool) -> None:
+    """Arrays without a top are dropped."""
+    for array, blob in zip(arrays, top):
+        target = overwrite(blob, array.shape, gpu)
+        if not gpu:
+            np.copyto(target, array)
+        elif array.size:
+            format = blob._value.data.plain(gpu)
+            converter(array.size, array, format, target, format)()
 
 
 class DataSource(BuiltinLayer):
@@ -34,3 +68,21 @@ class DataSource(BuiltinLayer):
         if not all(type(value) is int and 0 <= value < 2**62 for value in values):
             raise ModelError(f"the saved data position is damaged: {str(progress)[:200]}")
         self._seed, self._consumed = progress["seed"], progress["consumed"]
+
+    def _batch_size(self) -> int:
+        if self._settings.batch_size > LARGEST_BATCH:
+            raise ModelError(f"batch_size is {self._settings.batch_size}; the limit is {LARGEST_BATCH}")
+        return positive("batch_size", self._settings.batch_size)
+
+    def _deliver(self, slot: Slot, top: Blobs) -> None:
+        if not slot.gpu:
+            self._write_tops(slot.arrays, top)
+            return
+        try:
+            self._write_tops(slot.upload(), top)
+        finally:
+            slot.mark_used()
+
+    def _write_tops(self, arrays: Sequence[Array], top: Blobs) -> None:
+        """`arrays` are a batch's, already on the side where the layer runs."""
+        copy_to_tops(arrays, top, self._on_gpu)

@@ -1,0 +1,121 @@
+"""Batches of labelled images, from a database or from a list of files."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..devices.formats import Array, Shape
+from ..errors import DataError
+from .databases import Database, Record
+from .draws import Purpose, permutation, random_skip
+from .images import Colours, load_image
+from .lists import ListedImage, folder_prefix, pinned_path, read_image_list
+from .prefetch import Fill
+from .records import RecordParser
+from .slot import Slot
+from .transform import Transform
+from .workers import Workers
+
+
+def parse_record(database: Database, parser: RecordParser, record: Record) -> tuple[Array, int]:
+    try:
+        return parser.parse(record[1])
+    except DataError as error:
+        raise DataError(f"{database.place(record[0])}: {error}") from None
+
+
+@dataclass(frozen=True)
+class DatabaseReader:
+    database: Database
+    colours: Colours
+    transform: Transform
+    batch: int
+    rand_skip: int
+
+    def shapes(self, seed: int) -> list[Shape]:
+        with self.database.cursor() as cursor:
+            key, value = map(bytes, cursor.record(random_skip(seed, self.rand_skip)))
+        image, _ = parse_record(self.database, RecordParser(self.colours), (key, value))
+        self.transform.check(image.shape, self.database.place(key))
+        return [self.transform.cropped((self.batch, *image.shape)), (self.batch,)]
+
+    @contextlib.contextmanager
+    def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
+        parser, skip = RecordParser(self.colours), random_skip(seed, self.rand_skip)
+
+        def fill(first: int, slot: Slot) -> None:
+            records = [cursor.record(number) for number in range(skip + first, skip + first + self.batch)]
+            samples: list[Any] = [parser.view(value) for _, value in records]
+            slow = [at for at, sample in enumerate(samples) if sample is None]
+            for at, sample in zip(slow, workers.map(lambda at: parse_record(self.database, parser, records[at]), slow)):
+                samples[at] = sample
+            images, labels = zip(*samples)
+            random = self.transform.random_numbers(seed, first, self.batch)
+            self.transform.pack(images, labels, lambda at: self.database.place(records[at][0]), random, slot, workers)
+
+        with self.database.cursor() as cursor:
+            yield fill
+
+
+class ImageList:
+    """A list file's images, all loaded in one way."""
+
+    def __init__(self, source: str, root: str, colours: Colours, size: tuple[int, int] | None) -> None:
+        self.entries = read_image_list(source)
+        self._source, self._root, self._colours, self._size = source, folder_prefix(root), colours, size
+        self._folder = pinned_path("")
+
+    def path(self, entry: ListedImage) -> str:
+        return os.path.join(self._folder, self._root + entry.name)
+
+    def place(self, entry: ListedImage) -> str:
+        return f"{self._source}: line {entry.line}: {self._root}{entry.name[:500]}"
+
+    def load(self, entry: ListedImage) -> Array:
+        try:
+            return load_image(self.path(entry), self._colours, self._size)
+        except DataError as error:
+            raise DataError(f"{self.place(entry)}: {error}") from None
+
+
+@dataclass(frozen=True)
+class ListReader:
+    images: ImageList
+    transform: Transform
+    batch: int
+    rand_skip: int
+    shuffle: bool
+
+    def _sampler(self, seed: int) -> Callable[[int], ListedImage]:
+        entries, skip = self.images.entries, random_skip(seed, self.rand_skip)
+
+        @functools.lru_cache(maxsize=1)
+        def order(epoch: int) -> Array:
+            return permutation(seed, Purpose.ORDER, epoch * len(entries), len(entries))
+
+        def entry(number: int) -> ListedImage:
+            epoch, at = divmod(skip + number, len(entries))
+            return entries[order(epoch)[at] if self.shuffle else at]
+
+        return entry
+
+    def shapes(self, seed: int) -> list[Shape]:
+        entry = self._sampler(seed)(0)
+        shape = self.images.load(entry).shape
+        self.transform.check(shape, self.images.place(entry))
+        return [self.transform.cropped((self.batch, *shape)), (self.batch,)]
+
+    @contextlib.contextmanager
+    def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
+        sample = self._sampler(seed)
+
+        def fill(first: int, slot: Slot) -> None:
+            entries = [sample(number) for number in range(first, first + self.batch)]
+            images, labels = workers.map(self.images.load, entries), [entry.label for entry in entries]
+            random = self.transform.random_numbers(seed, first, self.batch)
+            self.transform.pack(images, labels, lambda at: self.images.place(entries[at]), random, slot, workers)
+
+        yield fill

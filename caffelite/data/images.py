@@ -1,0 +1,123 @@
+"""Image files to and from (channels, height, width) arrays of bytes in BGR order, as Caffe's OpenCV has them."""
+
+import contextlib
+import io
+from typing import Any, Literal
+
+import numpy as np
+
+from ..devices.formats import Array
+from ..errors import DataError, ModelError
+from .lists import reason
+from .resize import resize
+
+Colours = Literal["colour", "grey", "as stored"]
+
+# Named, because Pillow would hand some other formats to outside programs.
+_FORMATS = "JPEG", "PNG", "BMP", "PPM", "TIFF", "GIF", "WEBP", "JPEG2000", "SUN"
+ENCODINGS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("jpg", "jpeg", "jpe"), {"format": "JPEG", "quality": 95}),  # noqa: RUF024
+    **dict.fromkeys(("tif", "tiff"), {"format": "TIFF", "compression": "tiff_lzw"}),  # noqa: RUF024
+    **dict.fromkeys(("ppm", "pgm", "pnm"), {"format": "PPM"}),  # noqa: RUF024
+    "png": {"format": "PNG", "compress_level": 1},
+    "bmp": {"format": "BMP"},
+    "webp": {"format": "WEBP", "lossless": True},
+}
+_MOST_PIXELS = 2**27
+_ORIENTATION_TAG = 0x112
+_GREY_MODES = "1", "L", "LA", "I", "I;16", "I;16L", "I;16B"
+
+
+def checked_size(height: int, width: int, names: str) -> tuple[int, int] | None:
+    """The size to resize to, or None if both settings are 0."""
+    if (height or width) and not (height > 0 and width > 0 and height * width <= _MOST_PIXELS):
+        raise ModelError(f"{names} are {height} and {width}; set both or neither, for at most {_MOST_PIXELS} pixels")
+    return (height, width) if height else None
+
+
+def read_bytes(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except (OSError, ValueError) as error:
+        raise DataError(f"the image cannot be read: {reason(error)}") from None
+
+
+def load_image(path: str, colours: Colours, size: tuple[int, int] | None = None) -> Array:
+    """Errors do not name the file: the caller knows how the user spelt it, and where."""
+    image = decode_image(read_bytes(path), colours)
+    return resize(image, *size) if size else image
+
+
+def decode_image(content: Any, colours: Colours) -> Array:
+    """The result may be a strided view. Only "as stored" keeps an alpha channel, and it ignores EXIF orientation."""
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        pixels = _pixels(image, colours)
+    except UnidentifiedImageError:
+        raise DataError(f"is not an image in a known format; it starts with {bytes(content[:24])!r}") from None
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise DataError(f"the image is damaged or truncated: {reason(error)}") from None
+    return pixels if colours == "as stored" else _upright(pixels, image)
+
+
+def encode_image(image: Array, extension: str) -> bytes:
+    from PIL import Image
+
+    content = io.BytesIO()
+    try:
+        pixels = image[0] if len(image) == 1 else image[::-1].transpose(1, 2, 0)
+        Image.fromarray(pixels).save(content, **ENCODINGS[extension])
+    except (OSError, ValueError) as error:
+        raise DataError(f"the image cannot be encoded as {extension}: {reason(error)}") from None
+    return content.getvalue()
+
+
+def _pixels(image: Any, colours: Colours) -> Array:
+    if colours == "grey" and image.mode == "RGB":
+        image.draft("L", None)  # a JPEG's own luminance
+    if image.mode == "F":
+        raise ValueError("its samples are floating-point numbers")
+    alpha = image.mode in ("LA", "PA", "RGBA") or (image.mode in ("P", "RGB") and "transparency" in image.info)
+    if alpha and colours == "as stored":
+        return np.asarray(image.convert("RGBA")).transpose(2, 0, 1)[[2, 1, 0, 3]]
+    if image.mode in _GREY_MODES:
+        deep = image.mode.startswith("I")
+        grey = (np.asarray(image) >> 8).astype(np.uint8) if deep else np.asarray(_in_mode(image, "L"))
+        return np.broadcast_to(grey, (3 if colours == "colour" else 1, *grey.shape))
+    if image.mode == "CMYK":
+        light = 255 - np.asarray(image).transpose(2, 0, 1).astype(np.int32)
+        bgr = (light[3] - ((255 - light[2::-1]) * light[3] >> 8)).astype(np.uint8)
+    else:
+        bgr = np.asarray(_in_mode(image, "RGBA" if alpha else "RGB")).transpose(2, 0, 1)[2::-1]
+    return _grey(bgr, image.format) if colours == "grey" else bgr
+
+
+def _in_mode(image: Any, mode: str) -> Any:
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _grey(bgr: Array, format: str) -> Array:
+    """ITU-R 601 luminance. libpng rounds down, and OpenCV's other readers to the nearest."""
+    blue, green, red = bgr.astype(np.int32)
+    if format == "PNG":
+        return (3737 * blue + 19234 * green + 9797 * red >> 15).astype(np.uint8)[None]
+    return (1868 * blue + 9617 * green + 4899 * red + 8192 >> 14).astype(np.uint8)[None]
+
+
+def _upright(pixels: Array, image: Any) -> Array:
+    from PIL import Image
+
+    orientation = 1
+    if "exif" in image.info:
+        with contextlib.suppress(Exception):  # cameras write damaged tags beside sound pixels
+            tags = Image.Exif()
+            tags.load(image.info["exif"])
+            orientation = tags.get(_ORIENTATION_TAG, 1)
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.transpose(0, 2, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, :, ::-1]
+    return pixels[:, ::-1] if orientation in (3, 4, 7, 8) else pixels

@@ -1,0 +1,73 @@
+"""Text files that list images or other files."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..errors import DataError
+
+_LONGEST_LINE = 1 << 16
+_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,12})(?:\.0*)?")
+
+
+class Line(NamedTuple):
+    number: int  # from 1
+    text: str
+
+
+class ListedImage(NamedTuple):
+    name: str
+    label: int
+    line: int
+
+
+def read_lines(path: str) -> Iterator[Line]:
+    """The lines that are not blank, trimmed. Names that are not UTF-8 keep their bytes."""
+    found = False
+    try:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+                if "\0" in line or len(line) == _LONGEST_LINE:
+                    raise DataError(f"{path}: line {number} is binary, UTF-16 or endless; a list in UTF-8 is needed")
+                if text := line.strip():
+                    found = True
+                    yield Line(number, text)
+    except (OSError, ValueError) as error:
+        raise DataError(f"{path}: cannot be read: {reason(error)}") from None
+    if not found:
+        raise DataError(f"{path}: lists nothing")
+
+
+def reason(error: Exception) -> str:
+    """A library's complaint, without the path that our message already has."""
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error) or repr(error)
+
+
+def whole_number(word: str) -> int | None:
+    """None unless `word` is an integer that a Datum can hold."""
+    found = _WHOLE_NUMBER.fullmatch(word)
+    return int(found[1]) if found and abs(int(found[1])) < 2**31 else None
+
+
+def read_image_list(path: str) -> list[ListedImage]:
+    """Lines of `name label`, split at the last space or tab."""
+    images = []
+    for number, text in read_lines(path):
+        *name, word = text.rsplit(None, 1)
+        if not name:
+            raise DataError(f"{path}: line {number}: {text[:200]!r} needs a name, then a space, then a label")
+        if (label := whole_number(word)) is None:
+            raise DataError(f"{path}: line {number}: the label {word[:200]!r} is not a whole number of 32 bits")
+        images.append(ListedImage(name[0], label, number))
+    return images
+
+
+def folder_prefix(root: str) -> str:
+    """What goes in front of listed names. Caffe just joins the two, so a folder's closing slash is easily missed."""
+    return os.path.join(root, "") if os.path.isdir(root) else root
+
+
+def pinned_path(path: str) -> str:
+    """A path or prefix that still holds after the working directory changes."""
+    return os.path.join(os.getcwd(), path)

@@ -1,0 +1,89 @@
+"""Reading batches ahead of the net, on a thread that knows nothing of the net and so cannot keep it alive."""
+
+import contextlib
+import itertools
+import os
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from ..devices.formats import Shape
+from ..errors import CaffeliteError
+from .slot import Slot
+from .workers import Workers
+
+_PATIENCE = 2.0  # seconds to wait for a thread to end; a read from a dead disk never does
+
+Fill = Callable[[int, Slot], None]  # takes the number of the batch's first sample
+
+
+class Reader(Protocol):
+    """A data set whose every batch follows from a seed and the number of its first sample."""
+
+    def shapes(self, seed: int) -> list[Shape]:
+        """Those of the tops for the first batch. This also checks what can be checked quickly."""
+
+    def open(self, seed: int, workers: Workers) -> AbstractContextManager[Fill]:
+        """All handles and caches belong to the result, which one thread uses."""
+
+
+class Prefetcher:
+    """The batches that start at samples `first`, `first + stride` and so on."""
+
+    def __init__(self, reader: Reader, seed: int, first: int, stride: int, depth: int, gpu: bool) -> None:
+        self._gpu, self._process = gpu, os.getpid()
+        self._closed = False
+        self._slots = [Slot(gpu) for _ in range(depth)]
+        self._free: queue.SimpleQueue[Slot | None] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[tuple[Slot, BaseException | None]] = queue.SimpleQueue()
+        for slot in self._slots:
+            self._free.put(slot)
+        arguments = reader, seed, first, stride
+        self._thread = threading.Thread(target=self._run, args=arguments, name="caffelite-reader", daemon=True)
+        self._thread.start()
+
+    def serves(self, gpu: bool) -> bool:
+        """A forked child has this object, but not its thread."""
+        return gpu == self._gpu and self._process == os.getpid() and not self._closed
+
+    def take(self) -> tuple[Slot, BaseException | None]:
+        """The next batch, or the error met in reading it. Either way the slot must be given back."""
+        return self._ready.get()
+
+    def give_back(self, slot: Slot) -> None:
+        self._free.put(slot)
+
+    def close(self) -> None:
+        """The garbage collector may call this on any thread."""
+        self._closed = True
+        if self._process == os.getpid():
+            self._free.put(None)
+            if self._thread is not threading.current_thread():
+                self._thread.join(_PATIENCE)
+
+    def _run(self, reader: Reader, seed: int, first: int, stride: int) -> None:
+        with contextlib.ExitStack() as stack:
+            workers, fill = stack.enter_context(Workers()), None
+            for start in itertools.count(first, stride):
+                if (slot := self._free.get()) is None or self._closed:
+                    break
+                try:
+                    fill = fill or stack.enter_context(reader.open(seed, workers))
+                    fill(start, slot)
+                except BaseException as error:
+                    self._ready.put((slot, _detached(error)))
+                else:
+                    self._ready.put((slot, None))
+        for slot in self._slots:
+            slot.wait()  # pinned memory must not be reused while it is still being uploaded
+
+
+def _detached(error: BaseException) -> BaseException:
+    """Without the reader's variables, which may point into a database that is closed before the error is shown."""
+    if isinstance(error, CaffeliteError):
+        return type(error)(*error.args)
+    traceback.clear_frames(error.__traceback__)
+    return error

@@ -1,0 +1,78 @@
+"""Datum messages to and from (channels, height, width) arrays."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from ..devices.formats import Array, Shape
+from ..errors import DataError
+from ..proto import caffe_pb2
+from .images import Colours, decode_image
+
+_LONGEST_TAIL = 16  # a label and `encoded: false`
+
+
+def record_of(image: Array, label: int | None = None) -> bytes:
+    """Bytes are stored as they are, and other numbers as float32."""
+    channels, height, width = image.shape
+    datum = caffe_pb2.Datum(channels=channels, height=height, width=width, label=label)
+    if image.dtype == np.uint8:
+        datum.data = image.tobytes()
+    else:
+        datum.float_data.extend(image.ravel().tolist())
+    return datum.SerializeToString()
+
+
+def encoded_record_of(content: bytes, label: int) -> bytes:
+    return caffe_pb2.Datum(data=content, label=label, encoded=True).SerializeToString()
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _label_in(tail: bytes) -> int | None:
+    """None if the fields that follow the pixels say anything else."""
+    try:
+        datum = caffe_pb2.Datum.FromString(tail)
+    except DecodeError:
+        return None
+    plain = not datum.encoded and all(field.name in ("label", "encoded") for field, _ in datum.ListFields())
+    return datum.label if plain else None
+
+
+class RecordParser:
+    """Raw records of one shape all start with the same bytes. Once those are known, the pixels need no parsing."""
+
+    def __init__(self, colours: Colours = "as stored") -> None:
+        self._colours = colours
+        self._layout: tuple[bytes, Shape, int] | None = None  # what comes before the pixels, their shape, their end
+
+    def view(self, record: Any) -> tuple[Array, int] | None:
+        """The image, in the record's own memory, and its label; or None if the record needs `parse`."""
+        if self._layout:
+            head, shape, end = self._layout
+            if end <= len(record) <= end + _LONGEST_TAIL and record[: len(head)] == head:
+                label = _label_in(bytes(record[end:]))
+                return None if label is None else (np.ndarray(shape, np.uint8, record, len(head)), label)
+        return None
+
+    def parse(self, record: Any) -> tuple[Array, int]:
+        try:
+            datum = caffe_pb2.Datum.FromString(bytes(record))
+        except DecodeError:
+            raise DataError("is damaged, or is not a Datum") from None
+        data = datum.data
+        if datum.encoded:
+            return decode_image(data, self._colours), datum.label
+        shape = datum.channels, datum.height, datum.width
+        count = len(data) or len(datum.float_data)
+        if min(shape) < 1 or count != math.prod(shape):
+            raise DataError(f"is damaged, or is not a Datum: it holds {count} values for the shape {shape}")
+        if not data:
+            return np.array(datum.float_data, np.float32).reshape(shape), datum.label
+        image = np.frombuffer(data, np.uint8).reshape(shape)
+        if self._layout is None:
+            head = record_of(image)[:-count]
+            self._layout = head, shape, len(head) + count
+        return image, datum.label

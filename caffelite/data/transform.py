@@ -1,0 +1,134 @@
+"""A TransformationParameter at work: crop, mirror, then (pixel - mean) * scale."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..devices.formats import Array, Element, Shape
+from ..devices.launch import Function
+from ..devices.tensor import Tensor
+from ..errors import DataError, ModelError
+from ..proto import weights
+from .draws import Purpose, draws
+from .slot import Slot
+from .workers import Workers
+
+_WARP = 32
+_BYTES_PER_JOB = 6 << 20  # a smaller copy is not worth another thread
+
+
+def _read_mean(settings: Any) -> Array:
+    """Shaped (channels, height, width); from `mean_value`, with sizes of 1."""
+    if not settings.HasField("mean_file"):
+        return np.array(list(settings.mean_value) or [0.0]).reshape(-1, 1, 1)
+    if settings.mean_value:
+        raise ModelError("give mean_file or mean_value, not both")
+    mean = weights.read_blob_file(settings.mean_file)
+    if not mean.size or math.prod(mean.shape[:-3]) != 1:
+        raise ModelError(f"{settings.mean_file}: has shape {mean.shape}; a mean is one image")
+    return mean.reshape((1, 1, 1, *mean.shape)[-3:])
+
+
+class Transform:
+    """`pack` runs on the reader's thread. It leaves the arithmetic to `on_host` or `on_gpu`, so that bytes travel."""
+
+    def __init__(self, settings: Any, training: bool, element: Element) -> None:
+        self.crop: int = settings.crop_size
+        self.mirror: bool = settings.mirror
+        self.scale: float = settings.scale
+        self.mean = _read_mean(settings).astype(element.storage)
+        self.mean_file: str = settings.mean_file
+        self.element = element
+        self._training = training
+        self._mean_tensor = Tensor(element)
+        self._mean_tensor.resize(self.mean.size)
+        self._mean_tensor.expose(gpu=False)[: self.mean.size] = self.mean.ravel()
+        self._kernels: dict[Any, Function] = {}
+
+    def cropped(self, shape: Shape) -> Shape:
+        """What becomes of an image, or of a batch."""
+        return (*shape[:-2], self.crop, self.crop) if self.crop else shape
+
+    def check(self, shape: Shape, place: str) -> None:
+        if self.crop > min(shape[1:]):
+            raise DataError(f"{place}: is {shape[1]} high and {shape[2]} wide, too small for crop_size {self.crop}")
+        if self.mean_file and self.mean.shape != shape:
+            raise DataError(f"{place}: has shape {shape}, but the mean in {self.mean_file} has {self.mean.shape}")
+        if len(self.mean) not in (1, shape[0]):
+            raise DataError(f"{place}: has {shape[0]} channels, but there are {len(self.mean)} of mean_value")
+
+    def pack(
+        self,
+        images: Sequence[Array],
+        labels: Sequence[int],
+        place: Callable[[int], str],
+        random: Array,
+        slot: Slot,
+        workers: Workers,
+    ) -> None:
+        """Fill a slot with the pixels, each image's window (top, left, mirror flag), and the labels."""
+        shapes = [image.shape for image in images]
+        distinct = dict.fromkeys(shapes)
+        for shape in distinct:
+            self.check(shape, place(shapes.index(shape)))
+            if self.cropped(shape) != self.cropped(shapes[0]):
+                cure = "resize or crop them" if shape[0] == shapes[0][0] else "set force_color or force_gray"
+                raise DataError(
+                    f"{place(shapes.index(shape))}: has shape {shape}, but {place(0)} in the same batch has "
+                    f"{shapes[0]}; {cure}, or use a batch_size of 1"
+                )
+        chosen = self._windows(np.array(list(distinct) if len(distinct) == 1 else shapes)[:, 1:], random)
+        if len(distinct) > 1:
+            corners = zip(images, chosen.tolist())
+            images = [image[:, y : y + self.crop, x : x + self.crop] for image, (y, x, _) in corners]
+            chosen[:, :2] = 0
+        dtype = np.result_type(*{image.dtype for image in images})
+        pixels, windows, packed_labels = slot.lay_out(
+            ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), ((len(images),), self.element.storage)
+        )
+        windows[...], packed_labels[...] = chosen, labels
+        step = -(-len(images) // max(pixels.nbytes // _BYTES_PER_JOB, 1))
+
+        def copy(at: int) -> None:
+            np.concatenate(images[at : at + step], out=pixels[at : at + step].reshape(-1, *pixels.shape[2:]))
+
+        workers.map(copy, range(0, len(images), step))
+
+    def random_numbers(self, seed: int, first: int, count: int) -> Array:
+        """One for each image, if any are needed."""
+        needed = self.mirror or (self.crop and self._training)
+        return draws(seed, Purpose.WINDOW, first, count) if needed else np.zeros(count, np.int64)
+
+    def _windows(self, sizes: Array, random: Array) -> Array:
+        windows = np.zeros((len(random), 3), np.int32)
+        if self.crop and self._training:
+            windows[:, :2] = (random[:, None] >> np.array([1, 32]) & 0x7FFFFFFF) % (sizes - self.crop + 1)
+        elif self.crop:
+            windows[:, :2] = (sizes - self.crop) // 2
+        if self.mirror:
+            windows[:, 2] = random & 1
+        return windows
+
+    def on_host(self, pixels: Array, windows: Array, out: Array) -> None:
+        with np.errstate(all="ignore"):
+            if self.crop or self.mirror:
+                mean, (height, width) = np.broadcast_to(self.mean, pixels.shape[1:]), out.shape[2:]
+                for image, (y, x, mirror), target in zip(pixels, windows.tolist(), out):
+                    window = np.s_[:, y : y + height, x : x + width]
+                    np.subtract(image[window], mean[window], out=target[..., ::-1] if mirror else target)
+            else:
+                np.subtract(pixels, self.mean, out=out)
+            if self.scale != 1:
+                out *= self.scale
+
+    def on_gpu(self, pixels: Array, windows: Array, out: Array) -> None:
+        if pixels.dtype not in self._kernels:
+            source = "unsigned char" if pixels.dtype == np.uint8 else "float"
+            self._kernels[pixels.dtype] = Function(__file__, "transform_images", source, self.element)
+        count, channels, height, width = self.cropped(pixels.shape)
+        mean = self._mean_tensor.read(self._mean_tensor.plain(gpu=True))
+        steps = [step // self.mean.itemsize * (size > 1) for step, size in zip(self.mean.strides, self.mean.shape)]
+        arguments = pixels, windows, mean, out, *pixels.shape[1:], height, width, *steps, self.scale
+        self._kernels[pixels.dtype].over(count * channels * height * _WARP, *arguments)()

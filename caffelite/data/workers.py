@@ -1,0 +1,72 @@
+"""A small pool of threads. Unlike those of concurrent.futures, they cannot keep the interpreter from exiting."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_THREADS = 8  # more only queue for the GIL
+
+
+class Workers:
+    """Threads start when first needed, and end with the `with` block."""
+
+    def __init__(self) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._size = min(cores, _MOST_THREADS)
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for _thread in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Returns once no thread is at work, with the results in order or the error of the first item that failed."""
+        helpers = min(self._size, len(items)) - 1
+        results: list[Any] = [None] * len(items)
+        errors: dict[int, Exception] = {}
+        waiting = list(range(len(items)))[::-1]
+        finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+        def work() -> None:
+            while not errors:
+                try:
+                    at = waiting.pop()
+                except IndexError:
+                    break
+                try:
+                    results[at] = function(items[at])
+                except Exception as error:
+                    errors[at] = error
+            finished.put(None)
+
+        while len(self._threads) < helpers:
+            thread = threading.Thread(target=self._serve, name="caffelite-worker", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        for _ in range(helpers):
+            self._jobs.put(work)
+        try:
+            work()
+            for _ in range(max(helpers, 0) + 1):
+                finished.get()
+        finally:
+            waiting.clear()  # after Ctrl-C, the helpers stop too
+        if errors:
+            raise errors[min(errors)]
+        return results
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job

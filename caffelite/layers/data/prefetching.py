@@ -1,0 +1,56 @@
+"""The base of the layers that read files in the background."""
+
+import weakref
+from collections.abc import Callable, Mapping
+
+from ...data.prefetch import Prefetcher, Reader
+from ...errors import ModelError
+from ...layer import Blobs
+from .base import DataSource
+
+_DEEPEST_PREFETCH = 64
+
+
+class PrefetchingSource(DataSource):
+    """A batch that cannot be read raises at its own turn and counts as consumed, so the next pass gets the next one."""
+
+    def _make_reader(self, top: Blobs) -> Reader:
+        raise NotImplementedError
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        super().setup(bottom, top)
+        self._batch = self._batch_size()
+        if not self._settings.source:
+            raise ModelError(f"{self._settings_field} needs a source")
+        self._prefetcher: Prefetcher | None = None
+        self._stop: Callable[[], object] = lambda: None
+        self._reader = self._make_reader(top)
+        for blob, shape in zip(top, self._reader.shapes(self._seed)):
+            blob.reshape(shape)
+
+    def _resume(self, progress: Mapping[str, int]) -> None:
+        super()._resume(progress)
+        self._stop()
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        stride = self._batch * self._ranks
+        if self._prefetcher is None or not self._prefetcher.serves(self._on_gpu):
+            self._stop()
+            first = self._consumed + self._rank * self._batch
+            depth = min(max(self.layer_param.data_param.prefetch, 1), _DEEPEST_PREFETCH)  # Caffe's, for every type
+            self._prefetcher = Prefetcher(self._reader, self._seed, first, stride, depth, self._on_gpu)
+            self._stop = weakref.finalize(self, self._prefetcher.close)  # which runs at exit too
+        try:
+            slot, error = self._prefetcher.take()
+            if error is None:
+                self._deliver(slot, top)
+            self._prefetcher.give_back(slot)
+            self._consumed += stride
+        except BaseException:
+            self._stop()  # after Ctrl-C, say, a batch may be lost: the next pass starts again from `_consumed`
+            raise
+        if error:
+            try:
+                raise error
+            finally:
+                del error  # or it and this frame would keep each other, and the net, alive
