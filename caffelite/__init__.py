@@ -1,17 +1,26 @@
 """Caffe's layer engine in Python, with an engine per layer.
 
-The names in `__all__` are the public API, with `proto.caffe_pb2`. Every submodule is internal and may change.
+The public API is the names in `__all__`, and those in the `__all__` of each module among them. Other submodules are
+internal and may change.
 """
 
-from . import proto
+import importlib
+from typing import Any
+
+from . import _caffe, classifier, coord_map, detector, io, layers, net_spec, proto, pycaffe  # noqa: F401
+from ._alias import install_as_caffe
 from .blob import Blob
+from .classifier import Classifier
+from .detector import Detector
 from .devices.mode import set_device, set_mode_cpu, set_mode_gpu, synchronize
 from .errors import CaffeliteError, DataError, EngineError, GradientError, ModelError
-from .fillers import set_random_seed
 from .glog import init_log, log
 from .gradient_check import check_gradients
 from .layer import Layer, layer_type_list, register_layer
 from .net import TEST, TRAIN, Net
+from .net_spec import NetSpec, params, to_proto
+from .pycaffe import Timer, set_phase_test, set_phase_train
+from .randomness import set_random_seed
 from .ranks import set_solver_count, set_solver_rank, solver_count, solver_rank
 from .solvers.sgd import SGD
 
@@ -23,25 +32,48 @@ __all__ = [
     "TRAIN",
     "Blob",
     "CaffeliteError",
+    "Classifier",
     "DataError",
+    "Detector",
     "EngineError",
     "GradientError",
     "Layer",
     "ModelError",
     "Net",
+    "NetSpec",
+    "Timer",
     "check_gradients",
+    "classifier",
+    "coord_map",
+    "detector",
+    "draw",
     "init_log",
+    "install_as_caffe",
+    "io",
     "layer_type_list",
+    "layers",
     "log",
+    "net_spec",
+    "params",
     "proto",
+    "pycaffe",
     "register_layer",
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",
+    "set_phase_test",
+    "set_phase_train",
     "set_random_seed",
     "set_solver_count",
     "set_solver_rank",
     "solver_count",
     "solver_rank",
     "synchronize",
+    "to_proto",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "draw":  # it loads pydot
+        return importlib.import_module(f"{__name__}.draw")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,6 @@
 """Initial values for parameters, as a FillerParameter describes them."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,20 +9,7 @@ import numpy as np
 from .devices.formats import Array
 from .errors import ModelError, did_you_mean
 from .proto.schema import enum_name
-
-_generator: "np.random.Generator | None" = None  # made on first use: importing numpy.random is slow
-
-
-def set_random_seed(seed: int) -> None:
-    """Make fillers and Dropout repeatable from now on."""
-    global _generator
-    _generator = np.random.default_rng(operator.index(seed) % 2**64)
-
-
-def generator() -> "np.random.Generator":
-    global _generator
-    _generator = _generator or np.random.default_rng()
-    return _generator
+from .randomness import generator as generator
 
 
 def fill(array: Array, filler: Any) -> None:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from . import randomness
 from .blob import Blob
 from .devices.formats import FLOAT64, Array
 from .errors import GradientError, ModelError
-from .fillers import generator
 from .net import Net
 
 
@@ -44,12 +44,15 @@ def check_gradients(
     if not any(variable.checked for variable in variables):
         raise ModelError("nothing in this net gets a gradient: give it a loss, or `force_backward: true`")
 
-    random_state = generator().bit_generator.state
+    random_state = randomness.state()
+    memories = [(blob, blob.data.copy()) for node in graph.nodes for blob in map(Blob._of, node.carried)]
 
     def forward(changed: _Variable | None = None, at: int = 0, by: float = 0.0) -> None:
         for variable in variables:  # in-place layers and running statistics change them
             variable.blob.data[...] = variable.start
-        generator().bit_generator.state = random_state  # so that Dropout repeats its masks
+        for blob, start in memories:
+            blob.data[...] = start
+        randomness.restore(random_state)
         if changed:
             changed.blob.data.flat[at] += by
         net.forward()

@@ -74,11 +74,14 @@ class Window:
 
 @dataclass(frozen=True)
 class Conv(Op):
+    """`transposed` is a deconvolution: the bottom is this convolution's output, and the top its input."""
+
     batch: int
     channels: int
     filters: int
     groups: int
     window: Window
+    transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -150,3 +153,31 @@ class Sum(Op):
 @dataclass(frozen=True)
 class Fork(Op):
     """The tops share the bottom's data, and backward sums their diffs."""
+
+    reshapes: bool = False
+
+
+@dataclass(frozen=True)
+class LRN(AxisOp):
+    """y = x * (k + alpha / size * sum(x ** 2 over `size` channels)) ** -beta."""
+
+    size: int
+    alpha: float
+    beta: float
+    k: float
+
+
+@dataclass(frozen=True)
+class Join(AxisOp):
+    """`shape` is the whole, which is the top of a Concat and the bottom of a Slice."""
+
+    sizes: tuple[int, ...]  # of the parts, along the axis
+    slices: bool
+
+
+@dataclass(frozen=True)
+class Dropout(Op):
+    """Carries the process's count of masks, and saves it to draw the same mask again. See `randomness.mask_bits`."""
+
+    threshold: int  # a value stays if its 16 random bits reach this
+    factor: float  # on the values that stay

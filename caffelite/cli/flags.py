@@ -32,9 +32,8 @@ class Parser(argparse.ArgumentParser):
 
     def _respelt(self, argument: str) -> str:
         name, equals, value = argument.lstrip("-").partition("=")
-        if not argument.startswith("-") or not (
-            {name, name.removeprefix("no")} & self._switches or name in self._flags
-        ):
+        known = name in self._flags or {name, name.removeprefix("no")} & self._switches
+        if not (argument.startswith("-") and known):
             return "--help" if argument == "-help" else argument
         if name in self._switches and equals:
             if value.lower() not in _TRUTH:

@@ -57,6 +57,7 @@ class Operands:
     saved: Sequence[Value] = ()
     propagate_down: Sequence[bool] = ()
     learns: Sequence[bool] = ()
+    carried: Sequence[Value] = ()
     reads: list[tuple[Tensor, Format]] = field(default_factory=list)
     writes: list[tuple[Tensor, Format]] = field(default_factory=list)
     owned: list[Any] = field(default_factory=list)  # what the launches point to, and nothing else keeps alive

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from .. import ops
 from ..layer import Blobs, register_layer
-from .base import BuiltinLayer, Traits
+from .base import BuiltinLayer, Traits, sigmoid
 
 
 class ActivationLayer(BuiltinLayer):
@@ -64,7 +64,7 @@ class SigmoidLayer(ActivationLayer):
     _settings_field = "sigmoid_param"
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        top[0].data[...] = 1 / (1 + self._xp.exp(-bottom[0].data))
+        top[0].data[...] = sigmoid(self._xp, bottom[0].data)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         bottom[0].diff[...] = top[0].diff * top[0].data * (1 - top[0].data)

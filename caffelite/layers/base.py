@@ -27,20 +27,26 @@ class Traits:
     backward_reads: Literal["bottom", "top", "both", "neither"] = "both"  # whose data
     overwrites: bool = False  # the first top's data and diff may be the memory of the first bottom's
     labels: tuple[int, ...] = ()  # bottoms that hold indices: they get no gradient and are never narrowed
+    shape_only: tuple[int, ...] = ()  # bottoms whose values are never read, and which get no gradient
     tops_with_gradient: int = ANY  # backward ignores the diffs of later tops
     is_loss: bool = False  # the first top is added if missing, and has loss weight 1 by default
     statistics: Literal["none", "read", "updated"] = "none"  # the parameters are running sums, not learnt
+    learnt: tuple[int, ...] = ()  # the parameters that are learnt all the same, beside statistics
     role: Literal["compute", "input", "fork"] = "compute"  # an input's tops are the user's; a fork's are its bottom
     # A layer that is not planned gets the blobs themselves, as a user's layer does, and `forward` may reshape its tops.
     # "host" runs in NumPy in any mode; "either" looks at `_on_gpu`. Both cut the pass in two.
     placement: Literal["planned", "host", "either"] = "planned"
+
+    def is_statistic(self, parameter: int) -> bool:
+        return self.statistics != "none" and parameter not in self.learnt
 
 
 class BuiltinLayer(Layer):
     """A layer whose `forward` and `backward` are written against `self._xp`, which is NumPy or CuPy.
 
     During those calls the blobs' `data` and `diff` are arrays of that module, and so are those of `self._params`
-    (the parameters) and `self._state` (the saved values; empty if no backward pass will follow).
+    (the parameters), `self._state` (the saved values; empty if no backward pass will follow) and, in `forward`,
+    `self._memory` (the carried values, which last from one forward pass to the next).
     """
 
     _traits: Traits
@@ -49,8 +55,10 @@ class BuiltinLayer(Layer):
     _on_gpu = False  # for the placement "either"
     _params: Blobs = ()
     _state: Blobs = ()
+    _memory: Blobs = ()
     _learns: Sequence[bool] = ()  # which parameters need a gradient
     _saved: Sequence[Value] = ()
+    _carried: Sequence[Value] = ()
 
     def _op(self) -> Op | None:
         """How engines may run this layer at its current shapes, or None if only the plain maths can."""
@@ -96,6 +104,16 @@ def positive(name: str, value: int) -> int:
     if value <= 0:
         raise ModelError(f"{name} must be set and above 0, not {value}")
     return value
+
+
+def image_shape(blob: Blob) -> Shape:
+    if len(blob.shape) != 4 or not all(blob.shape[2:]):
+        raise ModelError(f"needs a bottom of shape (num, channels, height, width), not {blob.shape}")
+    return blob.shape
+
+
+def sigmoid(xp: Any, x: Array) -> Array:
+    return 1 / (1 + xp.exp(-x))
 
 
 def same_shapes(bottom: Blobs) -> Shape:

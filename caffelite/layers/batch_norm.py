@@ -15,6 +15,7 @@ class BatchNormLayer(BuiltinLayer):
     """y = (x - mean) / sqrt(variance + eps) for each channel, from the batch or from the stored statistics.
 
     The parameters are decayed sums of the means and of the unbiased variances, and the weight of those sums.
+    NVCaffe's `scale_bias` adds a learnt factor and bias after them.
     """
 
     _traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="top", overwrites=True, statistics="updated")
@@ -26,10 +27,14 @@ class BatchNormLayer(BuiltinLayer):
         self._from_batch = not optional(self._settings, "use_global_stats", self.phase == caffe_pb2.TEST)
         if not self._from_batch:
             self._traits = replace(self._traits, backward_reads="neither", statistics="read")
-        channels = (*bottom[0].shape, 1, 1)[1]
+        channels, settings = (*bottom[0].shape, 1, 1)[1], self._settings
         for size in (channels, channels, 1):
             self._add_param((size,))
-        self._save_for_backward((channels,))
+        self._affine = settings.scale_bias or settings.HasField("scale_filler") or settings.HasField("bias_filler")
+        if self._affine:
+            self._add_param((channels,), optional(settings, "scale_filler"), default=1.0)
+            self._add_param((channels,), settings.bias_filler)
+            self._traits = replace(self._traits, backward_reads="neither", learnt=(3, 4))
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         shape, settings = bottom[0].shape, self._settings
@@ -37,10 +42,11 @@ class BatchNormLayer(BuiltinLayer):
         if self._norm.extent.channels != self.blobs[0].count:
             raise ModelError(f"has statistics for {self.blobs[0].count} channels, but its bottom's shape is {shape}")
         top[0].reshape(shape)
+        self._save_for_backward(self.blobs[0].shape, *[shape] * self._affine)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         x, y = bottom[0].data.reshape(self._norm.extent), top[0].data.reshape(self._norm.extent)
-        means, variances, weight = (blob.data for blob in self._params)
+        means, variances, weight = (blob.data for blob in self._params[:3])
         if self._from_batch:
             mean = self._mean(x)
             self._xp.subtract(x, mean[:, None], out=y)
@@ -53,13 +59,23 @@ class BatchNormLayer(BuiltinLayer):
             variance = variances * factor
         inverse_deviation = 1 / self._xp.sqrt(variance + self._norm.epsilon)
         y *= inverse_deviation[:, None]
-        for saved in self._state:
-            saved.data[...] = inverse_deviation
+        for saved, values in zip(self._state, (inverse_deviation, top[0].data)):
+            saved.data[...] = values
+        if self._affine:
+            y *= self._params[3].data[:, None]
+            y += self._params[4].data[:, None]
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        dy = top[0].diff.reshape(self._norm.extent)
+        dy, normalised = top[0].diff.reshape(self._norm.extent), (self._state[1] if self._affine else top[0]).data
+        if self._affine:
+            for blob, terms in zip(self._params[3:], (dy * normalised.reshape(dy.shape), dy)):
+                if blob.diff is not None:
+                    blob.diff[...] += terms.sum(axis=(0, 2), dtype=float)
+            dy = dy * self._params[3].data[:, None]
+        if not propagate_down[0]:
+            return
         if self._from_batch:
-            y = top[0].data.reshape(dy.shape)
+            y = normalised.reshape(dy.shape)
             dy = dy - self._mean(dy)[:, None] - y * self._mean(dy * y)[:, None]
         bottom[0].diff.reshape(dy.shape)[...] = dy * self._state[0].data[:, None]
 
@@ -67,5 +83,5 @@ class BatchNormLayer(BuiltinLayer):
     def _mean(values: Array) -> Array:
         return values.mean(axis=(0, 2), dtype=float).astype(values.dtype)
 
-    def _op(self) -> ops.Op:
-        return self._norm
+    def _op(self) -> ops.Op | None:
+        return None if self._affine else self._norm

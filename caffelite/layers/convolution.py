@@ -6,7 +6,7 @@ from ..devices.formats import Array
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from .base import ANY, BuiltinLayer, Traits, canonical_axis, positive, same_shapes
-from .windows import per_axis, taps
+from .windows import Sliding, fold, unfold
 
 _COLUMN_BUDGET = 1 << 22  # values unfolded at a time, unless one image needs more
 
@@ -17,68 +17,72 @@ class ConvolutionLayer(BuiltinLayer):
 
     _traits = Traits(bottoms=(1, ANY), tops=(1, ANY), backward_reads="bottom")
     _settings_field = "convolution_param"
+    _transposed = False
+
+    def _groups(self, channels: int) -> int:
+        return positive("group", self._settings.group)
+
+    def _filter_count(self, channels: int) -> int:
+        return positive("num_output", self._settings.num_output)
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         settings, shape = self._settings, bottom[0].shape
         if len(bottom) != len(top):
             raise ModelError(f"needs as many tops as bottoms, not {len(top)} and {len(bottom)}")
         self._axis = canonical_axis(settings.axis, shape)
-        axes = len(shape) - self._axis - 1
-        self._kernel = per_axis(settings, "kernel_size", settings.kernel_size, axes, None)
-        self._pad = per_axis(settings, "pad", settings.pad, axes, 0)
-        self._stride = per_axis(settings, "stride", settings.stride, axes, 1)
-        self._dilation = per_axis(settings, "dilation", settings.dilation, axes, 1)
-        self._channels = positive("the number of channels", shape[self._axis])
-        filters, groups = positive("num_output", settings.num_output), positive("group", settings.group)
-        if self._channels % groups or filters % groups:
-            raise ModelError(f"group {groups} must divide the {self._channels} channels and num_output {filters}")
-        self._add_param((filters, self._channels // groups, *self._kernel), settings.weight_filler)
+        self._sliding = Sliding(settings, len(shape) - self._axis - 1)
+        self._channels = channels = positive("the number of channels", shape[self._axis])
+        self._outputs, groups = self._filter_count(channels), self._groups(channels)
+        if channels % groups or self._outputs % groups:
+            raise ModelError(f"group {groups} must divide the {channels} channels and num_output {self._outputs}")
+        filters, depth = (channels, self._outputs) if self._transposed else (self._outputs, channels)
+        self._sizes = depth, filters, groups
+        self._add_param((filters, depth // groups, *self._sliding.kernel), settings.weight_filler)
         if settings.bias_term:
-            self._add_param((filters,), settings.bias_filler)
+            self._add_param((self._outputs,), settings.bias_filler)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, axis, filters = same_shapes(bottom), self._axis, self._settings.num_output
-        if len(shape) != axis + 1 + len(self._kernel) or shape[axis] != self._channels:
+        shape, axis = same_shapes(bottom), self._axis
+        if len(shape) != axis + 1 + len(self._sliding.kernel) or shape[axis] != self._channels:
             raise ModelError(f"its weights of shape {self.blobs[0].shape} do not fit a bottom of shape {shape}")
-        sizes = shape[axis + 1 :]
-        geometry = zip(sizes, self._kernel, self._pad, self._stride, self._dilation)
-        output = tuple(
-            (size + 2 * pad - gap * (kernel - 1) - 1) // step + 1 for size, kernel, pad, step, gap in geometry
-        )
-        if min(output, default=1) < 1:
-            raise ModelError(
-                f"kernel {self._kernel} with dilation {self._dilation} is larger than the input {sizes} "
-                f"with pad {self._pad}"
-            )
-        window = ops.Window(sizes, output, self._kernel, self._pad, self._stride, self._dilation)
-        self._conv = ops.Conv(math.prod(shape[:axis]), self._channels, filters, self._settings.group, window)
-        self._pointwise = math.prod(self._kernel) == math.prod(self._stride) == 1 and not any(self._pad)
+        window = (self._sliding.giving if self._transposed else self._sliding.over)(shape[axis + 1 :])
+        self._conv = ops.Conv(math.prod(shape[:axis]), *self._sizes, window, self._transposed)
         for blob in top:
-            blob.reshape(*shape[:axis], filters, *output)
+            blob.reshape(*shape[:axis], self._outputs, *(window.input if self._transposed else window.output))
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         for source, target in zip(bottom, top):
-            x, y = self._images(source.data), self._by_group(target.data)
-            for chunk in self._chunks():
-                self._xp.matmul(self._filters(self._params[0].data), self._unfold(x[chunk]), out=y[chunk])
+            (self._spread if self._transposed else self._gather)(source.data, target.data)
             if self._settings.bias_term:
-                y += self._params[1].data.reshape(self._conv.groups, -1, 1)
+                target.data.reshape(self._conv.batch, self._outputs, -1)[...] += self._params[1].data[:, None]
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         for source, target, wanted in zip(bottom, top, propagate_down):
-            x, dy = self._images(source.data), self._by_group(target.diff)
+            x, dy = source.data, target.diff
             if self._settings.bias_term and self._learns[1]:
-                self._params[1].diff[...] += dy.sum(axis=(0, 3), dtype=float).reshape(-1)
-            for chunk in self._chunks():
-                if self._learns[0]:
-                    products = dy[chunk] @ self._unfold(x[chunk]).swapaxes(2, 3)
-                    self._filters(self._params[0].diff)[...] += products.sum(axis=0)
-                if wanted:
-                    columns = self._filters(self._params[0].data).swapaxes(1, 2) @ dy[chunk]
-                    self._fold(columns, self._images(source.diff)[chunk])
+                self._params[1].diff[...] += dy.reshape(self._conv.batch, self._outputs, -1).sum((0, 2), dtype=float)
+            if self._learns[0]:
+                self._add_weight_gradient(*((dy, x) if self._transposed else (x, dy)))
+            if wanted:
+                (self._gather if self._transposed else self._spread)(dy, source.diff)
+
+    def _gather(self, images: Array, maps: Array) -> None:
+        for chunk in self._chunks():
+            columns = self._columns(self._images(images)[chunk])
+            self._xp.matmul(self._filters(self._params[0].data), columns, out=self._by_group(maps)[chunk])
+
+    def _spread(self, maps: Array, images: Array) -> None:
+        for chunk in self._chunks():
+            columns = self._filters(self._params[0].data).swapaxes(1, 2) @ self._by_group(maps)[chunk]
+            fold(columns, self._images(images)[chunk], self._conv.window)
+
+    def _add_weight_gradient(self, images: Array, maps: Array) -> None:
+        for chunk in self._chunks():
+            products = self._by_group(maps)[chunk] @ self._columns(self._images(images)[chunk]).swapaxes(2, 3)
+            self._filters(self._params[0].diff)[...] += products.sum(axis=0)
 
     def _images(self, array: Array) -> Array:
-        return array.reshape(self._conv.batch, self._channels, *self._conv.window.input)
+        return array.reshape(self._conv.batch, self._conv.channels, *self._conv.window.input)
 
     def _by_group(self, array: Array) -> Array:
         return array.reshape(self._conv.batch, self._conv.groups, -1, math.prod(self._conv.window.output))
@@ -87,24 +91,43 @@ class ConvolutionLayer(BuiltinLayer):
         return array.reshape(self._conv.groups, self._conv.filters // self._conv.groups, -1)
 
     def _chunks(self) -> Iterator[slice]:
-        per_image = self._channels * math.prod(self._kernel) * math.prod(self._conv.window.output)
+        window = self._conv.window
+        per_image = self._conv.channels * math.prod(window.kernel) * math.prod(window.output)
         step = max(1, _COLUMN_BUDGET // max(per_image, self.blobs[0].count))
         return (slice(start, start + step) for start in range(0, self._conv.batch, step))
 
-    def _unfold(self, images: Array) -> Array:
+    def _columns(self, images: Array) -> Array:
         """(images, groups, channels of a group x kernel, outputs)"""
-        window, columns = self._conv.window, images
-        if not self._pointwise:
-            columns = self._xp.zeros((*images.shape[:2], math.prod(window.kernel), *window.output), images.dtype)
-            for tap, outputs, inputs in taps(window):
-                columns[:, :, tap][outputs] = images[inputs]
-        return columns.reshape(len(images), self._conv.groups, -1, math.prod(window.output))
-
-    def _fold(self, columns: Array, images: Array) -> None:
-        columns = columns.reshape(*images.shape[:2], -1, *self._conv.window.output)
-        images[...] = 0
-        for tap, outputs, inputs in taps(self._conv.window):
-            images[inputs] += columns[:, :, tap][outputs]
+        window = self._conv.window
+        return unfold(self._xp, images, window).reshape(len(images), self._conv.groups, -1, math.prod(window.output))
 
     def _op(self) -> ops.Op:
         return self._conv
+
+
+@register_layer("Deconvolution")
+class DeconvolutionLayer(ConvolutionLayer):
+    """Convolution with its forward and backward passes swapped: each input spreads over a window of the output."""
+
+    _transposed = True
+
+
+@register_layer("Im2col")
+class Im2colLayer(BuiltinLayer):
+    """Each convolution window's values, laid out along the channel axis."""
+
+    _traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="neither")
+    _settings_field = "convolution_param"
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        shape = bottom[0].shape
+        axis = canonical_axis(self._settings.axis, shape)
+        self._window = Sliding(self._settings, len(shape) - axis - 1).over(shape[axis + 1 :])
+        self._images = math.prod(shape[:axis]), *shape[axis:]
+        top[0].reshape(*shape[:axis], shape[axis] * math.prod(self._window.kernel), *self._window.output)
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].data[...] = unfold(self._xp, bottom[0].data.reshape(self._images), self._window).reshape(top[0].shape)
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        fold(top[0].diff, bottom[0].diff.reshape(self._images), self._window)

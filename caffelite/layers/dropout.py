@@ -1,41 +1,52 @@
 from collections.abc import Sequence
 
 from .. import ops
+from ..blob import Value
+from ..devices.formats import FLOAT64, Array
 from ..errors import ModelError
-from ..fillers import generator
 from ..layer import Blobs, register_layer
 from ..proto import caffe_pb2
+from ..randomness import MASK_BITS, mask_bits, mask_count
 from .base import BuiltinLayer, Traits
 
 
 @register_layer("Dropout")
 class DropoutLayer(BuiltinLayer):
-    """In the TRAIN phase, zero each value with probability `dropout_ratio` and scale up the rest. Otherwise y = x."""
+    """In the TRAIN phase, zero each value with probability `dropout_ratio` and scale up the rest. Otherwise y = x.
+
+    With `scale_train: false`, TEST scales down instead. With `sample_weights_test`, TEST drops values too.
+    """
 
     _traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="neither", overwrites=True)
     _settings_field = "dropout_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        if not 0 <= self._settings.dropout_ratio < 1:
-            raise ModelError(f"dropout_ratio is {self._settings.dropout_ratio:g}; it must be at least 0 and below 1")
-        self._ratio = self._settings.dropout_ratio if self.phase == caffe_pb2.TRAIN else 0
+        settings, ratio = self._settings, self._settings.dropout_ratio
+        if not 0 <= ratio < 1:
+            raise ModelError(f"dropout_ratio is {ratio:g}; it must be at least 0 and below 1")
+        self._threshold, self._factor = 0, 1.0 if settings.scale_train else 1 - ratio
+        if ratio and (self.phase == caffe_pb2.TRAIN or settings.sample_weights_test):
+            self._threshold, self._factor = round(ratio * 2**MASK_BITS), self._factor / (1 - ratio)
+            self._carried, self._saved = [mask_count()], [Value(FLOAT64, (1,))]
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         top[0].reshape(bottom[0].shape)
-        if self._ratio:
-            self._save_for_backward(bottom[0].shape)
+
+    def _masked(self, values: Array, numbers: Blobs) -> Array:
+        if not numbers:
+            return values * self._factor
+        stays = mask_bits(self._xp, numbers[0].data, values.size).reshape(values.shape) >= self._threshold
+        return values * stays * self._factor
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        x, factors = bottom[0].data, 1
-        if self._ratio:
-            random = self._xp.random.default_rng(int(generator().integers(2**62)))
-            factors = (random.random(x.shape, dtype=x.dtype) >= self._ratio) * x.dtype.type(1 / (1 - self._ratio))
-        top[0].data[...] = x * factors
-        for saved in self._state:
-            saved.data[...] = factors
+        for count in self._memory:
+            count.data[...] += 1
+            for saved in self._state:
+                saved.data[...] = count.data
+        top[0].data[...] = self._masked(bottom[0].data, self._state or self._memory)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        bottom[0].diff[...] = top[0].diff * (self._state[0].data if self._ratio else 1)
+        bottom[0].diff[...] = self._masked(top[0].diff, self._state)
 
-    def _op(self) -> ops.Op | None:
-        return None if self._ratio else ops.Sum((1.0,))
+    def _op(self) -> ops.Op:
+        return ops.Dropout(self._threshold, self._factor) if self._carried else ops.Sum((self._factor,))

@@ -1,22 +1,23 @@
+"""Scale and Bias: a learnt blob or a second bottom, broadcast over the first bottom."""
+
 from collections.abc import Sequence
+from dataclasses import replace
 
 from .. import ops
-from ..devices.formats import Extent
+from ..blob import Blob
+from ..devices.formats import Array, Extent
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from ..proto.schema import optional
 from .base import BuiltinLayer, Traits, canonical_axis
 
 
-@register_layer("Scale")
-class ScaleLayer(BuiltinLayer):
-    """y = x * s + b. The factor s is learnt or is a second bottom; its axes line up with x's from `axis` on."""
-
+class _BroadcastLayer(BuiltinLayer):
     _traits = Traits(bottoms=(1, 2), tops=(1, 1), backward_reads="bottom", overwrites=True)
-    _settings_field = "scale_param"
+    _initial_value: float
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        settings, shape = self._settings, bottom[-1].shape
+        settings, shape = self._settings, bottom[0].shape
         self._learnt = len(bottom) == 1
         if self._learnt:
             axis = canonical_axis(settings.axis, shape) if settings.num_axes else 0
@@ -25,35 +26,74 @@ class ScaleLayer(BuiltinLayer):
                     f"num_axes {settings.num_axes} from axis {axis} does not fit a bottom of shape {shape}"
                 )
             shape = shape[axis:] if settings.num_axes == -1 else shape[axis : axis + settings.num_axes]
-            self._add_param(shape, optional(settings, "filler"), default=1.0)
-        if settings.bias_term:
-            self._add_param(shape, settings.bias_filler)
+            self._add_param(shape, optional(settings, "filler"), self._initial_value)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         self._shape = shape = bottom[0].shape
-        factors = (self.blobs[0] if self._learnt else bottom[1]).shape
-        self._axis = axis = canonical_axis(self._settings.axis, shape) if factors else 0
-        for name, sizes in [("factors", factors), *(("parameters", blob.shape) for blob in self.blobs)]:
-            if sizes != shape[axis : axis + len(factors)]:
-                raise ModelError(f"{name} of shape {sizes} do not match a bottom of shape {shape} from axis {axis} on")
-        self._extent = Extent.around(shape, axis, len(factors))
+        operand = (self.blobs[0] if self._learnt else bottom[1]).shape
+        self._axis = axis = canonical_axis(self._settings.axis, shape) if operand else 0
+        for sizes in [operand, *(blob.shape for blob in self.blobs)]:
+            if sizes != shape[axis : axis + len(operand)]:
+                raise ModelError(f"values of shape {sizes} do not match a bottom of shape {shape} from axis {axis} on")
+        self._extent = Extent.around(shape, axis, len(operand))
         top[0].reshape(shape)
 
+    def _operand(self, bottom: Blobs) -> Blob:
+        return self._params[0] if self._learnt else bottom[1]
+
+    def _total(self, terms: Array, like: Blob) -> Array:
+        return terms.reshape(self._extent).sum(axis=(0, 2), dtype=float).reshape(like.shape)
+
+    def _operand_back(self, bottom: Blobs, terms: Array) -> None:
+        operand = self._operand(bottom)
+        operand.diff[...] = self._total(terms, operand) + (operand.diff if self._learnt else 0)
+
+
+@register_layer("Scale")
+class ScaleLayer(_BroadcastLayer):
+    """y = x * s + b. The factor s is learnt or is a second bottom; its axes line up with x's from `axis` on."""
+
+    _settings_field = "scale_param"
+    _initial_value = 1.0
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        super().setup(bottom, top)
+        if self._settings.bias_term:
+            self._add_param((self.blobs[0] if self._learnt else bottom[1]).shape, self._settings.bias_filler)
+
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        factors, y = self._params[0] if self._learnt else bottom[1], top[0].data.reshape(self._extent)
-        self._xp.multiply(bottom[0].data.reshape(self._extent), factors.data.reshape(-1, 1), out=y)
+        y = top[0].data.reshape(self._extent)
+        self._xp.multiply(bottom[0].data.reshape(self._extent), self._operand(bottom).data.reshape(-1, 1), out=y)
         if self._settings.bias_term:
             y += self._params[-1].data.reshape(-1, 1)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        factors, dy = self._params[0] if self._learnt else bottom[1], top[0].diff.reshape(self._extent)
+        factors, dy = self._operand(bottom), top[0].diff.reshape(self._extent)
         if self._settings.bias_term and self._learns[-1]:
-            self._params[-1].diff[...] += dy.sum(axis=(0, 2), dtype=float).reshape(factors.shape)
-        if self._learns[0] if self._learnt else propagate_down[1]:
-            gradient = (dy * bottom[0].data.reshape(dy.shape)).sum(axis=(0, 2), dtype=float).reshape(factors.shape)
-            factors.diff[...] = factors.diff + gradient if self._learnt else gradient
+            self._params[-1].diff[...] += self._total(dy, factors)
+        if factors.diff is not None:
+            self._operand_back(bottom, top[0].diff * bottom[0].data)
         if propagate_down[0]:
             self._xp.multiply(dy, factors.data.reshape(-1, 1), out=bottom[0].diff.reshape(dy.shape))
 
     def _op(self) -> ops.Op | None:
         return ops.Scale(self._shape, self._axis) if self._learnt and len(self.blobs[0].shape) == 1 else None
+
+
+@register_layer("Bias")
+class BiasLayer(_BroadcastLayer):
+    """y = x + b. The bias b is learnt or is a second bottom; its axes line up with x's from `axis` on."""
+
+    _traits = replace(_BroadcastLayer._traits, backward_reads="neither")
+    _settings_field = "bias_param"
+    _initial_value = 0.0
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        x, y = bottom[0].data.reshape(self._extent), top[0].data.reshape(self._extent)
+        self._xp.add(x, self._operand(bottom).data.reshape(-1, 1), out=y)
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        if self._operand(bottom).diff is not None:
+            self._operand_back(bottom, top[0].diff)
+        if propagate_down[0]:
+            bottom[0].diff[...] = top[0].diff

@@ -1,10 +1,11 @@
 """Sliding windows over the trailing axes, for convolution and pooling."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..devices.formats import Shape
+from ..devices.formats import Array, Shape
 from ..errors import ModelError
 from ..ops import Window
 
@@ -30,6 +31,51 @@ def per_axis(settings: Any, field: str, values: Sequence[int], axes: int, defaul
     if default != 0 and 0 in values:
         raise ModelError(f"{field} must be above 0 on every axis, not {list(values)}")
     return tuple(values) * axes if len(values) == 1 else tuple(values)
+
+
+class Sliding:
+    """A ConvolutionParameter's kernel, pad, stride and dilation."""
+
+    def __init__(self, settings: Any, axes: int) -> None:
+        self.kernel = per_axis(settings, "kernel_size", settings.kernel_size, axes, None)
+        self._pad = per_axis(settings, "pad", settings.pad, axes, 0)
+        self._stride = per_axis(settings, "stride", settings.stride, axes, 1)
+        self._dilation = per_axis(settings, "dilation", settings.dilation, axes, 1)
+        self._spans = [gap * (size - 1) + 1 - 2 * pad for size, gap, pad in zip(self.kernel, self._dilation, self._pad)]
+
+    def over(self, sizes: Shape) -> Window:
+        output = tuple((size - span) // step + 1 for size, span, step in zip(sizes, self._spans, self._stride))
+        if min(output, default=1) < 1:
+            raise ModelError(
+                f"kernel {self.kernel} with dilation {self._dilation} is larger than the input {sizes} "
+                f"with pad {self._pad}"
+            )
+        return Window(sizes, output, self.kernel, self._pad, self._stride, self._dilation)
+
+    def giving(self, output: Shape) -> Window:
+        """The window over the smallest input that gives this output."""
+        sizes = tuple((size - 1) * step + span for size, span, step in zip(output, self._spans, self._stride))
+        if min(sizes + output, default=1) < 1:
+            raise ModelError(f"kernel {self.kernel} with pad {self._pad} turns the input {output} into {sizes}")
+        return self.over(sizes)
+
+
+def unfold(xp: Any, images: Array, window: Window) -> Array:
+    """From (images, channels, *input) to (images, channels, kernel positions, *output)."""
+    if math.prod(window.kernel) == math.prod(window.stride) == 1 and not any(window.pad):
+        return images[:, :, None]
+    columns = xp.zeros((*images.shape[:2], math.prod(window.kernel), *window.output), images.dtype)
+    for tap, outputs, inputs in taps(window):
+        columns[:, :, tap][outputs] = images[inputs]
+    return columns
+
+
+def fold(columns: Array, images: Array, window: Window) -> None:
+    """The transpose of `unfold`: overwrite each input with the sum of its copies."""
+    columns = columns.reshape(*images.shape[:2], math.prod(window.kernel), *window.output)
+    images[...] = 0
+    for tap, outputs, inputs in taps(window):
+        images[inputs] += columns[:, :, tap][outputs]
 
 
 def taps(window: Window) -> Iterator[tuple[int, Slices, Slices]]:

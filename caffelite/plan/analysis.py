@@ -33,8 +33,9 @@ def find_gradients(nodes: Sequence[Node], force_backward: bool) -> None:
         traits = node.traits
         if force_backward:
             node.runs_backward, node.propagate_down = True, [True] * len(node.bottom)
-            node.learns = [traits.statistics == "none"] * len(node.params)
-        node.propagate_down = [wanted and at not in traits.labels for at, wanted in enumerate(node.propagate_down)]
+            node.learns = [not traits.is_statistic(at) for at in range(len(node.params))]
+        gets_none = traits.labels + traits.shape_only
+        node.propagate_down = [wanted and at not in gets_none for at, wanted in enumerate(node.propagate_down)]
         node.runs_backward &= traits.tops_with_gradient > 0 and (any(node.propagate_down) or any(node.learns))
 
 
@@ -43,7 +44,8 @@ def find_labels(nodes: Sequence[Node]) -> None:
     labels: set[Value] = set()
     for node in reversed(nodes):
         node.exact = not labels.isdisjoint(node.top)
-        labels.update(value for at, value in enumerate(node.bottom) if node.exact or at in node.traits.labels)
+        read = ((at, value) for at, value in enumerate(node.bottom) if at not in node.traits.shape_only)
+        labels.update(value for at, value in read if node.exact or at in node.traits.labels)
 
 
 def share_memory(nodes: Sequence[Node], producer: Mapping[Value, Node], may_fuse: Container[Node]) -> None:

@@ -1,6 +1,6 @@
 """A layer in its place in the graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -73,6 +73,10 @@ class Node:
     def planned(self) -> bool:
         """Otherwise the layer runs itself, and its shapes may depend on data."""
         return self.traits.placement == "planned"
+
+    @property
+    def carried(self) -> Sequence[Value]:
+        return self.builtin._carried if self.builtin else ()
 
     def op(self) -> Op | None:
         return self.builtin._op() if self.builtin else None

@@ -37,10 +37,10 @@ class Parameters:
             check_fit(node, stored, "the prototxt")
             assign(node, stored)
         specs += [caffe_pb2.ParamSpec()] * (len(node.params) - len(specs))
-        for value, given in zip(node.params, specs):
+        for at, (value, given) in enumerate(zip(node.params, specs)):
             spec = caffe_pb2.ParamSpec()
             spec.CopyFrom(given)
-            if node.traits.statistics != "none":  # old prototxts give these a learning rate, which Caffe drops
+            if node.traits.is_statistic(at):  # old prototxts give these a learning rate, which Caffe drops
                 spec.lr_mult = 0
             node.learns.append(spec.lr_mult != 0)
             if spec.name in self._by_name:

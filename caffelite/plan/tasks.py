@@ -53,7 +53,7 @@ class LayerTask(Task):
         assert kernel and node.builtin
         wiring = fusion or node
         operands = wiring.bottom, node.top, node.params, node.builtin._saved, wiring.propagate_down, node.learns
-        io = Operands(binding.workspace, node.place, *operands)
+        io = Operands(binding.workspace, node.place, *operands, node.carried)
         if fusion and node is not fusion.last:
             return Step(io, [], kernel.replayable)
         with blame(node.place):

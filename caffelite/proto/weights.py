@@ -41,6 +41,15 @@ def read_weights(path: FilePath) -> dict[str, list[StoredBlob]]:
         raise ModelError(f"{path}: is not a binary Caffe weight file, or is truncated or damaged") from None
 
 
+def read_blob_file(path: FilePath) -> Any:
+    """The array in a `.binaryproto`, such as a mean image."""
+    try:
+        blob = read_blob(read_file(path), str(path))
+    except DecodeError:
+        raise ModelError(f"{path}: is not a binary BlobProto, or is truncated or damaged") from None
+    return blob.values.reshape(blob.shape)
+
+
 def read_blob(encoded: bytes, place: str) -> StoredBlob:
     blob = _Blob.FromString(encoded)
     if not blob.data and not blob.double_data:

@@ -1,0 +1,31 @@
+from collections.abc import Sequence
+
+from ..errors import ModelError
+from ..layer import Blobs, register_layer
+from .base import BuiltinLayer, Traits, canonical_axis
+
+
+@register_layer("Crop")
+class CropLayer(BuiltinLayer):
+    """The first bottom, cut from `offset` to the second's size on every axis from `axis` on."""
+
+    _traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="neither", shape_only=(1,))
+    _settings_field = "crop_param"
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        shape, like, offsets = bottom[0].shape, bottom[1].shape, list(self._settings.offset) or [0]
+        axis = canonical_axis(self._settings.axis, shape)
+        if len(offsets) not in (1, len(shape) - axis):
+            raise ModelError(f"give one offset, or one for each of the {len(shape) - axis} axes, not {offsets}")
+        spans = [slice(start, start + size) for start, size in zip(offsets * len(shape), like[axis:])]
+        if len(shape) != len(like) or any(span.stop > size for span, size in zip(spans, shape[axis:])):
+            raise ModelError(f"a bottom of shape {shape} has no crop like {like} from axis {axis} at offset {offsets}")
+        self._region = (..., *spans)
+        top[0].reshape(shape[:axis] + like[axis:])
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].data[...] = bottom[0].data[self._region]
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        bottom[0].diff[...] = 0
+        bottom[0].diff[self._region] = top[0].diff

@@ -1,0 +1,219 @@
+"""The losses outside the softmax family."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .. import ops
+from ..blob import Blob
+from ..devices.formats import Array, Extent
+from ..errors import ModelError
+from ..layer import Blobs, register_layer
+from ..proto.schema import enum_name, optional
+from ..proto.weights import read_blob_file
+from .base import BuiltinLayer, Traits, canonical_axis, sigmoid
+from .labels import check_label_count, loss_divisor, read_labels
+from .softmax import channel_sum, log_softmax
+
+_SMALLEST_PROBABILITY = 1e-20
+_SMALLEST_DISTANCE = 1e-4  # Caffe adds this below the line of ContrastiveLoss's gradient
+
+
+class _Loss(BuiltinLayer):
+    _traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", is_loss=True, tops_with_gradient=1)
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        if not bottom[0].shape or bottom[0].shape[:1] != bottom[1].shape[:1]:
+            raise ModelError(f"needs two batches of one size, not shapes {bottom[0].shape} and {bottom[1].shape}")
+        self._rows = bottom[0].shape[0], math.prod(bottom[0].shape[1:])
+        self._items = max(self._rows[0], 1)
+        top[0].reshape()
+
+
+def _check_same_count(first: Blob, second: Blob) -> None:
+    if first.count != second.count:
+        raise ModelError(f"its bottoms of shapes {first.shape} and {second.shape} must hold equally many values")
+
+
+@register_layer("EuclideanLoss")
+class EuclideanLossLayer(_Loss):
+    """loss = sum((a - b) ** 2) / (2 * num)."""
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        super().reshape(bottom, top)
+        _check_same_count(bottom[0], bottom[1])
+
+    def _gaps(self, bottom: Blobs) -> Array:
+        return bottom[0].data.reshape(self._rows) - bottom[1].data.reshape(self._rows)
+
+    def _pull(self, bottom: Blobs, propagate_down: Sequence[bool], gradient: Array) -> None:
+        for blob, wanted, sign in zip(bottom, propagate_down, (1, -1)):
+            if wanted:
+                blob.diff.reshape(self._rows)[...] = sign * gradient
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].data[...] = (self._gaps(bottom) ** 2).sum(dtype=float) / (2 * self._items)
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        self._pull(bottom, propagate_down, self._gaps(bottom) * (top[0].diff / self._items))
+
+
+@register_layer("ContrastiveLoss")
+class ContrastiveLossLayer(EuclideanLossLayer):
+    """loss = sum(d ** 2 if similar else max(margin - d, 0) ** 2) / (2 * num), for the distances d between pairs.
+
+    `legacy_version` takes max(margin - d ** 2, 0) for the second term.
+    """
+
+    _traits = replace(_Loss._traits, bottoms=(3, 3), labels=(2,))
+    _settings_field = "contrastive_loss_param"
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        super().reshape(bottom, top)
+        if bottom[2].count != self._rows[0]:
+            raise ModelError(f"{self._rows[0]} pairs need one label each, not labels of shape {bottom[2].shape}")
+
+    def _terms(self, bottom: Blobs) -> tuple[Array, Array]:
+        """Each pair's loss, and half its slope against the squared distance."""
+        xp, margin = self._xp, self._settings.margin
+        squares, similar = (self._gaps(bottom) ** 2).sum(axis=1), abs(bottom[2].data.reshape(-1)) >= 1
+        if self._settings.legacy_version:
+            loss = xp.maximum(margin - squares, 0)
+            slope = -xp.sign(loss)
+        else:
+            shortfall = xp.maximum(margin - xp.sqrt(squares), 0)
+            loss, slope = shortfall**2, -shortfall / (xp.sqrt(squares) + _SMALLEST_DISTANCE)
+        return xp.where(similar, squares, loss), xp.where(similar, 1, slope)
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].data[...] = self._terms(bottom)[0].sum(dtype=float) / (2 * self._items)
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        factors = self._terms(bottom)[1] * (top[0].diff / self._items)
+        self._pull(bottom, propagate_down, self._gaps(bottom) * factors[:, None])
+
+
+class _LabelledLoss(_Loss):
+    """A loss with one class index for each item."""
+
+    _traits = replace(_Loss._traits, labels=(1,))
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        super().reshape(bottom, top)
+        check_label_count(bottom[0].shape, Extent(*self._rows, 1), bottom[1])
+
+    def _one_hot(self, bottom: Blobs) -> Array:
+        labels, _ = read_labels(self._xp, bottom[1].data, Extent(*self._rows, 1), ops.Labels(self._rows[1]))
+        return labels[:, 0] == self._xp.arange(self._rows[1])
+
+
+@register_layer("HingeLoss")
+class HingeLossLayer(_LabelledLoss):
+    """loss = sum(max(1 - t * x, 0) ** p) / num, where t is 1 for the label's class and -1 elsewhere; p is 1 or 2."""
+
+    _settings_field = "hinge_loss_param"
+
+    def _margins(self, bottom: Blobs) -> tuple[Array, Array]:
+        x = bottom[0].data.reshape(self._rows)
+        signs = (1 - 2 * self._one_hot(bottom)).astype(x.dtype)
+        return self._xp.maximum(1 + signs * x, 0), signs
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].data[...] = (self._margins(bottom)[0] ** self._settings.norm).sum(dtype=float) / self._items
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        margins, signs = self._margins(bottom)
+        slopes = self._xp.sign(margins) if enum_name(self._settings, "norm") == "L1" else 2 * margins
+        bottom[0].diff.reshape(self._rows)[...] = slopes * signs * (top[0].diff / self._items)
+
+
+@register_layer("MultinomialLogisticLoss")
+class MultinomialLogisticLossLayer(_LabelledLoss):
+    """loss = -sum(log p[label]) / num, for probabilities p, which count as at least 1e-20."""
+
+    def _floored(self, bottom: Blobs) -> Array:
+        return self._xp.maximum(bottom[0].data.reshape(self._rows), _SMALLEST_PROBABILITY)
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        logs = self._xp.where(self._one_hot(bottom), self._xp.log(self._floored(bottom)), 0)
+        top[0].data[...] = -logs.sum(dtype=float) / self._items
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        slopes = -top[0].diff / self._items / self._floored(bottom)
+        bottom[0].diff.reshape(self._rows)[...] = self._xp.where(self._one_hot(bottom), slopes, 0)
+
+
+@register_layer("SigmoidCrossEntropyLoss")
+class SigmoidCrossEntropyLossLayer(_Loss):
+    """loss = -sum(t * log p + (1 - t) * log(1 - p)) / divisor, for p = sigmoid(x). The divisor defaults to num."""
+
+    _traits = replace(_Loss._traits, labels=(1,))
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        super().reshape(bottom, top)
+        _check_same_count(bottom[0], bottom[1])
+        settings = self.layer_param.loss_param
+        self._ignored = optional(settings, "ignore_label")
+        self._divisor = loss_divisor(settings, Extent(self._rows[0], 1, self._rows[1]), default="BATCH_SIZE")
+
+    def _counted_share(self, terms: Array, targets: Array) -> Array:
+        if self._ignored is None:
+            return terms / self._divisor
+        counted = self._xp.trunc(targets) != self._ignored
+        return self._xp.where(counted, terms, 0) / (self._divisor or self._xp.maximum(counted.sum(), 1))
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        x, t = bottom[0].data, bottom[1].data.reshape(bottom[0].shape)
+        weights = (x >= 0) - t
+        terms = self._xp.where(weights == 0, 0, x * weights) + self._xp.log1p(self._xp.exp(-abs(x)))
+        top[0].data[...] = self._counted_share(terms, t).sum(dtype=float)
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        x, t = bottom[0].data, bottom[1].data.reshape(bottom[0].shape)
+        bottom[0].diff[...] = self._counted_share(sigmoid(self._xp, x) - t, t) * top[0].diff
+
+
+@register_layer("InfogainLoss")
+class InfogainLossLayer(BuiltinLayer):
+    """loss = -sum(H[label, k] * log softmax(x)[k]) / divisor. A second top takes the probabilities.
+
+    The matrix H is a third bottom, or the blob in the file `source`.
+    """
+
+    _traits = replace(_Loss._traits, bottoms=(2, 3), tops=(1, 2), labels=(1, 2))
+    _settings_field = "infogain_loss_param"
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        if len(bottom) == 2 and not self._settings.source:
+            raise ModelError("needs its matrix, as a third bottom or in infogain_loss_param { source }")
+        self._stored = read_blob_file(self._settings.source) if len(bottom) == 2 else None
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        shape, settings = bottom[0].shape, self.layer_param.loss_param
+        self._extent = extent = Extent.around(shape, canonical_axis(self._settings.axis, shape))
+        check_label_count(shape, extent, bottom[1])
+        matrix = bottom[2].shape if self._stored is None else self._stored.shape
+        if not extent.channels or math.prod(matrix) != extent.channels**2:
+            raise ModelError(f"its {extent.channels} classes need a square matrix of that side, not shape {matrix}")
+        self._labels = ops.Labels(extent.channels, optional(settings, "ignore_label"))
+        self._divisor = loss_divisor(settings, extent)
+        for blob, top_shape in zip(top, [(), shape]):
+            blob.reshape(top_shape)
+
+    def _logs_and_targets(self, bottom: Blobs) -> tuple[Array, Array]:
+        """The targets are already divided."""
+        xp, classes, x = self._xp, self._extent.channels, bottom[0].data.reshape(self._extent)
+        matrix = bottom[2].data if self._stored is None else xp.asarray(self._stored, x.dtype)
+        labels, counted = read_labels(xp, bottom[1].data, self._extent, self._labels)
+        rows = matrix.reshape(classes, classes)[labels[:, 0]].swapaxes(1, 2)
+        return log_softmax(xp, x), xp.where(counted, rows, 0) / (self._divisor or xp.maximum(counted.sum(), 1))
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        logs, targets = self._logs_and_targets(bottom)
+        top[0].data[...] = -self._xp.where(targets == 0, 0, targets * logs).sum(dtype=float)
+        for blob in top[1:]:
+            blob.data.reshape(self._extent)[...] = self._xp.exp(logs)
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        logs, targets = self._logs_and_targets(bottom)
+        bottom[0].diff.reshape(self._extent)[...] = (self._xp.exp(logs) * channel_sum(targets) - targets) * top[0].diff

@@ -1,0 +1,227 @@
+"""LSTM and RNN over (steps, streams, ...), and LSTMUnit, which is one LSTM step without its weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..blob import Value
+from ..devices.formats import Array
+from ..errors import ModelError
+from ..layer import Blobs, register_layer
+from .base import BuiltinLayer, Traits, positive, sigmoid
+
+
+class _Cell:
+    """One LSTM step. The gates lie side by side in the order input, forget, output, candidate."""
+
+    def __init__(self, xp: Any, gates: Array, cell_before: Array, continues: Array) -> None:
+        self._xp, self._before, self._continues = xp, cell_before, continues
+        *gated, candidate = xp.split(gates, 4, axis=-1)
+        self._input, self._forget, self._output = (sigmoid(xp, gate) for gate in gated)
+        self._candidate = xp.tanh(candidate)
+        self.cell = _continued(xp, self._forget * cell_before, continues) + self._input * self._candidate
+        self._squashed = xp.tanh(self.cell)
+        self.hidden = self._output * self._squashed
+
+    def gradients(self, of_cell: Array, of_hidden: Array) -> tuple[Array, Array]:
+        """Those of the gates, and of the cell before."""
+        of_cell = of_cell + of_hidden * self._output * (1 - self._squashed**2)
+        of_before = _continued(self._xp, of_cell * self._forget, self._continues)
+        of_gates = [
+            of_cell * self._candidate * self._input * (1 - self._input),
+            _continued(self._xp, of_cell * self._before * self._forget * (1 - self._forget), self._continues),
+            of_hidden * self._squashed * self._output * (1 - self._output),
+            of_cell * self._input * (1 - self._candidate**2),
+        ]
+        return self._xp.concatenate(of_gates, axis=-1), of_before
+
+
+def _continued(xp: Any, state: Array, continues: Array) -> Array:
+    """A new sequence starts from zeros, even if the last one ended in NaN."""
+    return xp.where(continues == 0, 0, continues * state)
+
+
+class _RecurrentLayer(BuiltinLayer):
+    """The bottoms are x, the markers that are 0 where a sequence starts, an optional input that is the same at every
+    step and, with `expose_hidden`, the first states. Otherwise the states carry over from the last forward pass.
+    """
+
+    _traits = Traits(bottoms=(2, 5), tops=(1, 3), backward_reads="both", labels=(1,))
+    _settings_field = "recurrent_param"
+    _gates: int  # vectors that each step computes
+    _states: int  # vectors that each step hands on; the hidden one is first
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        settings = self._settings
+        self._width = positive("num_output", settings.num_output)
+        self._exposed = exposed = self._states * settings.expose_hidden
+        if len(bottom) - exposed not in (2, 3) or len(top) != 1 + exposed:
+            raise ModelError(
+                f"has {len(bottom)} bottoms and {len(top)} tops; with expose_hidden {settings.expose_hidden} "
+                f"it takes {2 + exposed} or {3 + exposed} bottoms and {1 + exposed} tops"
+            )
+        self._has_static = len(bottom) - exposed == 3
+        self._sizes = self._input_sizes(bottom)
+        rows = self._gates * self._width
+        self._add_param((rows, positive("the size of an input", self._sizes[0])), settings.weight_filler)
+        self._add_param((rows,), settings.bias_filler)
+        for columns in (*self._sizes[1:], self._width):
+            self._add_param((rows, columns), settings.weight_filler)
+        self._recurrent = len(self.blobs) - 1
+
+    def _input_sizes(self, bottom: Blobs) -> list[int]:
+        return [math.prod(bottom[0].shape[2:])] + [math.prod(bottom[2].shape[1:]) for _ in range(self._has_static)]
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        shapes = [blob.shape for blob in bottom]
+        if len(shapes[0]) < 2 or shapes[1] != shapes[0][:2] or (self._has_static and shapes[2][:1] != shapes[1][1:]):
+            raise ModelError(
+                f"needs x of shape (steps, streams, ...), markers of shape (steps, streams) and any static input "
+                f"of shape (streams, ...), not {', '.join(map(str, shapes))}"
+            )
+        if self._input_sizes(bottom) != self._sizes:
+            raise ModelError(f"its weights take inputs of sizes {self._sizes}, not {self._input_sizes(bottom)}")
+        steps, streams = self._lead = positive("the number of steps", shapes[1][0]), shapes[1][1]
+        state = 1, streams, self._width
+        if any(shape != state for shape in shapes[len(shapes) - self._exposed :]):
+            raise ModelError(f"each first state must have shape {state}, not {shapes[-self._exposed :]}")
+        for blob in top:
+            blob.reshape((steps, streams, self._width) if blob is top[0] else state)
+        self._save_for_backward((steps, streams, self._gates * self._width), (self._states, steps + 1, *state[1:]))
+        carried = self._states, streams, self._width
+        if not self._exposed and [value.shape for value in self._carried] != [carried]:
+            self._carry(carried)
+
+    def _carry(self, shape: tuple[int, ...]) -> None:
+        self._carried = self._carried or [Value(self.blobs._element)]
+        self._carried[0].reshape(shape)
+        self._carried[0].data.expose(gpu=False)[...] = 0
+
+    def _step(self, gates: Array, before: Array, continues: Array) -> Sequence[Array]:
+        raise NotImplementedError
+
+    def _step_back(self, gates: Array, before: Array, continues: Array, diffs: list[Array]) -> Array:
+        """Return the gates' gradient, and leave in `diffs[1:]` those of the states before."""
+        raise NotImplementedError
+
+    def _emit(self, hidden: Array) -> Array:
+        return hidden
+
+    def _emit_back(self, hidden: Array, y: Array, dy: Array) -> Array:
+        return dy
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        xp, (steps, streams), weights = self._xp, self._lead, [blob.data for blob in self._params]
+        gates = (bottom[0].data.reshape(steps * streams, -1) @ weights[0].T + weights[1]).reshape(steps, streams, -1)
+        if self._has_static:
+            gates += bottom[2].data.reshape(streams, -1) @ weights[2].T
+        states, continues = xp.empty(self._saved[1].shape, gates.dtype), bottom[1].data[:, :, None]
+        first = [blob.data for blob in bottom[len(bottom) - self._exposed :]]
+        states[:, 0] = xp.concatenate(first) if self._exposed else self._memory[0].data
+        for step in range(steps):
+            gates[step] += _continued(xp, states[0, step], continues[step]) @ weights[self._recurrent].T
+            for at, state in enumerate(self._step(gates[step], states[:, step], continues[step])):
+                states[at, step + 1] = state
+        top[0].data[...] = self._emit(states[0, 1:])
+        for blob, values in [*zip(top[1:], states[:, -1]), *zip(self._memory, [states[:, -1]])]:
+            blob.data[...] = values
+        for blob, values in zip(self._state, (gates, states)):
+            blob.data[...] = values
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        xp, (gates, states), continues = self._xp, (blob.data for blob in self._state), bottom[1].data[:, :, None]
+        from_above, of_gates = self._emit_back(states[0, 1:], top[0].data, top[0].diff), xp.empty_like(gates)
+        diffs = [blob.diff[0] for blob in top[1:]] or list(xp.zeros_like(states[:, 0]))
+        for step in reversed(range(len(gates))):
+            diffs[0] = diffs[0] + from_above[step]
+            of_gates[step] = self._step_back(gates[step], states[:, step], continues[step], diffs)
+            diffs[0] = _continued(xp, of_gates[step] @ self._params[self._recurrent].data, continues[step])
+        for at in range(-self._exposed, 0):
+            if propagate_down[at]:
+                bottom[at].diff[...] = diffs[at]
+        self._product_back(self._recurrent, _continued(xp, states[0, :-1], continues), of_gates)
+        self._product_back(0, bottom[0].data, of_gates, bottom[0].diff, bias=1)
+        if self._has_static:
+            self._product_back(2, bottom[2].data, of_gates.sum(axis=0), bottom[2].diff)
+
+    def _product_back(self, at: int, x: Array, dy: Array, dx: Array = None, bias: int | None = None) -> None:
+        weights = self._params[at]
+        dy = dy.reshape(-1, weights.shape[0])
+        if self._learns[at]:
+            weights.diff[...] += dy.T @ x.reshape(len(dy), -1)
+        if bias is not None and self._learns[bias]:
+            self._params[bias].diff[...] += dy.sum(axis=0, dtype=float)
+        if dx is not None:
+            dx[...] = (dy @ weights.data).reshape(dx.shape)
+
+
+@register_layer("LSTM")
+class LSTMLayer(_RecurrentLayer):
+    """c = f * c' + i * g and h = o * tanh(c), where the gates are affine in x and h'. The states are h and c."""
+
+    _gates, _states = 4, 2
+
+    def _step(self, gates: Array, before: Array, continues: Array) -> Sequence[Array]:
+        step = _Cell(self._xp, gates, before[1], continues)
+        return step.hidden, step.cell
+
+    def _step_back(self, gates: Array, before: Array, continues: Array, diffs: list[Array]) -> Array:
+        of_gates, diffs[1] = _Cell(self._xp, gates, before[1], continues).gradients(diffs[1], diffs[0])
+        return of_gates
+
+
+@register_layer("RNN")
+class RNNLayer(_RecurrentLayer):
+    """h = tanh(W x + b + U h'), and y = tanh(V h + c)."""
+
+    _gates, _states = 1, 1
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        super().setup(bottom, top)
+        self._add_param((self._width, self._width), self._settings.weight_filler)
+        self._add_param((self._width,), self._settings.bias_filler)
+
+    def _step(self, gates: Array, before: Array, continues: Array) -> Sequence[Array]:
+        return [self._xp.tanh(gates)]
+
+    def _step_back(self, gates: Array, before: Array, continues: Array, diffs: list[Array]) -> Array:
+        return diffs[0] * (1 - self._xp.tanh(gates) ** 2)
+
+    def _emit(self, hidden: Array) -> Array:
+        return self._xp.tanh(hidden @ self._params[-2].data.T + self._params[-1].data)
+
+    def _emit_back(self, hidden: Array, y: Array, dy: Array) -> Array:
+        of_hidden = self._xp.empty_like(hidden)
+        self._product_back(-2, hidden, dy * (1 - y * y), of_hidden, bias=-1)
+        return of_hidden
+
+
+@register_layer("LSTMUnit")
+class LSTMUnitLayer(BuiltinLayer):
+    """From the cell before (1, streams, width), the gates (1, streams, 4 * width) and markers, the new c and h."""
+
+    _traits = replace(_RecurrentLayer._traits, bottoms=(3, 3), tops=(2, 2), backward_reads="bottom", labels=(2,))
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        cell, gates, markers = (blob.shape for blob in bottom)
+        if len(cell) != 3 or cell[0] != 1 or gates != (*cell[:2], 4 * cell[2]) or markers != cell[:2]:
+            raise ModelError(
+                f"needs shapes (1, streams, width), (1, streams, 4 * width) and (1, streams), "
+                f"not {cell}, {gates} and {markers}"
+            )
+        for blob in top:
+            blob.reshape(cell)
+
+    def _cell(self, bottom: Blobs) -> _Cell:
+        return _Cell(self._xp, bottom[1].data, bottom[0].data, bottom[2].data[:, :, None])
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        step = self._cell(bottom)
+        top[0].data[...], top[1].data[...] = step.cell, step.hidden
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        gradients = self._cell(bottom).gradients(top[0].diff, top[1].diff)
+        for blob, wanted, gradient in zip(bottom, propagate_down, reversed(gradients)):
+            if wanted:
+                blob.diff[...] = gradient
