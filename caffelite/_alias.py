@@ -1,0 +1,62 @@
+"""Making `import caffe` give caffelite."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from .errors import CaffeliteError
+
+
+def install_as_caffe() -> None:
+    """Make `caffe` and its submodules other names for caffelite's, here and in `multiprocessing` children.
+
+    This wins over any Caffe on `sys.path`. Call it before anything imports `caffe`.
+    """
+    package = sys.modules[__package__]
+    present = sys.modules.get("caffe") or package
+    if present is not package:
+        raise CaffeliteError(f"{present!r} is already imported; call install_as_caffe() before `import caffe`")
+    sys.modules["caffe"] = package
+    if _FINDER not in sys.meta_path:
+        from multiprocessing import spawn
+
+        sys.meta_path.insert(0, _FINDER)
+        spawn.get_preparation_data = functools.partial(_with_installer, spawn.get_preparation_data)
+
+
+class _AliasFinder:
+    """Without this, `import caffe.io` would find our file and run it again as a second module."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name.partition(".")[0] == "caffe" and importlib.util.find_spec(_own_name(name)):
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        # An import gives whatever it finds here afterwards, so the real module keeps its own name and spec.
+        sys.modules[placeholder.__name__] = importlib.import_module(_own_name(placeholder.__name__))
+
+
+_FINDER = _AliasFinder()
+
+
+def _own_name(alias: str) -> str:
+    return f"{__package__}{alias.removeprefix('caffe')}"
+
+
+class _Installer:
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
+        return install_as_caffe, ()
+
+
+def _with_installer(preparation_data: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+    """A spawned child is a new interpreter. It loads this dict from its parent before it imports the script again."""
+    return {**preparation_data(name), "caffelite": _Installer()}

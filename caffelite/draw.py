@@ -1,0 +1,167 @@
+"""Drawing a NetParameter as a graph of layers and blobs, with pydot and Graphviz."""
+
+import copy
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydot
+
+from .errors import EngineError, ModelError
+from .proto import caffe_pb2
+from .proto.files import FilePath, write_file
+from .proto.schema import enum_name
+from .proto.text import Prototxt
+from .proto.upgrade import upgrade
+
+__all__ = ["draw_net", "draw_net_to_file", "get_pydot_graph"]
+
+_DIRECTIONS = ("LR", "RL", "TB", "BT")
+_CONVOLUTIONS = ("Convolution", "Deconvolution", "ConvolutionDepthwise", "DepthwiseConvolution")
+_COLOURS = dict.fromkeys(_CONVOLUTIONS, "#FF5050") | {"Pooling": "#FF9900", "InnerProduct": "#CC33FF"}
+_LAYER_COLOUR, _IN_PLACE_COLOUR, _BLOB_COLOUR = "#6495ED", "#90EE90", "#E0E0E0"
+# Graphviz reads backslash codes and HTML entities even between quotes.
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+
+
+def get_pydot_graph(
+    caffe_net: Any, rankdir: str = "LR", label_edges: bool = True, phase: int | None = None, display_lrm: bool = False
+) -> pydot.Dot:
+    """The graph of a NetParameter: of one phase, or of all its layers. `display_lrm` adds each layer's `lr_mult`s."""
+    return _graph(caffe_net, rankdir, label_edges, phase, display_lrm, shapes={}, marks={})
+
+
+def draw_net(
+    caffe_net: Any, rankdir: str = "LR", ext: str = "png", phase: int | None = None, display_lrm: bool = False
+) -> bytes:
+    """The drawing in one of Graphviz's formats, or with "raw" its DOT source, which needs no Graphviz."""
+    return _render(get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm), ext)
+
+
+def draw_net_to_file(
+    caffe_net: Any, filename: FilePath, rankdir: str = "LR", phase: int | None = None, display_lrm: bool = False
+) -> None:
+    """Save the drawing in the format that the file's extension names."""
+    _save(get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm), filename)
+
+
+def _graph(
+    net: Any,
+    rankdir: str,
+    label_edges: bool,
+    phase: int | None,
+    display_lrm: bool,
+    *,
+    shapes: Mapping[str, Sequence[int]],
+    marks: Mapping[str, str],
+) -> pydot.Dot:
+    """`shapes`, by blob name, label the edges into those blobs. `marks`, by layer name, end those layers' labels."""
+    if rankdir.upper() not in _DIRECTIONS:
+        raise ModelError(f"rankdir is {rankdir!r}; it must be one of {', '.join(_DIRECTIONS)}")
+    layers = _layers(net, phase)
+    graph = pydot.Dot(_quoted(net.name or "Net"), graph_type="digraph", rankdir=rankdir.upper())
+
+    # Nodes have numbers for names, so that the prototxt's words are only ever labels.
+    def add_node(name: str, lines: Sequence[str], shape: str, colour: str) -> None:
+        label = _quoted(*lines) if rankdir.upper() in ("LR", "RL") else _quoted(" ".join(lines))
+        graph.add_node(pydot.Node(name, label=label, shape=shape, style="filled", fillcolor=colour))
+
+    blob_names = dict.fromkeys(name for layer in layers for name in (*layer.bottom, *layer.top))
+    blob_nodes = {name: f"blob{number}" for number, name in enumerate(blob_names)}
+    for name, node in blob_nodes.items():
+        add_node(node, [name], "octagon", _BLOB_COLOUR)
+    for number, layer in enumerate(layers):
+        node, lines = f"layer{number}", _description(layer)
+        if display_lrm and layer.param:
+            lines.append("lr mult: " + " ".join(f"{param.lr_mult:g}" for param in layer.param))
+        if layer.name in marks:
+            lines.append(marks[layer.name])
+        in_place = len(layer.top) == 1 and layer.top == layer.bottom
+        add_node(node, lines, "box", _IN_PLACE_COLOUR if in_place else _COLOURS.get(layer.type, _LAYER_COLOUR))
+        for name in layer.bottom:
+            graph.add_edge(pydot.Edge(blob_nodes[name], node))
+        for name in layer.top:
+            size = " x ".join(map(str, shapes[name])) if name in shapes else _output_size(layer)
+            graph.add_edge(pydot.Edge(node, blob_nodes[name], label=_quoted(size if label_edges else "")))
+    return graph
+
+
+def _layers(net: Any, phase: int | None) -> list[Any]:
+    if getattr(net, "DESCRIPTOR", None) is None or net.DESCRIPTOR.name != "NetParameter":
+        raise ModelError(f"drawing takes a caffe_pb2.NetParameter, not a {type(net).__name__}")
+    if phase not in (None, caffe_pb2.TRAIN, caffe_pb2.TEST):
+        raise ModelError(f"phase is {phase!r}; it must be caffelite.TRAIN, caffelite.TEST or None")
+    if net.layers:
+        net = copy.deepcopy(net)
+        upgrade(Prototxt(net, f"net {net.name!r}", [0] * len(net.layer)))
+    return [layer for layer in net.layer if phase is None or _may_run_in(phase, layer)]
+
+
+def _may_run_in(phase: int, layer: Any) -> bool:
+    """At some level and stage."""
+    if layer.include and layer.exclude:
+        raise ModelError(f"layer {layer.name!r} ({layer.type}): give include rules or exclude rules, not both")
+    if layer.include:
+        return any(rule.phase == phase or not rule.HasField("phase") for rule in layer.include)
+    return not any(rule == type(rule)(phase=phase) for rule in layer.exclude)
+
+
+def _description(layer: Any) -> list[str]:
+    if layer.type in _CONVOLUTIONS:
+        return [layer.name, f"({layer.type})", *_window(layer.convolution_param)]
+    if layer.type == "Pooling":
+        pooling = layer.pooling_param
+        window = ["global"] if pooling.global_pooling else _window(pooling)
+        return [layer.name, f"({enum_name(pooling, 'pool')} Pooling)", *window]
+    return [layer.name, f"({layer.type})"]
+
+
+def _window(settings: Any) -> list[str]:
+    lines = []
+    for field, default in (("kernel_size", 1), ("stride", 1), ("pad", 0)):
+        sides = [f"{field.removesuffix('_size')}_{side}" for side in "hw"]
+        given = getattr(settings, field)
+        sizes = [given] if isinstance(given, int) else given or [default]
+        if any(map(settings.HasField, sides)):
+            sizes = [getattr(settings, side) for side in sides]
+        lines.append(f"{field.replace('_', ' ')}: {' x '.join(map(str, sizes))}")
+    return lines
+
+
+def _output_size(layer: Any) -> str:
+    if layer.type in _CONVOLUTIONS:
+        return str(layer.convolution_param.num_output)
+    if layer.type == "InnerProduct":
+        return str(layer.inner_product_param.num_output)
+    return f"Batch {layer.data_param.batch_size}" if layer.type == "Data" else ""
+
+
+def _quoted(*lines: str) -> str:
+    """A DOT string that shows exactly these lines, with unprintable characters spelt out."""
+    shown = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+    return '"' + "\\n".join(line.translate(_ESCAPES) for line in shown) + '"'
+
+
+def _render(graph: pydot.Dot, ext: str) -> bytes:
+    source = graph.to_string().encode()
+    if ext == "raw":
+        return source
+    # pydot's own `create` prints Graphviz's complaints and then asserts.
+    try:
+        done = subprocess.run(["dot", f"-T{ext}"], input=source, capture_output=True)
+    except OSError as error:
+        raise EngineError(
+            f"Graphviz's `dot` cannot be run: {error.strerror}; install Graphviz (the package is `graphviz` in apt, "
+            'conda and Homebrew), or ask for the format "raw"'
+        ) from None
+    if done.returncode:
+        raise ModelError(f"Graphviz cannot draw this net as {ext!r}: {done.stderr.decode(errors='replace').strip()}")
+    return done.stdout
+
+
+def _save(graph: pydot.Dot, filename: FilePath) -> None:
+    extension = Path(filename).suffix[1:].lower()
+    if not extension:
+        raise ModelError(f"{filename}: needs an extension that names the format, such as .png, .svg or .pdf")
+    write_file(filename, _render(graph, extension))
