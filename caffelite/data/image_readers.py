@@ -74,11 +74,16 @@ class ImageList:
     def place(self, entry: ListedImage) -> str:
         return f"{self._source}: line {entry.line}: {self._root}{entry.name[:500]}"
 
-    def load(self, entry: ListedImage) -> Array:
+    @contextlib.contextmanager
+    def blame(self, entry: ListedImage) -> Iterator[None]:
         try:
-            return load_image(self.path(entry), self._colours, self._size)
+            yield
         except DataError as error:
             raise DataError(f"{self.place(entry)}: {error}") from None
+
+    def load(self, entry: ListedImage) -> Array:
+        with self.blame(entry):
+            return load_image(self.path(entry), self._colours, self._size)
 
 
 @dataclass(frozen=True)

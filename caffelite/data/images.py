@@ -81,8 +81,10 @@ def _pixels(image: Any, colours: Colours) -> Array:
     if image.mode == "F":
         raise ValueError("its samples are floating-point numbers")
     alpha = image.mode in ("LA", "PA", "RGBA") or (image.mode in ("P", "RGB") and "transparency" in image.info)
+    if image.mode == "RGBA" and image.format == "TIFF":  # libtiff gives OpenCV colours multiplied by their alpha
+        image = image.convert("RGBa")
     if alpha and colours == "as stored":
-        return np.asarray(image.convert("RGBA")).transpose(2, 0, 1)[[2, 1, 0, 3]]
+        return np.asarray(_in_mode(image, "RGBA")).transpose(2, 0, 1)[[2, 1, 0, 3]]
     if image.mode in _GREY_MODES:
         deep = image.mode.startswith("I")
         grey = (np.asarray(image) >> 8).astype(np.uint8) if deep else np.asarray(_in_mode(image, "L"))
@@ -96,7 +98,7 @@ def _pixels(image: Any, colours: Colours) -> Array:
 
 
 def _in_mode(image: Any, mode: str) -> Any:
-    return image if image.mode == mode else image.convert(mode)
+    return image if image.mode.upper() == mode else image.convert(mode)
 
 
 def _grey(bgr: Array, format: str) -> Array:
@@ -111,7 +113,7 @@ def _upright(pixels: Array, image: Any) -> Array:
     from PIL import Image
 
     orientation = 1
-    if "exif" in image.info:
+    if "exif" in image.info and image.format in ("JPEG", "MPO"):
         with contextlib.suppress(Exception):  # cameras write damaged tags beside sound pixels
             tags = Image.Exif()
             tags.load(image.info["exif"])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..errors import DataError
 
 _LONGEST_LINE = 1 << 16
+_HDF5_START = "\udc89HDF\n"  # its signature, read as text
 _WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,12})(?:\.0*)?")
 
 
@@ -28,8 +29,10 @@ def read_lines(path: str) -> Iterator[Line]:
     try:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+                if line == _HDF5_START:
+                    raise DataError(f"{path}: is an HDF5 file; a text file that lists such files is needed")
                 if "\0" in line or len(line) == _LONGEST_LINE:
-                    raise DataError(f"{path}: line {number} is binary, UTF-16 or endless; a list in UTF-8 is needed")
+                    raise DataError(f"{path}: line {number} is binary, UTF-16 or too long; a list in UTF-8 is needed")
                 if text := line.strip():
                     found = True
                     yield Line(number, text)

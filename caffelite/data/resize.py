@@ -25,9 +25,16 @@ def resize(image: Array, height: int, width: int) -> Array:
     left, right, left_weight, right_weight = _taps(image.shape[2], width, clamp_weights=True)
     upper, lower, upper_weight, lower_weight = _taps(image.shape[1], height, clamp_weights=False)
 
-    def weighted(rows: Array, weight: Array) -> Array:
-        lines = image[:, rows]
-        across = lines.take(left, axis=2) * left_weight + lines.take(right, axis=2) * right_weight
-        return (across >> 4) * weight[:, None] >> 16
+    def weighted(plane: Array, rows: Array, weight: Array) -> Array:
+        lines = plane[rows]
+        sums = lines.take(left, axis=1) * left_weight
+        sums += lines.take(right, axis=1) * right_weight
+        sums >>= 4
+        sums *= weight[:, None]
+        sums >>= 16
+        return sums
 
-    return (weighted(upper, upper_weight) + weighted(lower, lower_weight) + 2 >> 2).astype(np.uint8)
+    resized = np.empty((len(image), height, width), np.uint8)
+    for plane, target in zip(image, resized):  # one at a time, so that the sums stay in the cache
+        target[...] = weighted(plane, upper, upper_weight) + weighted(plane, lower, lower_weight) + 2 >> 2
+    return resized

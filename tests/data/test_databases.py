@@ -1,0 +1,157 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import caffelite
+from caffelite import DataError
+from caffelite.data.records import RecordParser
+from caffelite.proto import caffe_pb2
+
+from .sets import datum, pictures, reader, take, write_database, write_records
+
+
+@pytest.mark.parametrize("form", ["raw", "float", "encoded"])
+def test_records_come_in_order_and_wrap_round(form, backend, mode):
+    images = pictures(5) / np.float32(3) if form == "float" else pictures(5)
+    write_database(images, backend=backend, encoded=form == "encoded")
+    x, labels = take(reader("Data", 3, backend=backend), 12)
+    assert_array_equal(labels, np.arange(36) % 5)
+    assert_array_equal(x, images[np.arange(36) % 5])
+
+
+def test_large_batches_are_copied_in_parts(mode):
+    images = pictures(5, 3, 512, 512)
+    write_database(images)
+    assert_array_equal(take(reader("Data", 17), 2)[0], images[np.arange(34) % 5])
+
+
+def test_one_batch_may_mix_raw_float_and_encoded_records(mode):
+    images = pictures(3)
+    write_records([datum(images[0], -7), datum(images[1] + np.float32(0.5), 300), datum(images[2], 2**20, True)])
+    x, labels = take(reader("Data", 3), 2)
+    assert_array_equal(x[3:], images + np.reshape([0, 0.5, 0], (3, 1, 1, 1)))
+    assert_array_equal(labels[3:], [-7, 300, 2**20])
+
+
+@given(st.binary(max_size=20), st.sampled_from([b"", b"\x28\x05", b"\x28\x85\x01\x38\x00", b"\x08\x01"]))
+def test_the_shortcut_for_raw_records_agrees_with_protobuf(noise, tail):
+    parser, image = RecordParser(), pictures(1)[0]
+    parser.parse(datum(image, 1))
+    assert parser.view(datum(image, 9))[1] == 9
+    for record in datum(image, None) + tail, datum(image, None) + tail + noise, datum(image, 3)[: -1 - len(noise)]:
+        if quick := parser.view(memoryview(record)):
+            whole = parser.parse(record)
+            assert_array_equal(quick[0], whole[0])
+            assert quick[1] == whole[1]
+
+
+def test_rand_skip_follows_the_seed(backend):
+    write_database(pictures(9), backend=backend)
+    starts = {int(take(reader("Data", 1, "rand_skip: 4", backend=backend))[1][0]) for _ in range(30)}
+    assert starts == {0, 1, 2, 3}
+
+
+def test_nets_share_a_database_and_survive_a_change_of_folder(backend):
+    write_database(pictures(5), backend=backend)
+    first, second = reader("Data", 2, backend=backend), reader("Data", 3, backend=backend)
+    os.chdir("..")
+    assert [take(net)[1].tolist() for net in (first, second, first)] == [[0, 1], [0, 1, 2], [2, 3]]
+    del first
+    assert take(second)[1].tolist() == [3, 4, 0]
+
+
+def test_sizes_may_change_between_batches_but_not_within_one(mode):
+    images = [pictures(1, 3, height)[0] for height in (4, 4, 9, 9, 4, 5)]
+    write_database(images)
+    net = reader("Data", 2)
+    for at in 0, 2:
+        assert_array_equal(take(net)[0], images[at : at + 2])
+    with pytest.raises(DataError, match=r"db: record '00000005': has shape \(3, 5, 7\).*'00000004'.*\(3, 4, 7\)"):
+        net.forward()
+
+
+@pytest.mark.parametrize(("setting", "channels"), [("force_color: true", 3), ("force_gray: true", 1)])
+def test_encoded_grey_and_colour_images_can_be_forced_together(setting, channels):
+    grey = pictures(1, 1)[0]
+    write_database([grey, grey.repeat(3, axis=0)], encoded=True)
+    with pytest.raises(DataError, match="force_color"):
+        reader("Data", 2).forward()
+    assert_array_equal(take(reader("Data", 2, transform=setting))[0], np.broadcast_to(grey, (2, channels, 6, 7)))
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        b"\xff\xff\xff",
+        b"",
+        datum(pictures(1)[0], 1)[:-9],
+        caffe_pb2.Datum(channels=3, height=6, width=7, data=b"short").SerializeToString(),
+        caffe_pb2.Datum(channels=-1, height=-1, width=1, data=b"x").SerializeToString(),
+        caffe_pb2.Datum(data=b"<html>", encoded=True).SerializeToString(),
+    ],
+    ids=range(6),
+)
+def test_a_damaged_record_raises_at_its_own_batch_and_the_net_goes_on(bad, mode):
+    write_records([bad if label == 4 else datum(image, label) for label, image in enumerate(pictures(8))])
+    net = reader("Data", 2)
+    assert take(net, 2)[1].tolist() == [0, 1, 2, 3]
+    with pytest.raises(DataError, match=r"'feed'.*db: record '00000004'"):
+        net.forward()
+    assert take(net)[1].tolist() == [6, 7]
+
+
+def test_missing_empty_and_mistaken_databases_are_named(backend):
+    with pytest.raises(DataError, match="db: there is no such database"):
+        reader("Data", 1, backend=backend)
+    os.mkdir("db")
+    with pytest.raises(DataError, match="db: is not a database"):
+        reader("Data", 1, backend=backend)
+    write_records([], backend=backend)
+    with pytest.raises(DataError, match="db: the database is empty"):
+        reader("Data", 1, backend=backend)
+    with pytest.raises(DataError, match=f"but this is {backend.upper()}"):
+        reader("Data", 1, backend="lmdb" if backend == "leveldb" else "leveldb")
+
+
+@pytest.mark.parametrize("kept", [0, 100, 20_000])
+def test_a_truncated_lmdb_is_refused(kept):
+    write_database(pictures(4, 3, 64, 64))
+    os.truncate("db/data.mdb", kept)
+    with pytest.raises(DataError, match=r"db: (is truncated|cannot be opened)"):
+        reader("Data", 1)
+
+
+def test_reading_an_lmdb_writes_nothing():
+    write_database(pictures(2))
+    os.remove("db/lock.mdb")
+    os.chmod("db/data.mdb", 0o444)
+    assert take(reader("Data", 2))[1].tolist() == [0, 1]
+    assert os.listdir("db") == ["data.mdb"]
+
+
+def test_a_leveldb_that_another_process_holds_is_refused():
+    write_database(pictures(2), backend="leveldb")
+    script = "import plyvel; db = plyvel.DB('db'); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        with pytest.raises(DataError, match="another process has locked it"):
+            reader("Data", 1, backend="leveldb")
+        holder.communicate(b"\n")
+
+
+def test_a_database_that_vanishes_after_set_up_may_come_back():
+    write_database(pictures(3))
+    net = reader("Data", 1, "prefetch: 1", phase=caffelite.TEST)
+    Path("db").rename("away")
+    with pytest.raises(DataError, match="no such database"):
+        net.forward()
+    Path("away").rename("db")
+    net.layers[0]._resume(net.layers[0]._progress())  # drops what was read ahead
+    assert take(net)[1].tolist() == [1]

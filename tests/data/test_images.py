@@ -1,0 +1,156 @@
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+import caffelite
+from caffelite import DataError
+from caffelite.data.images import decode_image
+from caffelite.data.lists import read_image_list
+from caffelite.data.resize import resize
+
+from .sets import pictures, png, reader, take, write_list, write_windows
+
+RGBA = Image.fromarray(pictures(1, 9, 13, 4)[0])
+RGB = RGBA.convert("RGB")
+
+
+def saved(image, format, **options):
+    content = io.BytesIO()
+    image.save(content, format, **options)
+    return content.getvalue()
+
+
+def turned(orientation):
+    tags = Image.Exif()
+    tags[0x112] = orientation
+    return saved(RGB, "JPEG", exif=tags)
+
+
+FILES = {
+    **{f"{mode} png": saved(RGBA.convert(mode), "PNG") for mode in ("1", "L", "LA", "RGB", "RGBA")},
+    "palette png": saved(RGB.quantize(20), "PNG"),
+    "palette png with alpha": saved(RGBA.quantize(20), "PNG"),
+    "16-bit png": saved(Image.fromarray(pictures(1, 1, 9, 26)[0, 0].view(np.uint16)), "PNG"),
+    "grey jpeg": saved(RGB.convert("L"), "JPEG"),
+    "cmyk jpeg": saved(Image.frombytes("CMYK", RGBA.size, RGBA.tobytes()), "JPEG"),
+    "bmp": saved(RGB, "BMP"),
+    "tiff with alpha": saved(RGBA, "TIFF"),
+    **{f"jpeg turned {orientation}": turned(orientation) for orientation in range(1, 9)},
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_images_load_as_in_opencv(name):
+    cv2 = pytest.importorskip("cv2")
+    for colours, flag in {"colour": 1, "grey": 0, "as stored": -1}.items():
+        want = np.atleast_3d(cv2.imdecode(np.frombuffer(FILES[name], np.uint8), flag)).transpose(2, 0, 1)
+        want = want >> 8 if want.dtype == np.uint16 else want
+        np.testing.assert_allclose(decode_image(FILES[name], colours).astype(int), want, atol="jpeg" in name)
+
+
+@given(*[st.integers(1, 70)] * 4)
+def test_resizing_matches_opencv(height, width, new_height, new_width):
+    cv2, image = pytest.importorskip("cv2"), pictures(1, 3, height, width)[0]
+    want = cv2.resize(image.transpose(1, 2, 0), (new_width, new_height)).transpose(2, 0, 1)
+    np.testing.assert_allclose(resize(image, new_height, new_width).astype(int), want, atol=1)  # its builds differ
+
+
+def test_shrinking_does_not_antialias():
+    write_list([np.tile(np.array([0, 90, 255], np.uint8), (1, 2, 2))])
+    x, _ = take(reader("ImageData", 1, "new_height: 1 new_width: 2 is_color: false"))
+    assert x.tolist() == [[[[90, 90]]]]
+    with pytest.raises(caffelite.ModelError, match="new_height and new_width are 4 and 0"):
+        reader("ImageData", 1, "new_height: 4")
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(st.sampled_from(list(FILES)), st.integers(0, 999), st.binary(max_size=3), st.integers(0, 999))
+def test_a_damaged_image_loads_or_raises_our_error(name, at, noise, cut):
+    content = FILES[name]
+    at %= len(content)
+    try:
+        image = decode_image(content[:at] + noise + content[at + cut :], "colour")
+    except DataError:
+        return
+    assert (len(image), image.dtype) == (3, np.uint8)
+
+
+def test_shuffling_shows_each_image_once_an_epoch(mode):
+    images = pictures(8)
+    write_list(images)
+    x, labels = take(reader("ImageData", 6, 'shuffle: true root_folder: "."'), 4)
+    epochs = labels.astype(int).reshape(3, 8)
+    assert_array_equal(np.sort(epochs), [range(8)] * 3)
+    assert len({tuple(epoch) for epoch in epochs}) == 3
+    assert_array_equal(x, images[epochs.ravel()])
+
+
+def test_lists_as_people_save_them():
+    Path("list.txt").write_bytes(b"\xef\xbb\xbfmy  cat 2.png\t3 \r\n\r\n \t\n  caf\xe9.png   -4\rdog.png 5.0")
+    assert read_image_list("list.txt") == [("my  cat 2.png", 3, 1), ("caf\udce9.png", -4, 4), ("dog.png", 5, 5)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n\n", "lists nothing"),
+        (b"0.png 0\n0.png,1\n", "line 2: '0.png,1' needs a name, then a space, then a label"),
+        (b"\n0.png cat\n", "line 2: the label 'cat'"),
+        (b"0.png 0.5\n", "line 1: the label '0.5'"),
+        (b"0.png 4294967296\n", "line 1: the label '4294967296'"),
+        ("0.png 0\n".encode("utf-16"), "line 1 is binary, UTF-16"),
+    ],
+)
+def test_bad_lists_are_refused(content, message):
+    Path("list.txt").write_bytes(content)
+    with pytest.raises(DataError, match=f"list.txt: {message}"):
+        reader("ImageData", 1)
+
+
+def test_the_first_bad_image_of_a_batch_is_named_at_its_turn():
+    write_list(pictures(12))
+    Path("5.png").write_bytes(png(pictures(1)[0])[:70])
+    Path("6.png").unlink()
+    net = reader("ImageData", 4)
+    net.forward()
+    with pytest.raises(DataError, match=r"list.txt: line 6: 5.png: the image is damaged or truncated"):
+        net.forward()
+    assert take(net)[1].tolist() == [8, 9, 10, 11]
+
+
+def test_windows_are_background_first_and_skip_middling_overlaps(mode):
+    image = pictures(1, 3, 9, 9)[0]
+    write_windows(image, "7 0.7 1 2 4 5", "8 0.5 0 0 3 3", "9 0.1 5 5 8 8")
+    settings = "fg_threshold: 0.7 bg_threshold: 0.3 scale: 2 cache_images: true"
+    x, labels = take(reader("WindowData", 4, settings, "crop_size: 4 mean_value: 10"), 2)
+    assert labels.tolist() == [0, 0, 0, 7] * 2
+    assert_array_equal(x, (np.array(([image[:, 5:, 5:]] * 3 + [image[:, 2:6, 1:5]]) * 2) - 10.0) * 2)
+
+
+def test_context_beyond_the_image_is_zero_and_is_mirrored_too():
+    write_windows(np.full((3, 20, 20), 50, np.uint8), "1 1 0 8 3 11")
+    x, _ = take(reader("WindowData", 16, "fg_fraction: 1 context_pad: 2", "crop_size: 8 mean_value: 10 mirror: true"))
+    assert {tuple(row) for row in x.reshape(-1, 8)} == {(0,) * 2 + (40,) * 6, (40,) * 6 + (0,) * 2}
+
+
+@pytest.mark.parametrize(
+    ("window", "message"),
+    [
+        ("1 1 0 0 7 3", r"line 7: scene.png: the window \[0, 0, 7, 3\] is not inside the image"),
+        ("1 1 3 0 2 3", "line 7: .* ends before it starts"),
+        ("0 1 0 0 3 3", "line 7: a foreground window's class must be above 0"),
+        ("1 nan 0 0 3 3", "line 7: the overlap must be a number"),
+        ("1 1 0 0 3", "line 7: the file ends where y2 should follow"),
+        ("1 0 0 0 3 3", "has no foreground windows"),
+    ],
+)
+def test_bad_windows_are_refused(window, message):
+    write_windows(pictures(1)[0], window)
+    with pytest.raises(DataError, match=f"windows.txt: {message}"):
+        reader("WindowData", 1, "fg_fraction: 1", "crop_size: 4").forward()
