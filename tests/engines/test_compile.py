@@ -7,6 +7,7 @@ import pytest
 import caffelite
 from caffelite.devices import libraries
 
+from ..data.sets import read_one_image
 from ..layers.cases import CASES, Case, scored
 from ..nets import ROOT, build, dense, inputs, layer
 
@@ -20,7 +21,7 @@ MORE_REGIMES = [
 CLUSTERS = [Case("Softmax", "rows", {"x": (2, 40000)}), Case("Softmax", "columns", {"x": (2, 1000, 8)})]
 
 
-def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu):
+def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu, tmp_path):
     dry_gpu.compiles = True
     for number, case in enumerate(CASES + MORE_REGIMES):
         for engine in "DEFAULT", "CAFFE":
@@ -36,6 +37,7 @@ def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu):
     value.reshape((2, 3, 4))
     value.data.written(value.data.plain(gpu=True).with_channels_last(value.shape))
     value.data.peek()
+    read_one_image(tmp_path)
 
     sources = "".join(path.read_text() for path in ROOT.glob("caffelite/**/*.cu*"))
     declared = set(re.findall(r"__global__\s+void\s+(?:__\w+__\(.*?\)\s+)*(\w+)", sources))
