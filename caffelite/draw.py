@@ -94,7 +94,7 @@ def _layers(net: Any, phase: int | None) -> list[Any]:
         raise ModelError(f"phase is {phase!r}; it must be caffelite.TRAIN, caffelite.TEST or None")
     if net.layers:
         net = copy.deepcopy(net)
-        upgrade(Prototxt(net, f"net {net.name!r}", [0] * len(net.layer)))
+        upgrade(Prototxt(net, f"net {net.name!r}", [0] * (len(net.layers) + len(net.layer))))
     return [layer for layer in net.layer if phase is None or _may_run_in(phase, layer)]
 
 
