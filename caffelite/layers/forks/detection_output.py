@@ -1,0 +1,92 @@
+import math
+
+import numpy as np
+
+from ...devices.formats import Array
+from ...errors import ModelError, logger
+from ...layer import Blobs, register_layer
+from ...proto.schema import enum_name, optional
+from ..base import BuiltinLayer, Traits, positive
+from .boxes import DETECTION_COLUMNS, apply_offsets, best_first, suppress, write_detections
+from .checks import not_negative, peek_finite
+
+
+@register_layer("DetectionOutput")
+class DetectionOutputLayer(BuiltinLayer):
+    """y[0, 0] = rows of (image, label, score, x1, y1, x2, y2): the priors plus the offsets, after NMS in each class.
+
+    The bottoms are the offsets, the scores and the priors. Rows are ordered by image, label and falling score.
+    """
+
+    # A fourth bottom is the image, which SSD draws on.
+    _traits = Traits(bottoms=(3, 4), tops=(1, 1), labels=(2,), shape_only=(3,), tops_with_gradient=0, placement="host")
+    _settings_field = "detection_output_param"
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        settings, nms = self._settings, self._settings.nms_param
+        self._classes = positive("num_classes", settings.num_classes)
+        self._box_classes = 1 if settings.share_location else self._classes
+        self._code_type = enum_name(settings, "code_type")
+        not_negative("nms_threshold", nms.nms_threshold)
+        if not 0 < nms.eta <= 1:
+            raise ModelError(f"eta must be above 0 and at most 1, not {nms.eta:g}")
+        self._least_score = optional(settings, "confidence_threshold", -math.inf)
+        if math.isnan(self._least_score):
+            raise ModelError("confidence_threshold is not a number")
+        limits = optional(nms, "top_k", -1), settings.keep_top_k
+        self._per_class, self._per_image = (None if limit < 0 else limit for limit in limits)
+        if settings.save_output_param.output_directory or settings.visualize:
+            logger.warning(
+                "layer %r: save_output_param and visualize are ignored; the detections are in its top",
+                self.layer_param.name,
+            )
+        top[0].reshape(1, 1, 1, DETECTION_COLUMNS)
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        offsets, scores, priors = bottom[:3]
+        if len(priors.shape) < 3 or priors.shape[1] != 2 or priors.shape[2] % 4 or priors.count != 2 * priors.shape[2]:
+            raise ModelError(f"needs priors of shape (1, 2, 4 * priors), not {priors.shape}")
+        self._priors = priors.shape[2] // 4
+        for blob, role, each in (offsets, "offsets", 4 * self._box_classes), (scores, "scores", self._classes):
+            if not blob.shape or blob.shape[0] != offsets.shape[0] or math.prod(blob.shape[1:]) != self._priors * each:
+                raise ModelError(
+                    f"{self._priors} priors and {self._classes} classes need {self._priors * each} {role} for each "
+                    f"image, but the offsets have shape {offsets.shape} and the scores {scores.shape}"
+                )
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        num = bottom[0].shape[0]
+        offsets = peek_finite(bottom[0], "offsets").reshape(num, self._priors, self._box_classes, 4)
+        scores = peek_finite(bottom[1], "scores").reshape(num, self._priors, self._classes)
+        priors, variances = peek_finite(bottom[2], "priors").reshape(2, self._priors, 1, 4)
+        with np.errstate(all="ignore"):  # a box may grow to infinity, as it does in SSD
+            if not self._settings.variance_encoded_in_target:
+                offsets = offsets * variances
+            write_detections(top[0], [self._detect(priors[:, 0], *image) for image in zip(offsets, scores)])
+
+    def _decode(self, priors: Array, offsets: Array) -> Array:
+        sizes = priors[:, 2:] - priors[:, :2]
+        if self._code_type == "CENTER_SIZE":
+            boxes = apply_offsets((priors[:, :2] + priors[:, 2:]) / 2, sizes, offsets)
+        else:
+            boxes = priors + (offsets * np.tile(sizes, 2) if self._code_type == "CORNER_SIZE" else offsets)
+        return boxes.clip(0, 1) if self._settings.clip else boxes
+
+    def _detect(self, priors: Array, offsets: Array, scores: Array) -> Array:
+        """One image's rows of (label, score, box)."""
+        nms, least = self._settings.nms_param, self._least_score
+        found = [np.empty((0, DETECTION_COLUMNS - 1))]
+        for label, column in enumerate(np.ascontiguousarray(scores.T)):
+            candidates = np.flatnonzero(column > least)
+            if label == self._settings.background_label_id or not len(candidates):
+                continue
+            candidates = candidates[best_first(column[candidates], self._per_class)]
+            boxes = self._decode(priors[candidates], offsets[candidates, label % self._box_classes])
+            kept = suppress(boxes, nms.nms_threshold, self._per_image, nms.eta)
+            found.append(np.column_stack([np.full(len(kept), label), column[candidates[kept]], boxes[kept]]))
+            if self._per_image and sum(map(len, found)) >= self._per_image:
+                # Once the image has enough, later classes need only look at scores that would displace a row.
+                rows = np.concatenate(found)
+                best = best_first(rows[:, 1], self._per_image)
+                found, least = [rows[np.sort(best)]], float(rows[best[-1], 1])
+        return np.concatenate(found)

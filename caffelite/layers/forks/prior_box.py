@@ -1,0 +1,80 @@
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...devices.formats import Array
+from ...errors import ModelError
+from ...layer import Blobs, register_layer
+from ..base import BuiltinLayer, Traits, image_shape
+from .checks import all_positive
+
+_SAME_RATIO = 1e-6
+
+
+@register_layer("PriorBox")
+class PriorBoxLayer(BuiltinLayer):
+    """y[0, 0] = (centre -+ size / 2) / image size, for each cell of the first bottom and each size; y[0, 1] = variance.
+
+    The second bottom is the image. Only the bottoms' shapes are read.
+    """
+
+    _traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="neither", shape_only=(0, 1), tops_with_gradient=0)
+    _settings_field = "prior_box_param"
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        self._sizes = self._box_sizes()
+        self._variances = all_positive("variance", self._settings.variance) or [0.1]
+        if len(self._variances) not in (1, 4):
+            raise ModelError(f"has {len(self._variances)} variance values; give one or four")
+        if not math.isfinite(self._settings.offset):
+            raise ModelError(f"offset must be finite, not {self._settings.offset}")
+        self._given_image, self._given_steps = self._pair("img_size", "img"), self._pair("step", "step")
+
+    def _pair(self, both: str, stem: str) -> list[float]:
+        """(width, height), or nothing if neither spelling is set."""
+        settings, names = self._settings, [f"{stem}_w", f"{stem}_h"]
+        if not any(settings.HasField(name) for name in names):
+            names = [both] * 2 * settings.HasField(both)
+        elif settings.HasField(both):
+            raise ModelError(f"give {both}, or {stem}_h and {stem}_w, not both")
+        return [all_positive(name, [getattr(settings, name)])[0] for name in names]
+
+    def _box_sizes(self) -> list[tuple[float, float]]:
+        """The (width, height) of a cell's boxes, in pixels."""
+        settings = self._settings
+        smallest, largest = all_positive("min_size", settings.min_size), all_positive("max_size", settings.max_size)
+        if not smallest:
+            raise ModelError("min_size must be set")
+        if len(largest) not in (0, len(smallest)) or any(high <= low for low, high in zip(smallest, largest)):
+            raise ModelError(f"max_size {largest} must hold one larger value for each min_size {smallest}, or none")
+        ratios = [1.0]
+        for ratio in all_positive("aspect_ratio", settings.aspect_ratio):
+            if all(abs(ratio - known) >= _SAME_RATIO for known in ratios):
+                ratios += [ratio, 1 / ratio] if settings.flip else [ratio]
+        sizes: list[tuple[float, float]] = []
+        for at, side in enumerate(map(int, smallest)):  # SSD drops the fractions, and its nets were trained that way
+            squares = [side, math.sqrt(side * int(largest[at]))] if largest else [side]
+            sizes += [(square, square) for square in squares]
+            sizes += [(side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in ratios[1:]]
+        return sizes
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        self._cells = image_shape(bottom[0])[:1:-1]
+        self._image: Sequence[float] = self._given_image or image_shape(bottom[1])[:1:-1]
+        top[0].reshape(1, 2, math.prod(self._cells) * len(self._sizes) * 4)
+        self._table: Array = None
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        if not isinstance(self._table, self._xp.ndarray):  # the shapes or the mode have changed
+            self._table = self._xp.asarray(self._priors().astype(top[0].data.dtype))
+        top[0].data[...] = self._table
+
+    def _priors(self) -> Array:
+        steps = self._given_steps or np.divide(self._image, self._cells)
+        cells = np.stack(np.meshgrid(*(np.arange(count) for count in self._cells)), axis=-1).reshape(-1, 1, 2)
+        centres, halves = (cells + self._settings.offset) * steps, np.array(self._sizes) / 2
+        boxes = np.concatenate([centres - halves, centres + halves], axis=-1) / np.tile(self._image, 2)
+        if self._settings.clip:
+            boxes = boxes.clip(0, 1)
+        return np.stack([boxes, np.broadcast_to(self._variances, boxes.shape)]).reshape(1, 2, -1)

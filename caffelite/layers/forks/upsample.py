@@ -1,0 +1,78 @@
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...devices.formats import Array, Shape
+from ...errors import DataError, ModelError
+from ...layer import Blobs, register_layer
+from ...proto.schema import optional
+from ..base import BuiltinLayer, Traits, image_shape, positive, same_shapes
+
+
+@register_layer("Upsample")
+class UpsampleLayer(BuiltinLayer):
+    """y[h, w] = x[h // scale, w // scale]; or with Pooling's mask as second bottom, y[mask] = x and 0 elsewhere.
+
+    The first is the YOLO ports' layer and the second SegNet's. If a mask names a place twice, the last value stays.
+    """
+
+    _traits = Traits(bottoms=(1, 2), tops=(1, 1), backward_reads="neither", labels=(1,))
+    _settings_field = "upsample_param"
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        settings, self._unpools = self._settings, len(bottom) == 2
+        self._size, scales = self._pair("upsample"), self._pair("scale")
+        self._trims = int(settings.pad_out_h), int(settings.pad_out_w)
+        if scales and settings.HasField("scale"):
+            raise ModelError("give scale, or scale_h and scale_w, not both")
+        self._scales = scales or (positive("scale", optional(settings, "scale", 2 if self._unpools else 1)),) * 2
+        if self._unpools:
+            self._traits = replace(self._traits, backward_reads="bottom")
+        elif self._size or any(self._trims):
+            raise ModelError("upsample_h, upsample_w, pad_out_h and pad_out_w need a pooling mask as second bottom")
+        if not self._size and any(trim and scale != 2 for trim, scale in zip(self._trims, self._scales)):
+            raise ModelError(f"pad_out_h and pad_out_w need a scale of 2, not {self._scales}")
+
+    def _pair(self, stem: str) -> Shape:
+        names = f"{stem}_h", f"{stem}_w"
+        given = any(self._settings.HasField(name) for name in names)
+        return tuple(positive(name, getattr(self._settings, name)) for name in names) if given else ()
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        num, channels, height, width = image_shape(bottom[0])
+        same_shapes(bottom)
+        self._blocks = num * channels, height, self._scales[0], width, self._scales[1]
+        scaled = height * self._scales[0] - self._trims[0], width * self._scales[1] - self._trims[1]
+        top[0].reshape(num, channels, *(self._size or scaled))
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        xp, x, planes = self._xp, bottom[0].data, self._blocks[0]
+        if not self._unpools:
+            wide = xp.repeat(x, self._scales[1], axis=3)  # so that the second copy moves whole rows
+            top[0].data.reshape(*self._blocks[:3], -1)[...] = wide.reshape(*self._blocks[:2], 1, -1)
+            return
+        # Assigning twice to one place has no defined winner on the GPU, so find each place's last source first.
+        places, area = self._places(bottom, top).ravel(), x.size // planes
+        sources = xp.full(top[0].count, -1, np.int32)
+        order = xp.tile(xp.arange(area, dtype=np.int32), planes)
+        xp.maximum.at(sources, places, order)
+        last = sources[places] == order
+        top[0].data[...] = 0
+        top[0].data.reshape(-1)[places[last]] = x.ravel()[last]
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        dy = top[0].diff
+        dx = dy.ravel()[self._places(bottom, top)] if self._unpools else dy.reshape(self._blocks).sum(2).sum(3)
+        bottom[0].diff[...] = dx.reshape(bottom[0].shape)
+
+    def _places(self, bottom: Blobs, top: Blobs) -> Array:
+        """The mask, as indices into the whole top."""
+        xp, mask, (num, channels, height, width) = self._xp, bottom[1].data, top[0].shape
+        bad = ~((mask >= 0) & (mask < height * width) & (mask == xp.floor(mask)))
+        if bad.any():
+            raise DataError(
+                f"the mask holds {float(mask[bad][0]):.9g}, which is no place in a plane of {height} x {width}; "
+                "the top must have the size of the Pooling layer's bottom (see upsample_h and upsample_w)"
+            )
+        return mask.astype(int) + xp.arange(num * channels).reshape(num, channels, 1, 1) * (height * width)
