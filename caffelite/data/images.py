@@ -8,6 +8,7 @@ import numpy as np
 
 from ..devices.formats import Array
 from ..errors import DataError, ModelError
+from .jpeg import decode_plain_jpeg
 from .lists import reason
 from .resize import resize
 
@@ -49,15 +50,17 @@ def load_image(path: str, colours: Colours, size: tuple[int, int] | None = None)
     return resize(image, *size) if size else image
 
 
-def decode_image(content: Any, colours: Colours) -> Array:
+def decode_image(content: bytes, colours: Colours) -> Array:
     """The result may be a strided view. Only "as stored" keeps an alpha channel, and it ignores EXIF orientation."""
     from PIL import Image, UnidentifiedImageError
 
     try:
+        if colours != "grey" and (quick := decode_plain_jpeg(content)) is not None:
+            return quick
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
         pixels = _pixels(image, colours)
     except UnidentifiedImageError:
-        raise DataError(f"is not an image in a known format; it starts with {bytes(content[:24])!r}") from None
+        raise DataError(f"is not an image in a known format; it starts with {content[:24]!r}") from None
     except Exception as error:  # each of Pillow's decoders fails in its own way
         raise DataError(f"the image is damaged or truncated: {reason(error)}") from None
     return pixels if colours == "as stored" else _upright(pixels, image)

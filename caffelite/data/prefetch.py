@@ -13,7 +13,7 @@ from typing import Protocol
 from ..devices.formats import Shape
 from ..errors import CaffeliteError
 from .slot import Slot
-from .workers import Workers
+from .workers import THREAD_NAME, Workers
 
 _PATIENCE = 2.0  # seconds to wait for a thread to end; a read from a dead disk never does
 
@@ -42,7 +42,7 @@ class Prefetcher:
         for slot in self._slots:
             self._free.put(slot)
         arguments = reader, seed, first, stride
-        self._thread = threading.Thread(target=self._run, args=arguments, name="caffelite-reader", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=arguments, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
     def serves(self, gpu: bool) -> bool:
@@ -57,11 +57,11 @@ class Prefetcher:
         self._free.put(slot)
 
     def close(self) -> None:
-        """The garbage collector may call this on any thread."""
+        """The garbage collector may call this on any thread, even one that the reader is waiting for."""
         self._closed = True
         if self._process == os.getpid():
             self._free.put(None)
-            if self._thread is not threading.current_thread():
+            if threading.current_thread().name != THREAD_NAME:
                 self._thread.join(_PATIENCE)
 
     def _run(self, reader: Reader, seed: int, first: int, stride: int) -> None:

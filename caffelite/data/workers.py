@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+THREAD_NAME = "caffelite-data"
 _MOST_THREADS = 8  # more only queue for the GIL
 
 
@@ -51,7 +52,7 @@ class Workers:
             finished.put(None)
 
         while len(self._threads) < helpers:
-            thread = threading.Thread(target=self._serve, name="caffelite-worker", daemon=True)
+            thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
             thread.start()
             self._threads.append(thread)
         for _ in range(helpers):

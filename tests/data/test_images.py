@@ -11,6 +11,7 @@ from PIL import Image
 import caffelite
 from caffelite import DataError
 from caffelite.data.images import decode_image
+from caffelite.data.jpeg import decode_plain_jpeg
 from caffelite.data.lists import read_image_list
 from caffelite.data.resize import resize
 
@@ -37,6 +38,8 @@ FILES = {
     "palette png": saved(RGB.quantize(20), "PNG"),
     "palette png with alpha": saved(RGBA.quantize(20), "PNG"),
     "16-bit png": saved(Image.fromarray(pictures(1, 1, 9, 26)[0, 0].view(np.uint16)), "PNG"),
+    "jpeg": saved(RGB, "JPEG"),
+    "progressive jpeg": saved(RGB, "JPEG", progressive=True, subsampling=0),
     "grey jpeg": saved(RGB.convert("L"), "JPEG"),
     "cmyk jpeg": saved(Image.frombytes("CMYK", RGBA.size, RGBA.tobytes()), "JPEG"),
     "bmp": saved(RGB, "BMP"),
@@ -52,6 +55,17 @@ def test_images_load_as_in_opencv(name):
         want = np.atleast_3d(cv2.imdecode(np.frombuffer(FILES[name], np.uint8), flag)).transpose(2, 0, 1)
         want = want >> 8 if want.dtype == np.uint16 else want
         np.testing.assert_allclose(decode_image(FILES[name], colours).astype(int), want, atol="jpeg" in name)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"keep_rgb": True}], ids=str)
+def test_the_shortcut_for_jpegs_agrees_with_pillow(options):
+    for seed, height in enumerate([17, 17, 40]):  # the first two have one header
+        content = saved(Image.fromarray(pictures(1, height, 23, 3, seed)[0]), "JPEG", **options)
+        want = np.asarray(Image.open(io.BytesIO(content))).transpose(2, 0, 1)[::-1]
+        assert_array_equal(decode_plain_jpeg(content), want)
+        with pytest.raises(DataError, match="truncated"):
+            decode_image(content[:-40], "colour")
+    assert decode_plain_jpeg(turned(6)) is None
 
 
 @given(*[st.integers(1, 70)] * 4)

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import caffelite
 from caffelite import ranks
+from caffelite.data.workers import THREAD_NAME
 
 from ..nets import ROOT, build, dense, layer, noise
 from .sets import feed, pictures, reader, take, write_database, write_list, write_tables, write_windows
@@ -96,6 +97,18 @@ def test_threads_start_with_the_first_pass_and_end_with_the_net(make, mode):
     del net
     gc.collect()
     assert set(threading.enumerate()) <= before
+
+
+def test_a_net_collected_on_its_own_worker_does_not_wait_for_itself(monkeypatch):
+    write_list(pictures(2))
+    net, joined = reader("ImageData", 2), []
+    net.forward()
+    monkeypatch.setattr(net.layers[0]._prefetcher._thread, "join", joined.append)
+    collector = threading.Thread(target=net.layers[0]._stop, name=THREAD_NAME)
+    collector.start()
+    collector.join()
+    assert not joined
+    assert take(net)[1].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("progress", [{}, {"seed": 1, "consumed": -1}, {"seed": "1", "consumed": 0}, None])
