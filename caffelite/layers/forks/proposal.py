@@ -73,7 +73,7 @@ class ProposalLayer(BuiltinLayer):
         if (infos[:, :2] < 1).any():
             raise DataError(f"im_info must hold each image's (height, width, scale), not {infos[:, :3].tolist()}")
         infos = np.broadcast_to(infos, (len(scores), infos.shape[1]))
-        with np.errstate(over="ignore"):  # a box that grows to infinity is clipped like any other
+        with np.errstate(all="ignore"):  # a box that grows to infinity is clipped like any other
             table = numbered([self._propose(*image) for image in zip(scores, offsets, infos)], _ROI_COLUMNS + 1)
         self._reshape_tops(top, len(table))
         for blob, columns in zip(top, np.split(table, [_ROI_COLUMNS], axis=1)):
