@@ -130,13 +130,8 @@ def _parse_settings(param_str: str) -> Any:
     """A ProposalParameter. Its defaults are py-faster-rcnn's for the TEST phase."""
     import yaml
 
-    class Loader(yaml.SafeLoader):
-        pass
-
-    # The COCO nets give their scales as a `!!python/tuple`.
-    Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node))
     try:
-        given = yaml.load(param_str, Loader)
+        given = yaml.safe_load(param_str.replace("!!python/tuple", ""))  # the COCO nets tag their scales so
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ModelError(f"param_str {param_str!r} is not plain YAML: {' '.join(str(error).split())}") from None
     if not isinstance(given, dict) or "feat_stride" not in given:
