@@ -16,7 +16,7 @@ from .slot import Slot
 from .workers import Workers
 
 _WARP = 32
-_BYTES_PER_JOB = 6 << 20  # a smaller copy is not worth another thread
+_BYTES_PER_JOB = 3 << 20  # a smaller copy is not worth another thread
 
 
 def _read_mean(settings: Any) -> Array:

@@ -10,7 +10,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 THREAD_NAME = "caffelite-data"
-_MOST_THREADS = 8  # more only queue for the GIL
+_MOST_THREADS = 12  # more only queue for the GIL
 
 
 class Workers:

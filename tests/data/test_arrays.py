@@ -98,7 +98,7 @@ def test_memory_data_wraps_sees_edits_and_restarts_with_new_arrays(mode):
     net.layers[0]._set_arrays(data, labels)
     assert_array_equal(take(net, 5)[0], data[np.arange(10) % 4])
     labels[2:] = 9
-    assert take(net, 1)[1].tolist() == [9, 9]
+    assert take(net, 1)[1].tolist() == [[[[9]]]] * 2
     net.forward()
     net.layers[0]._set_arrays(-data, labels)
     assert_array_equal(take(net)[0], -data[:2])
@@ -108,7 +108,7 @@ def test_memory_data_keeps_a_position_restored_before_its_arrays_came():
     net = reader("MemoryData", 2)
     net.layers[0]._resume({"seed": 0, "consumed": 7})
     net.layers[0]._set_arrays(noise(4, 3, 6, 7), np.arange(4, dtype=np.float32))
-    assert take(net, 2)[1].tolist() == [3, 0, 1, 2]
+    assert take(net, 2)[1].ravel().tolist() == [3, 0, 1, 2]
 
 
 @pytest.mark.parametrize(

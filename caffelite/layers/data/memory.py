@@ -24,13 +24,13 @@ class MemoryDataLayer(DataSource):
         super().setup(bottom, top)
         self._batch = self._batch_size()
         self._sample = tuple(positive(name, getattr(self._settings, name)) for name in ("channels", "height", "width"))
-        self._shapes = (self._batch, *self._sample), (self._batch,)
+        self._shapes = (self._batch, *self._sample), (self._batch, 1, 1, 1)
         self._arrays: tuple[Array, ...] = ()
         self._slots = collections.deque(Slot(gpu=True) for _ in range(_SLOTS))
         if self.layer_param.HasField("transform_param"):
             logger.warning("layer %r: transform_param has no effect on MemoryData, as in Caffe", self.layer_param.name)
-        for blob, shape in zip(top, self._shapes):
-            blob.reshape(shape)
+        top[0].reshape(self._shapes[0])
+        top[1].reshape(self._batch)  # as in Caffe, the labels have four axes only from the first pass on
 
     def _set_arrays(self, data: Any, labels: Any) -> None:
         """New arrays start from their first row. The first ones keep the position that a snapshot restored."""
@@ -49,7 +49,7 @@ class MemoryDataLayer(DataSource):
             raise ModelError(f"there are {len(data)} rows; give a multiple of the batch_size, {self._batch}")
         if self._arrays:
             self._consumed = 0
-        self._arrays = np.asarray(data), np.asarray(labels).reshape(-1)
+        self._arrays = np.asarray(data), np.asarray(labels).reshape(-1, 1, 1, 1)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         if not self._arrays:
