@@ -41,8 +41,7 @@ def _fan(array: Array, filler: Any) -> float:
 
 
 def _constant(array: Array, filler: Any) -> None:
-    if filler.value:  # new blobs are zeros already, and their untouched pages are free
-        array[...] = filler.value
+    array[...] = filler.value
 
 
 def _uniform(array: Array, filler: Any) -> None:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from .blob import Blob, BlobVec
 from .errors import ModelError, did_you_mean
+from .proto.unsupported import explain_type
 
 Blobs = Sequence[Blob]
 
@@ -19,7 +20,15 @@ class Layer:
     phase: int
     layer_param: Any  # the layer's LayerParameter
     param_str: str  # python_param.param_str, for settings of your own
+    param_str_: str  # the same, under the name that Faster R-CNN's layers use
     blobs: BlobVec  # the parameters; `setup` may call `self.blobs.add_blob(*dims)`
+
+    def __init__(self, layer_param: Any = None) -> None:
+        """The argument is for classes written for Caffe, which pass it on."""
+
+    @classmethod
+    def _for_net(cls, param: Any, allow_python: bool) -> "Layer":
+        return cls()
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         """Called once: read the settings and create the parameters."""
@@ -58,7 +67,10 @@ def layer_type_list() -> list[str]:
     return sorted(_registry)
 
 
-def create_layer(type_name: str) -> Layer:
-    if type_name not in _registry:
-        raise ModelError(f"unknown layer type {type_name!r}{did_you_mean(type_name, _registry)}")
-    return _registry[type_name]()
+def create_layer(param: Any, allow_python: bool) -> Layer:
+    if param.type not in _registry:
+        known = explain_type(param.type)
+        raise ModelError(
+            f"unknown layer type {param.type!r}{f'. {known}' if known else did_you_mean(param.type, _registry)}"
+        )
+    return _registry[param.type]._for_net(param, allow_python)

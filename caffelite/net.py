@@ -2,17 +2,19 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from . import layers as _builtin_layers  # noqa: F401
+from .batches import over_batches
+from .debug_info import log_magnitudes
 from .devices.formats import PRECISIONS, Array
 from .devices.mode import gpu_mode, synchronize
 from .engines import ENGINES
-from .errors import EngineError, ModelError, did_you_mean, logger
-from .plan import parameters
+from .errors import EngineError, ModelError, did_you_mean
+from .plan import transfer
 from .plan.explain import explain
 from .plan.graph import Graph
 from .plan.node import blame
@@ -23,7 +25,7 @@ from .proto.files import FilePath
 from .proto.schema import enum_name
 from .proto.text import Prototxt, parse_prototxt, read_prototxt
 from .proto.upgrade import upgrade
-from .proto.weights import read_weights, write_weights
+from .proto.weights import read_weights, write_hdf5_weights, write_weights
 
 TRAIN: int = caffe_pb2.TRAIN
 TEST: int = caffe_pb2.TEST
@@ -38,6 +40,7 @@ class Net:
 
     `precision` is "fp32", "fp64", "tf32", "bf16" or "fp16"; by default the prototxt's, or else "fp32".
     `keep` lists the inner blobs that you will read or write, and lets the others be fused away; None keeps all.
+    `allow_python=False` refuses a net with Python layers, which are the only way for a model to run code.
     """
 
     def __init__(
@@ -50,10 +53,11 @@ class Net:
         *,
         precision: str | None = None,
         keep: Sequence[str] | None = None,
+        allow_python: bool = True,
     ) -> None:
         if isinstance(phase, str | os.PathLike):
             weights, phase, level = phase, TEST if level is None else level, None
-        self._build(read_prototxt(network_file), phase, level, stages, weights, precision, keep)
+        self._build(read_prototxt(network_file), phase, level, stages, weights, precision, keep, allow_python)
 
     @classmethod
     def from_string(
@@ -66,21 +70,23 @@ class Net:
         *,
         precision: str | None = None,
         keep: Sequence[str] | None = None,
+        allow_python: bool = True,
     ) -> Self:
         """Build a net from the text of a prototxt."""
         net = cls.__new__(cls)
-        net._build(parse_prototxt(text, "<string>"), phase, level, stages, weights, precision, keep)
+        net._build(parse_prototxt(text, "<string>"), phase, level, stages, weights, precision, keep, allow_python)
         return net
 
     def _build(
         self,
         prototxt: Prototxt,
         phase: int,
-        level: int | None,
-        stages: Sequence[str] | None,
-        weights: FilePath | None,
-        precision: str | None,
-        keep: Sequence[str] | None,
+        level: int | None = None,
+        stages: Sequence[str] | None = None,
+        weights: FilePath | None = None,
+        precision: str | None = None,
+        keep: Sequence[str] | None = None,
+        allow_python: bool = True,
     ) -> None:
         precision = precision or enum_name(prototxt.net, "precision").lower()
         if precision not in PRECISIONS:
@@ -91,12 +97,14 @@ class Net:
         specs = select_layers(prototxt, phase, level or 0, _names(stages or ()))
         if not specs:
             raise ModelError(f"{prototxt.source}: has no layers for this phase, level and stage")
+        stored = None if weights is None else read_weights(weights)  # first, while no parameter takes memory
         graph = Graph(
             specs,
             phase,
             PRECISIONS[precision].wide,
             prototxt.net.force_backward,
             None if keep is None else _names(keep),
+            allow_python,
         )
         self._net_name: str = prototxt.net.name
         self._plan = Plan(graph, precision)
@@ -111,8 +119,12 @@ class Net:
         self.blob_loss_weights = OrderedDict(pair for n in graph.nodes for pair in zip(n.top_names, n.loss_weights))
         self.inputs = list(graph.inputs)
         self.outputs = list(graph.outputs)
-        if weights is not None:
-            self.copy_from(weights)
+        self._blob_names = list(self.blobs)
+        self._callbacks: dict[str, list[Callable[[int], object]]] = {}
+        if prototxt.net.debug_info:
+            log_magnitudes(self)
+        if stored is not None:
+            transfer.load(graph, stored, str(weights))
 
     def forward(
         self, blobs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **inputs: Array
@@ -139,11 +151,67 @@ class Net:
 
     def forward_pass(self, start: str | None = None, end: str | None = None) -> None:
         """As `forward`, but copy nothing to the host and do not wait for the GPU."""
-        self._plan.forward(*self._range(start, end))
+        self._forward(*self._range(start, end))
 
     def backward_pass(self, start: str | None = None, end: str | None = None) -> None:
         """As `backward`, but copy nothing to the host and do not wait for the GPU."""
-        self._plan.backward(*self._range(end, start))
+        self._backward(*reversed(self._range(end, start)))
+
+    def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Array) -> dict[str, Array]:
+        """`forward` over any number of samples, a batch at a time. The results are copies."""
+        return over_batches(self.blobs, inputs, lambda batch: [self.forward(blobs, **batch)])[0]
+
+    def forward_backward_all(
+        self, blobs: Iterable[str] | None = None, diffs: Iterable[str] | None = None, **arrays: Array
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Both passes over any number of samples. The keywords give the inputs' data and the outputs' diffs."""
+
+        def both(batch: dict[str, Array]) -> list[dict[str, Array]]:
+            inputs = {name: batch.pop(name) for name in self.inputs if name in batch}
+            return [self.forward(blobs, **inputs), self.backward(diffs, **batch)]
+
+        outputs, gradients = over_batches(self.blobs, arrays, both)
+        return outputs, gradients
+
+    def set_input_arrays(self, data: Array, labels: Array) -> None:
+        """Give the first layer, a MemoryData, the arrays that it goes round. They are not copied."""
+        node = self._plan.graph.nodes[0]
+        with blame(node.place):
+            if not hasattr(node.layer, "_set_arrays"):
+                raise ModelError("set_input_arrays needs the first layer to be a MemoryData")
+            node.layer._set_arrays(data, labels)
+
+    def before_forward(self, callback: Callable[[int], object]) -> None:
+        """Call this with each layer's index. A net with callbacks runs a layer at a time, and so more slowly."""
+        self._callbacks.setdefault("before_forward", []).append(callback)
+
+    def after_forward(self, callback: Callable[[int], object]) -> None:
+        self._callbacks.setdefault("after_forward", []).append(callback)
+
+    def before_backward(self, callback: Callable[[int], object]) -> None:
+        self._callbacks.setdefault("before_backward", []).append(callback)
+
+    def after_backward(self, callback: Callable[[int], object]) -> None:
+        self._callbacks.setdefault("after_backward", []).append(callback)
+
+    def _forward(self, first: int, last: int) -> None:
+        self._run("forward", self._plan.forward, range(first, last + 1))
+
+    def _backward(self, last: int, first: int) -> None:
+        self._run("backward", self._plan.backward, range(last, first - 1, -1))
+
+    def _run(self, direction: str, run: Callable[[int, int], None], indices: range) -> None:
+        before, after = (self._callbacks.get(f"{when}_{direction}", ()) for when in ("before", "after"))
+        if not (before or after):
+            if indices:
+                run(*sorted((indices[0], indices[-1])))
+            return
+        for index in indices:
+            for callback in before:
+                callback(index)
+            run(index, index)
+            for callback in after:
+                callback(index)
 
     def reshape(self) -> None:
         """Carry the inputs' shapes through the net. A forward pass does this by itself."""
@@ -171,29 +239,28 @@ class Net:
         """A table of each layer's engine and format, with any fallback and its reason."""
         return explain(self._net_name, self._plan)
 
-    def copy_from(self, path: FilePath) -> None:
-        """Load a `.caffemodel` by layer name. Other layers keep their values; on an error all do."""
-        stored = read_weights(path)
-        matched = [node for node in self._plan.graph.nodes if node.name in stored]
-        if self.params and not matched:
-            found = f"only for {list(stored)[:5]}" if stored else "nor for any other"
-            raise ModelError(f"{path}: has no weights for this net's layers, such as {list(self.params)[:5]}, {found}")
-        for node in matched:
-            with blame(node.place):
-                parameters.check_fit(node, stored[node.name], str(path))
-        for node in matched:
-            parameters.assign(node, stored[node.name])
-        for name in stored:
-            if name not in self.layer_dict:
-                logger.info("Ignoring source layer %s", name)
+    def copy_from(self, path: FilePath) -> transfer.CopyReport:
+        """Load a `.caffemodel` or HDF5 weights by layer name. Other layers keep their values; on a misfit all do.
+
+        The result lists the layers that were `loaded`, those of the file that were `skipped`, and those left at
+        their `initial` values.
+        """
+        return transfer.load(self._plan.graph, read_weights(path), str(path))
+
+    load_hdf5 = copy_from
+
+    def share_with(self, other: "Net") -> None:
+        """Use the other net's parameters, by layer name and without a copy."""
+        transfer.share(self._plan.graph, other._plan.graph)
+        self._plan.forget()
 
     def save(self, path: FilePath) -> None:
         """Write a `.caffemodel` in float32, which Caffe reads too. An existing file is replaced in one step."""
-        layers = (
-            (node.param, [value.data.peek().reshape(value.shape) for value in node.params])
-            for node in self._plan.graph.nodes
-        )
-        write_weights(path, self._net_name, layers)
+        write_weights(path, self._net_name, transfer.saved_layers(self._plan.graph))
+
+    def save_hdf5(self, path: FilePath) -> None:
+        """As `save`, in Caffe's HDF5 layout, which has no limit on size."""
+        write_hdf5_weights(path, transfer.saved_layers(self._plan.graph))
 
     def _index(self, layer: str) -> int:
         if layer not in self.layer_dict:

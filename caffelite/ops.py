@@ -61,6 +61,12 @@ class SoftmaxLoss(AxisOp):
 
 
 @dataclass(frozen=True)
+class Accuracy(AxisOp):
+    labels: Labels
+    top_k: int
+
+
+@dataclass(frozen=True)
 class Window:
     """How a kernel slides over the spatial axes."""
 
@@ -115,6 +121,7 @@ class Pool(Op):
     """MAX saves each winner's position within its window."""
 
     method: Literal["MAX", "AVE"]
+    planes: Shape  # num and channels
     window: Window
 
 

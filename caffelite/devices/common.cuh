@@ -46,6 +46,10 @@ template <class T> using Wide = typename Widen<T>::Type;
 template <class W> DEVICE W lowest() { return sizeof(W) == 8 ? W(-1.7976931348623157e308) : W(-3.4028234663852886e38); }
 template <class W> DEVICE W infinity() { return W(__uint_as_float(0x7f800000u)); }
 
+// Dividing 64-bit numbers takes a subroutine of about 100 instructions, and most indices are small.
+DEVICE Index quotient(Index a, Index b) { return (a | b) >> 32 ? a / b : unsigned(a) / unsigned(b); }
+DEVICE Index remainder(Index a, Index b) { return a - quotient(a, b) * b; }
+
 // N neighbours that move in one load or store. Buffers are aligned and padded to whole 16-byte packs.
 template <class T, int N> struct alignas(sizeof(T) * N) Pack {
   T at[N];

@@ -2,9 +2,11 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from . import cuda
 from .formats import Element
@@ -39,6 +41,11 @@ def template(name: str, *arguments: Element | str | int) -> str:
     """The C++ spelling of a template's instance."""
     spelt = [a.cuda if isinstance(a, Element) else a if isinstance(a, str) else str(a).lower() for a in arguments]
     return f"{name}<{', '.join(spelt)}>"
+
+
+def by_value(fields: Sequence[float], dtype: Any) -> Any:
+    """A kernel argument that is a struct of these fields."""
+    return np.array(fields, dtype).view([("fields", dtype, (len(fields),))])
 
 
 class Function:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,20 @@ CUDNN_FUNCTIONS: dict[str, list[Any]] = {
     "cudnnSetTensor4dDescriptor": [_P, c_int, c_int, c_int, c_int, c_int, c_int],
     "cudnnSoftmaxForward": [_P, c_int, c_int, _P, _P, _P, _P, _P, _P],
     "cudnnSoftmaxBackward": [_P, c_int, c_int, _P, _P, _P, _P, _P, _P, _P, _P],
+    **{
+        f"cudnn{verb}{kind}Descriptor": [_P]
+        for verb in ("Create", "Destroy")
+        for kind in ("Activation", "Pooling", "LRN")
+    },
+    "cudnnSetActivationDescriptor": [_P, c_int, c_int, c_double],
+    "cudnnActivationForward": [_P] * 8,
+    "cudnnActivationBackward": [_P] * 12,
+    "cudnnSetPooling2dDescriptor": [_P, *[c_int] * 8],
+    "cudnnPoolingForward": [_P] * 8,
+    "cudnnPoolingBackward": [_P] * 12,
+    "cudnnSetLRNDescriptor": [_P, c_int, c_double, c_double, c_double],
+    "cudnnLRNCrossChannelForward": [_P, _P, c_int, *[_P] * 6],
+    "cudnnLRNCrossChannelBackward": [_P, _P, c_int, *[_P] * 10],
     "cudnnBackendCreateDescriptor": [c_int, _P],
     "cudnnBackendDestroyDescriptor": [_P],
     "cudnnBackendSetAttribute": [_P, c_int, c_int, c_int64, _P],

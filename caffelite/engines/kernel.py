@@ -107,6 +107,7 @@ class Kernel:
 
     gpu = True
     replayable = True  # its launches neither allocate nor synchronise, so a CUDA graph can hold them
+    by_default = True  # otherwise it runs only where its engine is named
     note = ""
 
     def __init__(self, op: Any, setting: Setting) -> None:

@@ -23,6 +23,7 @@ from . import (  # noqa: F401
     parameter,
     pooling,
     prelu,
+    python,
     recurrent,
     reduction,
     reshape,

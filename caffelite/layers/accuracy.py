@@ -18,11 +18,13 @@ class AccuracyLayer(BuiltinLayer):
     _settings_field = "accuracy_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        self._extent = extent = Extent.around(bottom[0].shape, canonical_axis(self._settings.axis, bottom[0].shape))
+        axis = canonical_axis(self._settings.axis, bottom[0].shape)
+        self._extent = extent = Extent.around(bottom[0].shape, axis)
         check_label_count(bottom[0].shape, extent, bottom[1])
         if not 1 <= self._settings.top_k <= extent.channels:
             raise ModelError(f"top_k is {self._settings.top_k}; it must be from 1 to the {extent.channels} classes")
         self._labels = ops.Labels(extent.channels, optional(self._settings, "ignore_label"))
+        self._accuracy = ops.Accuracy(bottom[0].shape, axis, self._labels, self._settings.top_k)
         for blob, shape in zip(top, [(), (extent.channels,)]):
             blob.reshape(shape)
 
@@ -36,3 +38,6 @@ class AccuracyLayer(BuiltinLayer):
         for blob in top[1:]:
             of_class = labels == xp.arange(classes)[:, None]
             blob.data[...] = (of_class & hits).sum(axis=(0, 2)) / xp.maximum((of_class & counted).sum(axis=(0, 2)), 1)
+
+    def _op(self) -> ops.Op | None:
+        return self._accuracy if len(self.layer_param.top) == 1 else None

@@ -76,7 +76,9 @@ class BuiltinLayer(Layer):
 
     def _add_param(self, shape: Shape, filler: Any = None, default: float = 0.0) -> None:
         self.blobs.add_blob(shape)
-        fill(self.blobs[-1].data, caffe_pb2.FillerParameter(value=default) if filler is None else filler)
+        filler = caffe_pb2.FillerParameter(value=default) if filler is None else filler
+        if filler.type != "constant" or filler.value or filler.sparse != -1:  # untouched zeros take no memory
+            fill(self.blobs[-1].data, filler)
 
     def _save_for_backward(self, *shapes: Shape) -> None:
         self._saved = self._saved or [Value(self.blobs._element) for _ in shapes]

@@ -57,8 +57,9 @@ class PoolingLayer(_PoolingBase):
         shape = image_shape(bottom[0])
         kernel = shape[2:] if self._settings.global_pooling else self._kernel
         self._window = pooling_window(shape[2:], kernel, self._pad, self._stride, self._rounds_up)
+        self._planes = shape[:2]
         for blob in top:
-            blob.reshape(*shape[:2], *self._window.output)
+            blob.reshape(*self._planes, *self._window.output)
         if self._has_winners:
             self._save_for_backward(top[0].shape)
 
@@ -78,7 +79,7 @@ class PoolingLayer(_PoolingBase):
     def _op(self) -> ops.Op | None:
         if self._has_mask or self._method not in ("MAX", "AVE"):
             return None
-        return ops.Pool("MAX" if self._method == "MAX" else "AVE", self._window)
+        return ops.Pool("MAX" if self._method == "MAX" else "AVE", self._planes, self._window)
 
 
 @register_layer("SPP")

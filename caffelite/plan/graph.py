@@ -1,10 +1,11 @@
 """The net as a single-assignment graph: every top is a new value, whatever its name."""
 
+import logging
 from collections.abc import Sequence
 
 from ..blob import Blob, Value
 from ..devices.formats import Element
-from ..errors import ModelError
+from ..errors import ModelError, logger
 from . import analysis
 from .fusion import find_fusions
 from .keep import DroppedBlob, dropped_values, refuse
@@ -15,7 +16,13 @@ from .rewrite import LayerSpec, insert_splits
 
 class Graph:
     def __init__(
-        self, specs: Sequence[LayerSpec], phase: int, element: Element, force_backward: bool, keep: Sequence[str] | None
+        self,
+        specs: Sequence[LayerSpec],
+        phase: int,
+        element: Element,
+        force_backward: bool,
+        keep: Sequence[str] | None,
+        allow_python: bool,
     ) -> None:
         self.nodes: list[Node] = []
         self.named: dict[str, Value] = {}  # what users see under each name: its last value
@@ -24,7 +31,8 @@ class Graph:
         self.parameters = Parameters()
         for spec in insert_splits(specs):
             with blame(spec.place):
-                self._add(Node(len(self.nodes), spec, phase, element), spec)
+                self._add(Node(len(self.nodes), spec, phase, element, allow_python), spec)
+        self._log_shapes()
         self.parameters.gather(element)
         analysis.find_gradients(self.nodes, force_backward)
         analysis.find_labels(self.nodes)
@@ -46,6 +54,15 @@ class Graph:
             for value in self.dropped.intersection(node.bottom):
                 if (first <= node.index <= last) != (first <= self.producer[value].index <= last):
                     refuse(self.name_of[value], "start or end a pass at")
+
+    def _log_shapes(self) -> None:
+        size = 0
+        for node in self.nodes if logger.isEnabledFor(logging.DEBUG) else ():
+            logger.debug("Setting up %s", node.name)
+            for value in node.top:
+                size += value.count * value.data.element.size
+                logger.debug("Top shape: %s(%d)", "".join(f"{axis} " for axis in value.shape), value.count)
+            logger.debug("Memory required for data: %d", size)
 
     def _add(self, node: Node, spec: LayerSpec) -> None:
         node.bottom = [self.named[name] for name in node.bottom_names]

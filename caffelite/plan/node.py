@@ -32,14 +32,15 @@ def blame(place: str) -> Iterator[None]:
 
 
 class Node:
-    def __init__(self, index: int, spec: LayerSpec, phase: int, element: Element) -> None:
+    def __init__(self, index: int, spec: LayerSpec, phase: int, element: Element, allow_python: bool) -> None:
         self.index = index
         self.param: Any = spec.param
         self.name: str = spec.param.name
         self.place = spec.place
-        self.layer = layer = create_layer(spec.param.type)
+        self.layer = layer = create_layer(spec.param, allow_python)
         layer.layer_param, layer.type, layer.blobs = spec.param, spec.param.type, BlobVec(element)
-        layer.phase, layer.param_str = optional(spec.param, "phase", phase), spec.param.python_param.param_str
+        layer.phase = optional(spec.param, "phase", phase)
+        layer.param_str = layer.param_str_ = spec.param.python_param.param_str
         self.builtin = layer if isinstance(layer, BuiltinLayer) else None
 
         self.bottom_names: list[str] = list(spec.param.bottom)

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..blob import Blob, Value
 from ..devices.formats import Element
 from ..devices.tensor import Arena
 from ..errors import ModelError
 from ..proto import caffe_pb2
-from ..proto.weights import StoredBlob, read_blob
+from ..proto.blobs import StoredBlob, read_blob
 from .node import Node
 
 
@@ -27,6 +29,11 @@ class Parameters:
     def __init__(self) -> None:
         self.distinct: list[Parameter] = []
         self._by_name: dict[str, Parameter] = {}
+        self._borrowed: set[Value] = set()
+
+    def owned(self, node: Node) -> list[bool]:
+        """For each of its parameters, whether no earlier one shares it."""
+        return [value not in self._borrowed for value in node.params]
 
     def add(self, node: Node) -> None:
         specs = list(node.param.param)
@@ -34,7 +41,7 @@ class Parameters:
             raise ModelError(f"has {len(specs)} `param` blocks but {len(node.params)} parameters")
         if node.param.blobs:
             stored = [read_blob(blob.SerializeToString(), "its `blobs`") for blob in node.param.blobs]
-            check_fit(node, stored, "the prototxt")
+            check_fit(node, stored, "the prototxt", self.owned(node))
             assign(node, stored)
         specs += [caffe_pb2.ParamSpec()] * (len(node.params) - len(specs))
         for at, (value, given) in enumerate(zip(node.params, specs)):
@@ -45,6 +52,7 @@ class Parameters:
             node.learns.append(spec.lr_mult != 0)
             if spec.name in self._by_name:
                 _share(self._by_name[spec.name], value, spec)
+                self._borrowed.add(value)
                 continue
             self.distinct.append(Parameter(value, node.name, spec))
             if spec.name:
@@ -67,15 +75,19 @@ def _share(parameter: Parameter, value: Value, spec: Any) -> None:
     value.data, value.diff = owned.data, owned.diff
 
 
-def check_fit(node: Node, stored: Sequence[StoredBlob], source: str) -> None:
+def check_fit(node: Node, stored: Sequence[StoredBlob | None], source: str, owned: Sequence[bool]) -> None:
     wanted = [value.shape for value in node.params]
-    if len(stored) != len(wanted) or not all(blob.fits(shape) for blob, shape in zip(stored, wanted)):
+    given = [*stored, *[None] * (len(wanted) - len(stored))]
+    fits = (blob.fits(shape) if blob else not own for blob, shape, own in zip(given, wanted, owned))
+    if len(given) != len(wanted) or not all(fits):
         raise ModelError(
-            f"its parameters have shapes {wanted}, but {source} holds {[blob.shape for blob in stored]}; "
+            f"its parameters have shapes {wanted}, but {source} holds {[blob and blob.shape for blob in stored]}; "
             "to start this layer afresh, rename it"
         )
 
 
-def assign(node: Node, stored: Sequence[StoredBlob]) -> None:
+def assign(node: Node, stored: Sequence[StoredBlob | None]) -> None:
     for value, blob in zip(node.params, stored):
-        Blob._of(value).data[...] = blob.values.reshape(value.shape)
+        if blob:
+            with np.errstate(over="ignore"):
+                Blob._of(value).data[...] = blob.read().reshape(value.shape)

@@ -167,4 +167,8 @@ class Plan:
             for node, old in zip(nodes, before):
                 node.engine, node.strict = old
             raise
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop every bound pass, after a change of engines or of parameters' memory."""
         self._passes.clear()

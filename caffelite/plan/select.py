@@ -71,6 +71,8 @@ class Selector:
                 kernel = _kernel(engine, node, setting, gpu)
             except Unsupported:
                 continue
+            if kernel and not kernel.by_default:
+                continue
             if fallback:
                 self._notice(fallback, f"{node.place}: {fallback}; {engine} runs it. net.explain() lists all fallbacks")
             return Choice(engine, kernel, fallback)

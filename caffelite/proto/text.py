@@ -1,4 +1,4 @@
-"""Reading a net's prototxt, keeping the line on which each layer starts."""
+"""Reading prototxts, keeping the line on which each layer starts."""
 
 import io
 import re
@@ -8,51 +8,119 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from ..errors import ModelError
+from ..errors import ModelError, did_you_mean
 from . import caffe_pb2
+from .diagnose import impostor
 from .files import FilePath, read_file
+from .schema import POOL
+from .unsupported import explain_field, explain_type
 
-_LAYER_START = re.compile(r"""[^#"']*\blayer\s*(?:[:{<#]|$)""")
-_LONGEST_QUOTE = 300
+LARGEST_PROTOTXT = 64 << 20
+MOST_LAYERS = 100_000
+
+_LAYER_START = re.compile(r"""[^#"']*\blayers?\s*(?:[:{<#]|$)""")
+_UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(\w+)"')
+_UNKNOWN_VALUE = re.compile(r'Enum type "([\w.]+)" has no value named (\w+)')
+_CURLY_QUOTE = re.compile("[\u2018-\u201f]")
+_PLACEHOLDER = re.compile(r"\$\{?\w+\}?|\{\{.*?\}\}|%\(?\w*\)?[sdf]|\{\w*\}(?=\s*$)|:\s*<\w+>|@\w+@")
+_LONGEST_QUOTE = 200
 
 
 @dataclass(frozen=True)
 class Prototxt:
     net: Any  # a NetParameter
     source: str
-    layer_lines: list[int]
+    layer_lines: list[int]  # 0 where unknown
+
+    @classmethod
+    def of(cls, net: Any, source: str) -> "Prototxt":
+        """For a copy of a net that has no text of its own."""
+        copy = caffe_pb2.NetParameter()
+        copy.CopyFrom(net)
+        return cls(copy, source, [0] * (len(net.layer) + len(net.layers)))
+
+    def at(self, index: int) -> str:
+        return f"{self.source}:{self.layer_lines[index]}" if self.layer_lines[index] else self.source
 
     def place(self, index: int) -> str:
         """How messages name the layer at `index`."""
-        layer, line = self.net.layer[index], self.layer_lines[index]
-        return f"{self.source}{f':{line}' if line else ''}: layer {layer.name!r} ({layer.type})"
+        layer = self.net.layer[index]
+        return f"{self.at(index)}: layer {layer.name!r} ({layer.type})"
+
+
+def read_text(path: FilePath) -> str:
+    content = read_file(path, LARGEST_PROTOTXT, "is it a weight file, and are the arguments swapped?")
+    if verdict := impostor(content):
+        raise ModelError(f"{path}: {verdict}")
+    if b"\0" in content:
+        raise ModelError(
+            f"{path}: is not a UTF-8 prototxt; is it a weight file (are the arguments swapped?), or saved as UTF-16?"
+        )
+    # Comments come in every encoding, and only they may hold bytes that are not UTF-8.
+    return content.decode(errors="replace")
 
 
 def read_prototxt(path: FilePath) -> Prototxt:
-    # Comments come in every encoding, and only they may hold bytes that are not UTF-8.
-    text = read_file(path).decode(errors="replace")
-    if "\0" in text:
-        raise ModelError(f"{path}: is not a UTF-8 prototxt; is it a weight file, or saved as UTF-16?")
-    return parse_prototxt(text, str(path))
+    return parse_prototxt(read_text(path), str(path))
 
 
 def parse_prototxt(text: str, source: str) -> Prototxt:
     net = caffe_pb2.NetParameter()
+    return Prototxt(net, source, parse_message(text, source, net))
+
+
+def parse_message(text: str, source: str, message: Any) -> list[int]:
+    """Fill `message`. If it is a net, return the line of each layer."""
+    if len(text) > LARGEST_PROTOTXT:
+        raise ModelError(f"{source}: has {len(text)} characters, and the limit is {LARGEST_PROTOTXT}")
+    text_lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).read().split("\n")
+    net = message if isinstance(message, caffe_pb2.NetParameter) else caffe_pb2.NetParameter()
+    layers, old_layers = net.layer, net.layers
     layer_lines: list[int] = []
 
     def lines() -> Iterator[str]:
         """The parser reports no positions, but it pulls lines one at a time: watch the layers appear."""
         start = 0
-        for number, line in enumerate(io.StringIO(text.removeprefix("\ufeff"), newline=None), 1):
+        for number, line in enumerate(text_lines, 1):
             start = number if _LAYER_START.match(line) else start
-            yield line.rstrip("\n")
-            layer_lines.extend([start or number] * (len(net.layer) - len(layer_lines)))
+            yield line
+            layer_lines.extend([start or number] * (len(layers) + len(old_layers) - len(layer_lines)))
+            if len(layer_lines) > MOST_LAYERS:
+                raise ModelError(f"{source}:{number}: has more layers than the limit of {MOST_LAYERS}")
 
     try:
-        text_format.ParseLines(lines(), net)  # type: ignore[attr-defined]  # public, but missing from the stubs
-    except text_format.ParseError as error:
-        cause = re.sub(r"^\d+:\d+ : ", "", str(error))
-        if len(cause) > 2 * _LONGEST_QUOTE:
-            cause = f"{cause[:_LONGEST_QUOTE]} ... {cause[-_LONGEST_QUOTE:]}"
-        raise ModelError(f"{source}:{error.GetLine() or 1}: {cause}") from None
-    return Prototxt(net, source, layer_lines)
+        text_format.ParseLines(lines(), message)  # type: ignore[attr-defined]  # public, but missing from the stubs
+    except (text_format.ParseError, ValueError, OverflowError) as error:
+        number = min(getattr(error, "GetLine", lambda: None)() or len(text_lines), len(text_lines))
+        last = layers[-1] if layers else None
+        owner = f"in or after layer {last.name!r} ({last.type}): " if last is not None and last.name else ""
+        cause = _cause(str(error), text_lines[number - 1], last.type if last is not None else "")
+        raise ModelError(f"{source}:{number}: {owner}{cause}") from None
+    return layer_lines
+
+
+def _cause(complaint: str, line: str, layer_type: str) -> str:
+    cause = re.sub(r"^\d+:\d+ : ", "", complaint).removesuffix(".")
+    if len(cause) > 2 * _LONGEST_QUOTE:
+        cause = f"{cause[:_LONGEST_QUOTE]} ... {cause[-_LONGEST_QUOTE:]}"
+    code = line[:_LONGEST_QUOTE].partition("#")[0]
+    if found := _UNKNOWN_FIELD.search(complaint):
+        known = explain_field(found[2]) or explain_type(layer_type)
+        fields = POOL.FindMessageTypeByName(found[1]).fields_by_name
+        return f"{found[1].removeprefix('caffe.')} has no field {found[2]!r}" + (
+            f". {known}" if known else did_you_mean(found[2], fields)
+        )
+    if _CURLY_QUOTE.search(code):
+        return f"{code.strip()!r} has curly quotes; retype them as straight ones"
+    if found := _PLACEHOLDER.search(code):
+        return f"{found[0].lstrip(': ')!r} is a placeholder: this is a template that was never filled in"
+    if found := _UNKNOWN_VALUE.search(complaint):
+        known = explain_type(found[2])
+        return cause + (
+            f". {known}" if known else did_you_mean(found[2], POOL.FindEnumTypeByName(found[1]).values_by_name)
+        )
+    if "Couldn't parse" in cause and re.search(r":\s*[A-Za-z_]\w*\s*$", code):
+        return f"{cause}; is this a template that was never filled in?"
+    if re.search(r'Expected "[}>]"', cause):
+        return f"the file ends inside a block: a closing brace is missing, or it is truncated ({cause})"
+    return cause

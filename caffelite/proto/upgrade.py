@@ -1,19 +1,30 @@
-"""Bringing old spellings of a net up to date."""
+"""Bringing old spellings of a net or a solver up to date."""
+
+from typing import Any
 
 from ..errors import ModelError
 from . import caffe_pb2
+from .old_layers import upgrade_layers
+from .schema import enum_name
 from .text import Prototxt
 
 _LEGACY_AXES = 4
+SOLVER_TYPES = "SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"
 
 
 def upgrade(prototxt: Prototxt) -> None:
     if prototxt.net.layers:
-        raise ModelError(
-            f"{prototxt.source}: uses the V1 `layers {{ }}` form, which is not supported yet; "
-            "Caffe's upgrade_net_proto_text rewrites it as `layer { }`"
-        )
+        upgrade_layers(prototxt)
     _upgrade_inputs(prototxt)
+
+
+def upgrade_solver(solver: Any, source: str) -> None:
+    if not solver.HasField("solver_type"):
+        return
+    if solver.HasField("type"):
+        raise ModelError(f"{source}: give `type` or the older `solver_type`, not both")
+    solver.type = {name.upper(): name for name in SOLVER_TYPES}[enum_name(solver, "solver_type")]
+    solver.ClearField("solver_type")
 
 
 def _upgrade_inputs(prototxt: Prototxt) -> None:

@@ -20,6 +20,16 @@ def convolution(name, shape, settings):
     return Case("Convolution", name, {"x": shape}, f"convolution_param {{ {settings} }}")
 
 
+def deconvolution(name, shape, settings):
+    return Case("Deconvolution", name, {"x": shape}, f"convolution_param {{ {settings} }}")
+
+
+def recurrent(kind, name, settings="", tops="y", **more):
+    shapes = {"x": (3, 2, 2, 2), "marks": (3, 2), **more}
+    own = f"recurrent_param {{ num_output: 3 {settings} }}"
+    return Case(kind, name, shapes, own, tops, values={"marks": lambda _: [[0, 0], [1, 1], [0, 1]]})
+
+
 def pooling(name, shape, settings, tops="y"):
     return Case("Pooling", name, {"x": shape}, f"pooling_param {{ {settings} }}", tops, values={"x": distinct})
 
@@ -33,6 +43,12 @@ IMAGE = {"x": (3, 8, 5, 4)}
 ODD = {"x": (2, 3, 5, 3)}
 PAIR = {"x": (2, 3, 5), "z": (2, 3, 5)}
 SMOOTH = {"x": distinct}
+SCORES = {"x": (5, 3), "label": (5,)}
+PAIRS = {"x": (8, 3), "z": (8, 3), "same": (8,)}
+WAYS = "SUM", "ASUM", "SUMSQ", "MEAN"
+STOCHASTIC = "pooling_param { pool: STOCHASTIC kernel_size: 2 stride: 2 }"
+LEGACY_MARGIN = "contrastive_loss_param { margin: 6 legacy_version: true }"
+VALID_ONLY = "loss_param { ignore_label: 2 normalization: VALID }"
 
 CASES = [
     Case("Split", "three", ODD, tops="a b c"),
@@ -109,7 +125,76 @@ CASES = [
     projected("no-bias", (5, 2, 3), 4, "bias_term: false", "class_weighting: [1, 2, 0.5, 1]"),
     Case("Embed", "repeats", {"x": (4, 3)}, "embed_param { num_output: 5 input_dim: 6 }", values={"x": labels(6)}),
     Case("Dropout", "test", ODD, phase=caffelite.TEST),
+    Case("Dropout", "train-in-place", ODD, "dropout_param { dropout_ratio: 0.25 }", "x"),
+    Case("Dropout", "test-scaled-down", ODD, "dropout_param { scale_train: false }", phase=caffelite.TEST),
     Case("Power", "scaling-in-place", ODD, "power_param { scale: 0.25 }", "x"),
     Case("Power", "cube", ODD, "power_param { power: 3 scale: 0.5 shift: 1 }"),
     scored("Accuracy", "per-class", (20, 4), "accuracy_param { top_k: 2 ignore_label: 0 }", tops="y each"),
+    scored("Accuracy", "spatial", (3, 70, 5), "accuracy_param { top_k: 30 ignore_label: 63 }"),
+    Case("BatchNorm", "scale-bias-in-place", ODD, "batch_norm_param { scale_bias: true }", "x"),
+    Case("BatchNorm", "scale-bias-stored", ODD, "batch_norm_param { scale_bias: true }", phase=caffelite.TEST),
+    deconvolution("upsampling", (2, 8, 4, 3), "num_output: 16 kernel_size: 4 stride: 2 pad: 1"),
+    deconvolution("dilated-groups", (2, 4, 3, 4), "num_output: 6 kernel_size: 2 stride: 3 dilation: 2 group: 2"),
+    deconvolution("1d", (2, 3, 5), "num_output: 2 kernel_size: 3 bias_term: false"),
+    Case("Im2col", "padded", ODD, "convolution_param { kernel_size: 2 pad: 1 stride: 2 }"),
+    pooling("average-overhang-unpadded", (2, 4, 6, 6), "pool: AVE kernel_size: 3 stride: 2"),
+    pooling("average-padded", (2, 4, 5, 5), "pool: AVE kernel_size: 3 pad: 1"),
+    pooling("ceil-mode", (1, 2, 6, 7), "kernel_size: 3 stride: 2 ceil_mode: false"),
+    Case("Pooling", "stochastic", ODD, STOCHASTIC, values={"x": probabilities}),
+    Case("Pooling", "stochastic-test", ODD, STOCHASTIC, phase=caffelite.TEST, values={"x": probabilities}),
+    Case("SPP", "max", {"x": (2, 3, 7, 6)}, "spp_param { pyramid_height: 3 }", values=SMOOTH),
+    Case("SPP", "average", ODD, "spp_param { pyramid_height: 2 pool: AVE }"),
+    Case("LRN", "across", IMAGE, "lrn_param { alpha: 0.5 k: 2 }"),
+    Case("LRN", "rows-in-place", {"x": (5, 24, 1, 1)}, "lrn_param { local_size: 7 beta: 0.5 }", "x"),
+    Case("LRN", "within", ODD, "lrn_param { local_size: 3 norm_region: WITHIN_CHANNEL }"),
+    Case("MVN", "large-eps", ODD, "mvn_param { eps: 0.5 }"),
+    Case("MVN", "mean-only", ODD, "mvn_param { normalize_variance: false across_channels: true }"),
+    Case("AbsVal", "in-place", ODD, tops="x", values=SMOOTH),
+    Case("BNLL", "in-place", ODD, tops="x"),
+    Case("Clip", "plain", ODD, "clip_param { min: -0.5 max: 1 }", values=SMOOTH),
+    Case("ELU", "in-place", ODD, "elu_param { alpha: 0.5 }", "x", values=SMOOTH),
+    Case("Exp", "base", ODD, "exp_param { base: 2 scale: 0.5 shift: 1 }"),
+    Case("Log", "in-place", ODD, "log_param { base: 10 scale: 0.5 shift: 3 }", "x"),
+    Case("Swish", "beta", ODD, "swish_param { beta: 1.5 }"),
+    Case("Threshold", "plain", ODD, "threshold_param { threshold: 0.25 }", differentiable=False),
+    Case("Bias", "channels-in-place", ODD, tops="x"),
+    Case("Bias", "two-bottoms", ODD | {"b": (3, 5)}),
+    Case("Flatten", "middle", ODD, "flatten_param { end_axis: 2 }"),
+    Case("Reshape", "copy-and-infer", ODD, "reshape_param { shape { dim: [0, -1, 3] } }"),
+    Case("Concat", "channels", {"x": (2, 8, 3, 2), "z": (2, 16, 3, 2)}),
+    Case("Concat", "many", {name: (3, 1 + at % 3) for at, name in enumerate("xabcdefghi")}),
+    Case("Slice", "points", ODD, "slice_param { axis: 2 slice_point: [1, 3] }", "a b c"),
+    Case("Crop", "offsets", ODD | {"like": (1, 1, 3, 2)}, "crop_param { offset: [2, 1] }"),
+    Case("Tile", "rows", ODD, "tile_param { axis: 2 tiles: 3 }"),
+    Case("BatchReindex", "repeats", {"x": (3, 4), "index": (7,)}, values={"index": labels(3)}),
+    Case("Filter", "some", {"x": (6, 4), "keep": (6, 1)}, values={"keep": labels(2)}),
+    *(Case("Reduction", way, ODD, f"reduction_param {{ axis: 2 operation: {way} }}", values=SMOOTH) for way in WAYS),
+    Case("ArgMax", "top-2", ODD, "argmax_param { top_k: 2 out_max_val: true }", differentiable=False),
+    Case("ArgMax", "axis", ODD, "argmax_param { axis: 1 }", differentiable=False),
+    Case("EuclideanLoss", "weighted", PAIR, "loss_weight: 2"),
+    Case("ContrastiveLoss", "legacy", PAIRS, LEGACY_MARGIN, values={"same": labels(2)}),
+    scored("HingeLoss", "squared", (6, 5), "hinge_loss_param { norm: L2 }"),
+    Case("HingeLoss", "plain", {"x": (6, 5), "label": (6,)}, values=SMOOTH | {"label": labels(5)}),
+    Case("MultinomialLogisticLoss", "rows", SCORES, values={"x": probabilities, "label": labels(3)}),
+    Case(
+        "InfogainLoss",
+        "matrix",
+        SCORES | {"gain": (3, 3)},
+        "loss_param { ignore_label: 1 }",
+        values={"label": labels(3)},
+    ),
+    against_targets("SigmoidCrossEntropyLoss", "soft", (4, 5)),
+    Case("SigmoidCrossEntropyLoss", "ignore", PAIR, VALID_ONLY, values={"z": labels(3)}),
+    recurrent("LSTM", "static", static=(2, 5)),
+    recurrent("LSTM", "exposed", "expose_hidden: true", "y h c", h0=(1, 2, 3), c0=(1, 2, 3)),
+    recurrent("RNN", "plain"),
+    recurrent("RNN", "static-exposed", "expose_hidden: true", "y h", static=(2, 5), h0=(1, 2, 3)),
+    Case(
+        "LSTMUnit",
+        "mixed",
+        {"x": (1, 4, 2), "gates": (1, 4, 8), "marks": (1, 4)},
+        "",
+        "c h",
+        values={"marks": labels(2)},
+    ),
 ]

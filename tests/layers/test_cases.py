@@ -11,14 +11,17 @@ from .cases import CASES
 def results(case, net, passes=1):
     """Everything that a forward and a backward pass write. What they must overwrite starts as NaN."""
     found, statistics = {}, [blob.data.copy() for blob in net.params.get("op", ())]
+    node = net._plan.graph.nodes[-1]
     for _ in range(passes):
         for blob, values in zip(net.params.get("op", ()), statistics):
             blob.data[...], blob.diff[...] = values, 1
+        caffelite.set_random_seed(1)
         for name in net.top_names["op"]:
             net.blobs[name].data[...] = np.nan
         for name, array in case.inputs().items():
             net.blobs[name].data[...] = array
-        net.blobs["x"].diff[...] = 0 if case.kind in ("Accuracy", "Embed") else np.nan
+        for name, wanted in zip(case.shapes, node.propagate_down):
+            net.blobs[name].diff[...] = np.nan if wanted and node.runs_backward else 0
         found |= {f"{name} data": view.copy() for name, view in net.forward().items()}
         for seed, name in enumerate(net.outputs, 20):
             net.blobs[name].diff[...] = noise(*net.blobs[name].shape, seed=seed)
@@ -41,7 +44,7 @@ def test_engine_matches_plain_maths_in_float64(case, engine, precision):
         assert_close(got[name], values, TOLERANCE[precision], name)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.kind != "Accuracy"], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.differentiable and case.kind != "Accuracy"], ids=str)
 def test_gradients_match_finite_differences(case, engine):
     net = case.net("fp64")
     set_engine_or_skip(net, "op", engine)
@@ -49,4 +52,12 @@ def test_gradients_match_finite_differences(case, engine):
 
 
 def test_every_layer_type_has_a_case():
-    assert builtin_layer_types() - {case.kind for case in CASES} == {"Input"}
+    """Apart from those with no bottom or no top, which have tests of their own."""
+    left = builtin_layer_types() - {case.kind for case in CASES}
+    assert {kind for kind in left if not kind.endswith("Data")} == {
+        "Input",
+        "Parameter",
+        "Python",
+        "Silence",
+        "HDF5Output",
+    }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ... import ops
 from ...devices.formats import Array
 from ...devices.launch import Function, Launch, blocks_for
-from ..kernel import Kernel, Operands
+from ..kernel import Kernel, Operands, Setting
 
 
 class _FlatKernel(Kernel):
@@ -58,6 +58,10 @@ class SumKernel(_FlatKernel):
 
 
 class ForkKernel(_FlatKernel):
+    def __init__(self, op: ops.Fork, setting: Setting) -> None:
+        super().__init__(op, setting)
+        self.channels_last &= not op.reshapes
+
     def backward(self, io: Operands) -> list[Launch]:
         format = self.activation(io.bottom[0])
         terms = [io.read(value.diff, format) for value in io.top]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ... import ops
 from ...devices.formats import Array, Format
-from ...devices.launch import Function, Launch
+from ...devices.launch import Function, Launch, by_value
 from ..kernel import Kernel, Operands, Setting, Unsupported
 
 
@@ -22,11 +22,8 @@ class PoolKernel(Kernel):
     def _launch(self, io: Operands, name: str, count: int, *arrays: Array) -> list[Launch]:
         depth = io.bottom[0].shape[1] if self.channels_last else 1
         pack = math.gcd(self.element.wide.per_pack, depth)
-        geometry = np.array([*self._axes[0], *self._axes[1], depth], np.int32)
-        by_value = geometry.view([("fields", np.int32, geometry.size)])
-        return [
-            Function(__file__, name, self.element, pack, self.op.method == "MAX").over(count // pack, by_value, *arrays)
-        ]
+        function = Function(__file__, name, self.element, pack, self.op.method == "MAX")
+        return [function.over(count // pack, by_value([*self._axes[0], *self._axes[1], depth], np.int32), *arrays)]
 
     def _winners(self, io: Operands) -> Format:
         return self.activation(io.top[0])._replace(element=self.element.wide)

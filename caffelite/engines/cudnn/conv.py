@@ -6,7 +6,7 @@ import math
 from ... import ops
 from ...blob import Value
 from ...devices.convert import converter
-from ...devices.formats import FLOAT64, Element, Extent, Format
+from ...devices.formats import FLOAT64, Array, Element, Extent, Format
 from ...devices.launch import Launch
 from ...devices.libraries import StatusError
 from ..caffe.channels import Channels
@@ -15,6 +15,7 @@ from .backend import Attribute, Descriptor, ExecutionPlan, Kind, Type, tensor
 from .handle import DATA_TYPES
 
 _CROSS_CORRELATION = 1
+_DATA_KINDS = Kind.CONVOLUTION_FORWARD, Kind.CONVOLUTION_BACKWARD_DATA
 
 # Each operation's attributes are numbered in a row: alpha, beta, the convolution, then w, x and y or their diffs.
 _FIRST_ATTRIBUTE = {
@@ -64,13 +65,19 @@ class ConvKernel(Kernel):
         if len(op.window.kernel) > 3:
             raise Unsupported("it has more than three spatial axes")
         self.channels_last = setting.tf32 or self.element.size < 4
-        kinds = list(_FIRST_ATTRIBUTE) if setting.backward else [Kind.CONVOLUTION_FORWARD]
+        self._forward, self._back = _DATA_KINDS[::-1] if op.transposed else _DATA_KINDS
+        kinds = list(_FIRST_ATTRIBUTE) if setting.backward else [self._forward]
         try:
             self._plans = {kind: _plan(kind, op, self.element, self.channels_last) for kind in kinds}
         except StatusError as error:
             raise Unsupported(str(error)) from None
-        outputs = Extent(op.batch, op.filters, math.prod(op.window.output))
+        channels, sizes = (op.channels, op.window.input) if op.transposed else (op.filters, op.window.output)
+        outputs = Extent(op.batch, channels, math.prod(sizes))
         self._outputs = Channels(outputs.as_rows() if self.channels_last else outputs, self.element)
+
+    def _run(self, io: Operands, kind: Kind, weights: Array, below: Array, above: Array) -> Launch:
+        x, y = (above, below) if self.op.transposed else (below, above)
+        return self._plans[kind].bind(io, w=weights, x=x, y=y)
 
     def activation(self, value: Value) -> Format:
         """Also right for the weights: in all three the channels come just before the spatial axes."""
@@ -81,7 +88,7 @@ class ConvKernel(Kernel):
         weights, launches = io.read(io.params[0].data, self.activation(io.params[0])), []
         for source, target in zip(io.bottom, io.top):
             x, y = io.read(source.data, self.activation(source)), io.write(target.data, self.activation(target))
-            launches.append(self._plans[Kind.CONVOLUTION_FORWARD].bind(io, w=weights, x=x, y=y))
+            launches.append(self._run(io, self._forward, weights, x, y))
             launches += [self._outputs.affine(y, y, bias=io.read(bias.data, self.wide)) for bias in io.params[1:]]
         return launches
 
@@ -92,9 +99,9 @@ class ConvKernel(Kernel):
             launches += self._outputs.gradients(io, dy, io.gradient(1, self.wide))
             if (total := io.gradient(0, self.wide)) is not None:
                 x, dw = io.read(source.data, self.activation(source)), io.scratch(weights.count, self.element.storage)
-                launches.append(self._plans[Kind.CONVOLUTION_BACKWARD_FILTER].bind(io, w=dw, x=x, y=dy))
+                launches.append(self._run(io, Kind.CONVOLUTION_BACKWARD_FILTER, dw, x, dy))
                 launches.append(converter(weights.count, dw, self.activation(weights), total, self.wide, add=True))
             if wanted:
                 w, dx = io.read(weights.data, self.activation(weights)), io.write(source.diff, self.activation(source))
-                launches.append(self._plans[Kind.CONVOLUTION_BACKWARD_DATA].bind(io, w=w, x=dx, y=dy))
+                launches.append(self._run(io, self._back, w, dx, dy))
         return launches

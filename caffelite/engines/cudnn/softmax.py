@@ -7,14 +7,12 @@ from ... import ops
 from ...devices import cuda
 from ...devices.formats import FLOAT64, Array
 from ...devices.launch import Launch
-from ...devices.libraries import Resource, cudnn
+from ...devices.libraries import cudnn
 from ..kernel import AxisKernel, Operands, Setting, Unsupported
-from .handle import DATA_TYPES, handle_on_stream
+from .handle import MOST_ELEMENTS, handle_on_stream, tensor_4d
 
-MOST_ELEMENTS = 2**31 - 1  # of one descriptor; a larger blob is split along its outer axis
 INSTANCE, CHANNEL = 0, 1
 _ALGORITHMS = {"FAST": 0, "ACCURATE": 1, "LOG": 2}
-_NCHW = 0
 
 
 class SoftmaxKernel(AxisKernel):
@@ -37,6 +35,7 @@ class SoftmaxKernel(AxisKernel):
         return self._bind(cudnn().cudnnSoftmaxBackward, y, dy, io.write(io.bottom[0].diff, self.format))
 
     def _bind(self, function: Callable[..., int], *arrays: Array) -> list[Launch]:
+        """A blob that is too large for one descriptor is split along its outer axis."""
         outer, channels, inner = self.extent
         step = MOST_ELEMENTS // (channels * inner)
         step -= step % 8 if step > 8 else 0  # keeps each piece's address aligned
@@ -46,9 +45,7 @@ class SoftmaxKernel(AxisKernel):
         ]
 
     def _bind_piece(self, function: Callable[..., int], outer: int, arrays: list[Array]) -> Launch:
-        library = cudnn()
-        shape = Resource(library.cudnnCreateTensorDescriptor, library.cudnnDestroyTensorDescriptor)
-        library.cudnnSetTensor4dDescriptor(shape, _NCHW, DATA_TYPES[self.element.name], outer, *self.extent[1:], 1)
+        shape = tensor_4d(self.element, (outer, *self.extent[1:], 1))
         scalar = ctypes.c_double if self.element is FLOAT64 else ctypes.c_float
         one, zero = ctypes.pointer(scalar(1)), ctypes.pointer(scalar(0))
         tensors = [item for array in arrays for item in (shape, cuda.address(array))]
