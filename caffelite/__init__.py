@@ -22,14 +22,29 @@ from .net_spec import NetSpec, params, to_proto
 from .pycaffe import Timer, set_phase_test, set_phase_train
 from .randomness import set_random_seed
 from .ranks import set_solver_count, set_solver_rank, solver_count, solver_rank
+from .solvers.parallel import NCCL, has_nccl, set_multiprocess
 from .solvers.sgd import SGD
+from .solvers.solver import (
+    AdaDeltaSolver,
+    AdaGradSolver,
+    AdamSolver,
+    NesterovSolver,
+    RMSPropSolver,
+    SGDSolver,
+    Solver,
+    get_solver,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "NCCL",
     "SGD",
     "TEST",
     "TRAIN",
+    "AdaDeltaSolver",
+    "AdaGradSolver",
+    "AdamSolver",
     "Blob",
     "CaffeliteError",
     "Classifier",
@@ -39,14 +54,20 @@ __all__ = [
     "GradientError",
     "Layer",
     "ModelError",
+    "NesterovSolver",
     "Net",
     "NetSpec",
+    "RMSPropSolver",
+    "SGDSolver",
+    "Solver",
     "Timer",
     "check_gradients",
     "classifier",
     "coord_map",
     "detector",
     "draw",
+    "get_solver",
+    "has_nccl",
     "init_log",
     "install_as_caffe",
     "io",
@@ -61,6 +82,7 @@ __all__ = [
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",
+    "set_multiprocess",
     "set_phase_test",
     "set_phase_train",
     "set_random_seed",

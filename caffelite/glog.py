@@ -8,24 +8,38 @@ import os
 import sys
 from datetime import datetime
 
-from .errors import logger
+from .errors import ModelError, logger
 
 # By glog's levels. DEBUG has the lines about setting up a net, which Caffe prints at its lowest level.
 _LEVELS = logging.DEBUG, logging.WARNING, logging.ERROR, logging.CRITICAL
 
 
-class _GlogHandler(logging.Handler):
+class _GlogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        letter = "I" if record.levelno < logging.WARNING else record.levelname[0]
+        time, place = datetime.fromtimestamp(record.created), f"{record.filename}:{record.lineno}"
+        return f"{letter}{time:%m%d %H:%M:%S.%f} {record.process:5} {place}] {record.getMessage()}"
+
+
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if logging.root.handlers or len(logger.handlers) > 1:
+        if logging.root.handlers or not all(isinstance(each.formatter, _GlogFormatter) for each in logger.handlers):
             return
         from tqdm import tqdm  # its `write` keeps a progress bar whole
 
-        letter = "I" if record.levelno < logging.WARNING else record.levelname[0]
-        time, place = datetime.fromtimestamp(record.created), f"{record.filename}:{record.lineno}"
         try:
-            tqdm.write(f"{letter}{time:%m%d %H:%M:%S.%f} {record.process:5} {place}] {record.getMessage()}", sys.stderr)
+            tqdm.write(self.format(record), sys.stderr)
         except Exception:
             self.handleError(record)
+
+
+def copy_log_to(path: str) -> None:
+    try:
+        handler = logging.FileHandler(path, encoding="utf-8")
+    except OSError as error:
+        raise ModelError(f"{path}: cannot be written: {error.strerror}") from None
+    handler.setFormatter(_GlogFormatter())
+    logger.addHandler(handler)
 
 
 def _environment_level() -> int:
@@ -44,7 +58,8 @@ def log(message: str) -> None:
     logger.info("%s", message, stacklevel=2)
 
 
-_handler = _GlogHandler()
+_handler = _StderrHandler()
+_handler.setFormatter(_GlogFormatter())
 logger.addHandler(_handler)
 if _environment_level():
     init_log()

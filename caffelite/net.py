@@ -10,8 +10,8 @@ import numpy as np
 from . import layers as _builtin_layers  # noqa: F401
 from .batches import over_batches
 from .debug_info import log_magnitudes
+from .devices import mode
 from .devices.formats import PRECISIONS, Array
-from .devices.mode import gpu_mode, synchronize
 from .engines import ENGINES
 from .errors import EngineError, ModelError, did_you_mean
 from .plan import transfer
@@ -19,6 +19,7 @@ from .plan.explain import explain
 from .plan.graph import Graph
 from .plan.node import blame
 from .plan.plan import Plan
+from .plan.profile import Profile, measure
 from .plan.rewrite import select_layers
 from .proto import caffe_pb2
 from .proto.files import FilePath
@@ -106,6 +107,7 @@ class Net:
             None if keep is None else _names(keep),
             allow_python,
         )
+        self._phase = phase
         self._net_name: str = prototxt.net.name
         self._plan = Plan(graph, precision)
         self._layer_names = [node.name for node in graph.nodes]
@@ -239,6 +241,10 @@ class Net:
         """A table of each layer's engine and format, with any fallback and its reason."""
         return explain(self._net_name, self._plan)
 
+    def profile(self, iterations: int = 10, backward: bool = True) -> Profile:
+        """Time each layer over real passes, which move data layers on and add to gradients and statistics."""
+        return measure(self._plan, iterations, backward)
+
     def copy_from(self, path: FilePath) -> transfer.CopyReport:
         """Load a `.caffemodel` or HDF5 weights by layer name. Other layers keep their values; on a misfit all do.
 
@@ -251,8 +257,8 @@ class Net:
 
     def share_with(self, other: "Net") -> None:
         """Use the other net's parameters, by layer name and without a copy."""
-        transfer.share(self._plan.graph, other._plan.graph)
-        self._plan.forget()
+        if transfer.share(self._plan.graph, other._plan.graph):
+            self._plan.forget()
 
     def save(self, path: FilePath) -> None:
         """Write a `.caffemodel` in float32, which Caffe reads too. An existing file is replaced in one step."""
@@ -261,6 +267,23 @@ class Net:
     def save_hdf5(self, path: FilePath) -> None:
         """As `save`, in Caffe's HDF5 layout, which has no limit on size."""
         write_hdf5_weights(path, transfer.saved_layers(self._plan.graph))
+
+    # In 2014 these global switches were methods of the net.
+    set_mode_cpu, set_mode_gpu = staticmethod(mode.set_mode_cpu), staticmethod(mode.set_mode_gpu)
+    set_device = staticmethod(mode.set_device)
+
+    def set_phase_test(self) -> None:
+        self._require_phase(TEST)
+
+    def set_phase_train(self) -> None:
+        self._require_phase(TRAIN)
+
+    def _require_phase(self, phase: int) -> None:
+        if self._phase != phase:
+            name = caffe_pb2.Phase.Name(phase)
+            raise ModelError(
+                f"a net keeps the phase it is built with; build another with Net(prototxt, caffelite.{name})"
+            )
 
     def _index(self, layer: str) -> int:
         if layer not in self.layer_dict:
@@ -291,6 +314,6 @@ class Net:
             getattr(blob, field)[...] = array
 
     def _views(self, field: str, names: Iterable[str]) -> dict[str, Array]:
-        if gpu_mode():
-            synchronize()
+        if mode.gpu_mode():
+            mode.synchronize()
         return {name: getattr(self.blobs[name], field) for name in names}

@@ -6,7 +6,7 @@ change between a forward pass and its backward pass.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .devices.formats import Extent, Shape
 
@@ -188,3 +188,43 @@ class Dropout(Op):
 
     threshold: int  # a value stays if its 16 random bits reach this
     factor: float  # on the values that stay
+
+
+@dataclass(frozen=True)
+class Update(Op):
+    """A solver's step over all of a net's parameters."""
+
+    rule: str  # a solver's `type`
+    l1: bool = False  # the decay follows each weight's sign, not its size
+    clips: bool = False
+    scaled: bool = False  # the gradients carry the loss scale
+
+    @property
+    def histories(self) -> int:
+        return 2 if self.rule in ("AdaDelta", "Adam") else 1
+
+
+class Rates(NamedTuple):
+    """What may change from one Update to the next."""
+
+    rate: float
+    momentum: float = 0.0
+    second_momentum: float = 0.0  # Adam's momentum2, or RMSProp's rms_decay
+    delta: float = 0.0
+    decay: float = 0.0
+    clip: float = -1.0  # the largest norm of all gradients together, unless negative
+    share: float = 1.0  # a factor on the gradients, after clipping
+
+
+class Status(NamedTuple):
+    """What a training step keeps on its device."""
+
+    halted: float = 0  # a loss was not finite, so the weights are frozen
+    scanning: float = 0  # and that was in this very pass
+    culprit: float = 0  # the index of the first layer whose top was not finite then
+    loss: float = 0
+    losses: float = 0  # how many have been recorded
+    loss_scale: float = 1
+    clean_steps: float = 0  # since the loss scale changed
+    factor: float = 1  # on this step's gradients, for clipping and the loss scale
+    skips: float = 0  # this step's gradients overflowed

@@ -4,10 +4,9 @@ import time
 from typing import Any
 
 from . import _caffe
-from .devices.mode import gpu_mode, set_device, set_mode_cpu, set_mode_gpu, synchronize
-from .errors import ModelError, logger
-from .net import TEST, TRAIN, Net
-from .proto import caffe_pb2
+from .devices.mode import gpu_mode, synchronize
+from .errors import logger
+from .net import Net
 
 __all__ = ["Net", "Timer", "set_phase_test", "set_phase_train"]
 
@@ -47,23 +46,6 @@ def set_phase_test() -> None:
 def set_phase_train() -> None:
     """For scripts from 2014. A solver's net trains anyway, and any other net keeps the phase it is built with."""
     logger.warning("set_phase_train() changes no net: build one with Net(prototxt, TRAIN), or use a solver")
-
-
-def _require_phase(net: Net, phase: int) -> None:
-    if net.layers[0].phase != phase:
-        name = caffe_pb2.Phase.Name(phase)
-        raise ModelError(f"a net keeps the phase it is built with; build another with Net(prototxt, caffelite.{name})")
-
-
-# In 2014 these global switches were methods of the net.
-for _name, _method in {
-    "set_phase_test": lambda net: _require_phase(net, TEST),
-    "set_phase_train": lambda net: _require_phase(net, TRAIN),
-    "set_mode_cpu": staticmethod(set_mode_cpu),
-    "set_mode_gpu": staticmethod(set_mode_gpu),
-    "set_device": staticmethod(set_device),
-}.items():
-    setattr(Net, _name, _method)
 
 
 def __getattr__(name: str) -> Any:

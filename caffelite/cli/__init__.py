@@ -62,6 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.configure(parser)
     # What follows a script's name is the script's own.
     options = parser.parse_args(rest) if name == "run" else parser.parse(rest)
+    options.arguments = [name, *rest]
     try:
         return command.run(options) or 0
     except CaffeliteError as error:

@@ -4,6 +4,7 @@ Work goes to CuPy's current stream, so it is ordered with the user's own CuPy an
 """
 
 import functools
+import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,6 +69,11 @@ def chip() -> Chip:
     return describe(_device_index)
 
 
+def card_identity() -> tuple[str, str]:
+    """The same in two processes only if they use the same card."""
+    return socket.gethostname(), cupy().cuda.runtime.deviceGetPCIBusId(_device_index)
+
+
 def select_device(index: int) -> None:
     global _device_index
     describe(index)
@@ -116,6 +122,18 @@ def upload(target: Array, source: Array) -> None:
 def download(target: Array, source: Array) -> None:
     activate()
     source.get(out=target)
+
+
+def timed_event() -> Any:
+    activate()
+    event = cupy().cuda.Event()
+    event.record()
+    return event
+
+
+def ms_between(start: Any, end: Any) -> float:
+    end.synchronize()
+    return cupy().cuda.get_elapsed_time(start, end)
 
 
 def pinned_bytes(count: int) -> Array:

@@ -85,6 +85,11 @@ class Tensor:
                 self._buffers[slot] = allocate(self._capacity, format)
         return self._buffers[slot]
 
+    def lies_in_arena(self, gpu: bool) -> bool:
+        return self.arena is not None and (
+            gpu or np.may_share_memory(self.buffer(self.plain(gpu)), self.arena.buffer(gpu))
+        )
+
     def read(self, format: Format) -> Array:
         """Bring one copy up to date."""
         target = self.buffer(format)

@@ -30,7 +30,9 @@ def read_labels(xp: Any, values: Array, extent: Extent, labels: Labels) -> tuple
 
 def labels_for_loss(settings: Any, classes: int) -> Labels:
     """From a LossParameter."""
-    weights = tuple(settings.class_weighting)
+    weights = tuple(settings.class_weighting) if optional(settings, "weight_by_label_freqs", True) else ()
+    if settings.weight_by_label_freqs and not weights:
+        raise ModelError("weight_by_label_freqs needs one class_weighting value for each class")
     if not 0 <= settings.label_smoothing <= 1:
         raise ModelError(f"label_smoothing is {settings.label_smoothing:g}; it must be from 0 to 1")
     if len(weights) not in (0, classes):

@@ -26,7 +26,8 @@ class LRNLayer(BuiltinLayer):
         if settings.local_size % 2 == 0:
             raise ModelError(f"local_size is {settings.local_size}; it must be odd")
         self._across = enum_name(settings, "norm_region") == "ACROSS_CHANNELS"
-        self._axes, self._k = ((1,), settings.k) if self._across else ((2, 3), 1)
+        self._axes = [1] if self._across else [2, 3]
+        self._k = settings.k if self._across else 1
         self._weight = settings.alpha / settings.local_size ** len(self._axes)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:

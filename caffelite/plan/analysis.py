@@ -43,7 +43,8 @@ def find_labels(nodes: Sequence[Node]) -> None:
     """Mark every layer that labels pass through: bfloat16 would change 494 of the labels from 0 to 999."""
     labels: set[Value] = set()
     for node in reversed(nodes):
-        node.exact = not labels.isdisjoint(node.top)
+        # What a layer without a gradient picks or counts is exact, whatever it picks from.
+        node.exact = not labels.isdisjoint(node.top[: node.traits.tops_with_gradient])
         read = ((at, value) for at, value in enumerate(node.bottom) if at not in node.traits.shape_only)
         labels.update(value for at, value in read if node.exact or at in node.traits.labels)
 

@@ -2,6 +2,7 @@
 
 from ..devices import cuda
 from ..devices.mode import gpu_mode
+from ..tables import table
 from .plan import Plan
 
 
@@ -17,8 +18,7 @@ def explain(name: str, plan: Plan) -> str:
 
     device = f"GPU ({cuda.chip().name})" if gpu_mode() else "CPU"
     lines = [f"{name or 'net'}: {device}, {plan.selector.precision}"]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row, notes in zip(rows, remarks):
-        lines.append("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+    for line, notes in zip(table(rows), remarks):
+        lines.append(line)
         lines += [f"    {note}" for note in notes if note]
     return "\n".join(lines)

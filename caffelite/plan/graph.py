@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..blob import Blob, Value
 from ..devices.formats import Element
 from ..errors import ModelError, logger
@@ -38,11 +40,17 @@ class Graph:
         analysis.find_labels(self.nodes)
 
         consumed = {value for node in self.nodes for value in node.bottom}
+        self.losses = [pair for node in self.nodes for pair in zip(node.top, node.loss_weights) if pair[1]]
         self.inputs = [name for node in self.nodes if node.traits.role == "input" for name in node.top_names]
         self.outputs = sorted(n for n, value in self.named.items() if value not in consumed and n != AUTOMATIC_TOP)
         self.dropped = dropped_values(self.nodes, self.inputs + self.outputs, keep)
         self.fusions = find_fusions(self.nodes, self.producer, self.dropped)
         analysis.share_memory(self.nodes, self.producer, self.fusions)
+
+    def loss(self) -> float:
+        """The weighted sum of the losses in the last forward pass. This waits for the GPU."""
+        with np.errstate(all="ignore"):
+            return float(sum(weight * value.data.peek().sum(dtype=float) for value, weight in self.losses))
 
     def public_blob(self, name: str) -> Blob:
         value = self.named[name]

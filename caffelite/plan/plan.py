@@ -15,7 +15,7 @@ from ..engines import GPU_ENGINES
 from ..engines.kernel import Workspace
 from .graph import Graph
 from .node import Node
-from .program import Program
+from .program import Program, Timer
 from .select import Choice, Selector
 from .tasks import Binding, ClearGradients, HandOver, LayerTask, Refill, Task
 
@@ -50,7 +50,7 @@ class Stage:
         self._program = Program([])
         self._checked_for: tuple[object, bool] | None = None
 
-    def run(self) -> None:
+    def run(self, timer: Timer | None) -> None:
         gpu = gpu_mode()
         with _holding_device(gpu):
             if self._checked_for != (now := (Tensor.epoch, gpu)):
@@ -59,7 +59,7 @@ class Stage:
                     self._programs = OrderedDict(item for item in self._programs.items() if item[1].is_bound())
                 self._program = _recent(self._programs, _SHAPES_KEPT, key, lambda: self._bind(gpu))
                 self._checked_for = now
-            self._program.run()
+            self._program.run(timer)
 
     def _bind(self, gpu: bool) -> Program:
         nodes = sorted({task.node for task in self._tasks if task.node}, key=lambda node: node.index)
@@ -71,18 +71,19 @@ class Plan:
     def __init__(self, graph: Graph, precision: str) -> None:
         self.graph = graph
         self.selector = Selector(precision, graph.fusions)
+        self.timer: Timer | None = None
         self._workspace = Workspace()
-        self._passes: OrderedDict[Hashable, list[Callable[[], None]]] = OrderedDict()
+        self._passes: OrderedDict[Hashable, list[Callable[[Timer | None], None]]] = OrderedDict()
 
     def run(self, key: Hashable, make_tasks: Callable[[], Sequence[Task]]) -> None:
         """Run the pass that `key` names."""
         faults.raise_reported()
         for stage in _recent(self._passes, _PASSES_KEPT, key, lambda: self._stages(make_tasks())):
-            stage()
+            stage(self.timer)
 
-    def _stages(self, tasks: Sequence[Task]) -> list[Callable[[], None]]:
+    def _stages(self, tasks: Sequence[Task]) -> list[Callable[[Timer | None], None]]:
         """A layer that runs itself may give its tops any shape, so what follows it is planned only once it has run."""
-        stages: list[Callable[[], None]] = []
+        stages: list[Callable[[Timer | None], None]] = []
         for planned, run in itertools.groupby(tasks, lambda task: task.node is None or task.node.planned):
             if planned:
                 stages.append(Stage(list(run), self.selector, self._workspace).run)
@@ -90,8 +91,12 @@ class Plan:
                 stages += [functools.partial(self._run_unbound, task) for task in run if isinstance(task, LayerTask)]
         return stages
 
-    def _run_unbound(self, task: LayerTask) -> None:
-        task.run_unbound(on_gpu=self.selector.choose(task.node, gpu_mode()).engine in GPU_ENGINES)
+    def _run_unbound(self, task: LayerTask, timer: Timer | None) -> None:
+        on_gpu = self.selector.choose(task.node, gpu_mode()).engine in GPU_ENGINES
+        if timer:
+            timer(task.node, lambda: task.run_unbound(on_gpu))
+        else:
+            task.run_unbound(on_gpu)
 
     def forward(self, first: int, last: int) -> None:
         self.run(("forward", first, last), functools.partial(self.forward_tasks, first, last))
@@ -167,6 +172,12 @@ class Plan:
             for node, old in zip(nodes, before):
                 node.engine, node.strict = old
             raise
+        self.forget()
+
+    def prefer(self, engine: str) -> None:
+        """As if the prototxt named it for every layer."""
+        for node in self.graph.nodes:
+            node.engine, node.strict = engine, False
         self.forget()
 
     def forget(self) -> None:

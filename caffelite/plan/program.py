@@ -1,7 +1,7 @@
 """Bound steps, run one by one or replayed as CUDA graphs."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..devices import cuda
@@ -9,13 +9,14 @@ from ..devices.formats import Format
 from ..devices.launch import Launch
 from ..devices.tensor import Tensor
 from ..engines.kernel import Operands
-from .node import blame
+from .node import Node, blame
 
 
 class Step(NamedTuple):
     io: Operands
     launches: Sequence[Launch]
     replayable: bool
+    node: Node | None = None
 
     def run(self) -> None:
         try:
@@ -28,6 +29,9 @@ class Step(NamedTuple):
         except Exception:
             with blame(self.io.place):
                 raise
+
+
+Timer = Callable[[Node | None, Callable[[], None]], None]  # runs a layer's work, and times it
 
 
 class Replay:
@@ -79,8 +83,9 @@ class Program:
     """Steps bound to buffers, for one set of shapes. It is disposable: it holds no values."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = [step for step in steps if step.launches]
         self._parts: list[Step | Replay] = []
-        for replayable, run in itertools.groupby((step for step in steps if step.launches), lambda s: s.replayable):
+        for replayable, run in itertools.groupby(self._steps, lambda step: step.replayable):
             consecutive = list(run)
             self._parts += [Replay(consecutive)] if replayable else consecutive
         self._generations = {t: t.generation for step in steps for t, _ in step.io.reads + step.io.writes}
@@ -89,8 +94,12 @@ class Program:
         """False once a blob has outgrown the buffer that a step points to."""
         return all(tensor.generation == generation for tensor, generation in self._generations.items())
 
-    def run(self) -> None:
+    def run(self, timer: Timer | None = None) -> None:
         for tensor in self._generations:
             tensor.notice_edits()
-        for part in self._parts:
-            part.run()
+        if timer:
+            for step in self._steps:
+                timer(step.node, step.run)
+        else:
+            for part in self._parts:
+                part.run()

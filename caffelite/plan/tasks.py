@@ -61,7 +61,7 @@ class LayerTask(Task):
                 launches = kernel.backward(io)
             else:
                 launches = kernel.forward(io) if node.traits.role == "compute" else []
-        return Step(io, launches, kernel.replayable)
+        return Step(io, launches, kernel.replayable, node)
 
     def run_unbound(self, on_gpu: bool) -> None:
         """A layer that is not planned may read, write and reshape anything, so it gets the blobs themselves."""

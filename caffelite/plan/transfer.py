@@ -68,8 +68,8 @@ def load(graph: Graph, stored: Sequence[StoredLayer], path: str) -> CopyReport:
     return report
 
 
-def share(graph: Graph, other: Graph) -> None:
-    """Give `graph` the other's parameter memory. The gradients stay its own."""
+def share(graph: Graph, other: Graph) -> bool:
+    """Give `graph` the other's parameter memory, and tell whether it lacked any. The gradients stay its own."""
     matches = _matches(graph, [node for node in other.nodes if node.params])
     for node, source in matches:
         ours, theirs = ([(value.shape, value.data.element.name) for value in n.params] for n in (node, source))
@@ -78,6 +78,7 @@ def share(graph: Graph, other: Graph) -> None:
     shared = {own.data: value.data for node, source in matches for own, value in zip(node.params, source.params)}
     for value in (value for node in graph.nodes for value in node.params):
         value.data = shared.get(value.data, value.data)
+    return any(own is not theirs for own, theirs in shared.items())
 
 
 def saved_layers(graph: Graph, with_diffs: bool = False) -> list[SavedLayer]:

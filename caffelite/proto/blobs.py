@@ -27,7 +27,10 @@ class StoredBlob:
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         padding = (1,) * (4 - len(shape)) if self.legacy else ()
-        return self.shape == padding + shape
+        # Forks keep one value for each channel as (1, C) or as (1, C, 1, 1).
+        return self.shape == padding + shape or (
+            self.shape[:1] == (1,) and shape == (*self.shape, 1, 1) and len(shape) == 4
+        )
 
 
 def stored_blob(blob: Any, place: str) -> StoredBlob:

@@ -3,6 +3,7 @@
 import caffelite
 
 from .case import Case, distinct, labels, probabilities
+from .fork_cases import FORK_CASES
 
 
 def against_targets(kind, name, shape, settings=""):
@@ -197,4 +198,5 @@ CASES = [
         "c h",
         values={"marks": labels(2)},
     ),
+    *FORK_CASES,
 ]

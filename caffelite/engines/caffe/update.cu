@@ -1,22 +1,149 @@
+// A solver's step on the GPU. The structs mirror `Rates` and `Status` in ops.py.
 #include "../../devices/common.cuh"
 
-// No page of an arena holds two parameters; `multipliers` has each page's lr_mult and decay_mult.
-template <class T, int PAGE>
-__global__ void sgd_update(Index packs, const double* rates, const double* multipliers, T* weights, T* diffs,
-                           T* velocities) {
+enum Rule { SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam };
+
+struct Rates {
+  double rate, momentum, second_momentum, delta, decay, clip, share;
+};
+
+struct Status {
+  double halted, scanning, culprit, loss, losses, loss_scale, clean_steps, factor, skips;
+};
+
+// No page of an arena holds two parameters. `weights` is null for a page that is left alone.
+template <class T> struct Page {
+  T* weights;
+  double lr_mult, decay_mult;
+};
+
+constexpr int CLEAN_STEPS_TO_GROW = 1000;
+constexpr double LARGEST_LOSS_SCALE = 16777216;
+
+DEVICE double block_sum(double value) {
+  __shared__ double of_warps[32];
+  value = warp_sum(value);
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? of_warps[threadIdx.x % 32] : 0.0);
+}
+
+// Launch arguments reach the GPU with no copy to wait for.
+template <class> __global__ void set_rates(const Rates rates, Rates* stored) { *stored = rates; }
+
+template <class T> __global__ void sum_squares(Index packs, const T* values, double* partials) {
   constexpr int N = PER_PACK<T>;
+  double sum = 0;
+  FOR_EACH(pack, packs) {
+    const auto loaded = load<N>(values + pack * N);
+    UNROLL for (int k = 0; k < N; ++k) sum += double(loaded.at[k]) * loaded.at[k];
+  }
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) partials[blockIdx.x] = sum;
+}
+
+// One block. With SCALED, gradients that overflowed skip the step and halve the loss scale.
+template <bool SCALED>
+__global__ void gradient_factor(Index count, const double* partials, const Rates* rates, Status* status) {
+  double sum = 0;
+  FOR_EACH(at, count) sum += partials[at];
+  sum = block_sum(sum);
+  if (threadIdx.x) return;
+  const double scale = SCALED ? status->loss_scale : 1, norm = sqrt(sum) / scale;
+  status->factor = (rates->clip >= 0 && norm > rates->clip ? rates->clip / norm : 1) / scale;
+  status->skips = SCALED && !isfinite(norm);
+  if (!SCALED || status->halted) return;
+  if (status->skips)
+    status->loss_scale = max(scale / 2, 1.0), status->clean_steps = 0;
+  else if (++status->clean_steps >= CLEAN_STEPS_TO_GROW)
+    status->loss_scale = min(scale * 2, LARGEST_LOSS_SCALE), status->clean_steps = 0;
+}
+
+// The loss scale is a power of two, so undoing it is exact.
+template <class T, bool UNDO> __global__ void scale_loss_weights(Index count, const Status* status, T* weights) {
+  FOR_EACH(at, count) weights[at] *= UNDO ? 1 / status->loss_scale : status->loss_scale;
+}
+
+template <class T, int PAGE, Rule RULE, bool L1, bool MEASURED>
+__global__ void update(Index packs, const Rates* rates, const Status* status, const Page<T>* pages, T* diffs, T* first,
+                       T* second) {
+  constexpr int N = PER_PACK<T>;
+  constexpr bool TWO = RULE == AdaDelta || RULE == Adam;
+  if (status->halted || (MEASURED && status->skips)) return;
+  const T factor = rates->share * (MEASURED ? status->factor : 1), delta = rates->delta;
+  const T keep = rates->momentum, take = 1 - rates->momentum;
+  const T keep2 = rates->second_momentum, take2 = 1 - rates->second_momentum;
   FOR_EACH(pack, packs) {
     const Index at = pack * N;
-    const double* own = multipliers + at / PAGE * 2;
-    if (own[0] == 0) continue;
-    const T rate = rates[0] * own[0], momentum = rates[1], decay = rates[2] * own[1];
-    auto w = load<N>(weights + at), g = load<N>(diffs + at), v = load<N>(velocities + at);
+    const Page<T> page = pages[at / PAGE];
+    if (!page.weights) continue;
+    const T rate = rates->rate * page.lr_mult, decay = rates->decay * page.decay_mult;
+    auto weights = load<N>(page.weights + at % PAGE), steps = load<N>(diffs + at), firsts = load<N>(first + at);
+    auto seconds = TWO ? load<N>(second + at) : firsts;
     UNROLL for (int k = 0; k < N; ++k) {
-      v.at[k] = momentum * v.at[k] + rate * (g.at[k] + decay * w.at[k]);
-      w.at[k] -= v.at[k];
+      T &w = weights.at[k], &step = steps.at[k], &h = firsts.at[k], &h2 = seconds.at[k];
+      const T g = step * factor + decay * (L1 ? T((w > 0) - (w < 0)) : w), before = h;
+      if (RULE == SGD || RULE == Nesterov) {
+        h = keep * h + rate * g;
+        step = RULE == SGD ? h : (1 + keep) * h - keep * before;
+      } else if (RULE == AdaDelta) {
+        h = keep * h + take * g * g;
+        step = g * sqrt((h2 + delta) / (h + delta));
+        h2 = keep * h2 + take * step * step;
+        step *= rate;
+      } else if (RULE == Adam) {
+        h = keep * h + take * g;
+        h2 = keep2 * h2 + take2 * g * g;
+        step = rate * h / (sqrt(h2) + delta);
+      } else {
+        h = RULE == AdaGrad ? h + g * g : keep2 * h + take2 * g * g;
+        step = rate * g / (sqrt(h) + delta);
+      }
+      w -= step;
     }
-    store(weights + at, w);
-    store(diffs + at, v);
-    store(velocities + at, v);
+    store(page.weights + at % PAGE, weights);
+    store(diffs + at, steps);
+    store(first + at, firsts);
+    if (TWO) store(second + at, seconds);
+  }
+}
+
+// One block. The LAST top of a pass puts the sum in the ring of recent losses, and halts the run if it is not finite.
+template <class T, bool FIRST, bool LAST>
+__global__ void record_loss(Index count, const T* values, double weight, Status* status, double* ring, Index slots,
+                            double* fault) {
+  double sum = 0;
+  FOR_EACH(at, count) sum += values[at];
+  sum = block_sum(sum);
+  if (threadIdx.x) return;
+  status->scanning = 0;
+  if (status->halted) return;
+  status->loss = (FIRST ? 0 : status->loss) + weight * sum;
+  if (!LAST) return;
+  if (isfinite(status->loss)) {
+    ring[Index(status->losses++) % slots] = status->loss;
+  } else {
+    status->halted = status->scanning = 1;
+    status->culprit = infinity<double>();
+    report(fault, status->loss);
+  }
+}
+
+// A number is not finite if all its exponent bits are set.
+struct Suspect {
+  const char* values;
+  Index count, size, exponent, layer;
+};
+
+// Does nothing unless this very pass halted the run. Doubles that are not negative order as their bits do.
+template <class> __global__ void find_culprit(Index count, const Suspect* suspects, Status* status) {
+  for (Index next = 0; status->scanning && next < count; ++next) {
+    const Suspect suspect = suspects[next];
+    bool found = false;
+    FOR_EACH(at, suspect.count) {
+      const auto highest = *reinterpret_cast<const unsigned short*>(suspect.values + (at + 1) * suspect.size - 2);
+      found |= (highest & suspect.exponent) == suspect.exponent;
+    }
+    if (found) atomicMin(reinterpret_cast<Index*>(&status->culprit), __double_as_longlong(suspect.layer));
   }
 }

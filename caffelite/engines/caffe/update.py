@@ -1,11 +1,87 @@
-"""The parameter update, in one launch over the flat arenas."""
+"""A solver's launches: the update over the flat arenas, and the watch on the loss. None of them waits."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ... import ops
+from ...devices import cuda
 from ...devices.formats import Array, Element
-from ...devices.launch import Function, Launch
+from ...devices.launch import THREADS, Function, Launch, blocks_for, by_value
 from ...devices.tensor import Arena
+from ..kernel import Operands
+
+_SUMMING_BLOCKS = 1024
+_EXPONENT_BITS = {"float64": 0x7FF0, "float32": 0x7F80, "bfloat16": 0x7F80, "float16": 0x7C00}  # in the top two bytes
 
 
-def sgd_update(element: Element, count: int, rates: Array, multipliers: Array, *arenas: Array) -> Launch:
-    """`arenas` are the weights, their diffs and the velocities."""
-    function = Function(__file__, "sgd_update", element, Arena.ALIGNMENT)
-    return function.over(count // element.per_pack, rates, multipliers, *arenas)
+class Learnt(NamedTuple):
+    weights: Array
+    offset: int  # of its diff and histories, in their arenas
+    lr_mult: float
+    decay_mult: float
+
+
+class Suspect(NamedTuple):
+    values: Array
+    element: Element
+    layer: int
+
+
+def _uploaded(table: Array) -> Array:
+    words = cuda.zeros(table.nbytes // 8, "int64")
+    cuda.upload(words, table.view(np.int64).reshape(-1))
+    return words
+
+
+def set_rates(rates: ops.Rates, stored: Array) -> None:
+    Function(__file__, "set_rates", "void").bind(1, 1, by_value(rates, np.float64), stored)()
+
+
+def update(
+    io: Operands, op: ops.Update, learnt: Sequence[Learnt], arenas: Sequence[Arena], rates: Array, status: Array
+) -> list[Launch]:
+    """`arenas` are the diffs and the histories."""
+    element, size, launches = arenas[0].element, arenas[0].size, []
+    diffs, *histories = (arena.buffer(gpu=True) for arena in arenas)
+    pages = np.zeros(size // Arena.ALIGNMENT, "int64, float64, float64")
+    for weights, offset, *multipliers in learnt:
+        own = pages[offset // Arena.ALIGNMENT :][: blocks_for(weights.size, Arena.ALIGNMENT)]
+        own["f0"] = cuda.address(weights) + np.arange(len(own)) * Arena.ALIGNMENT * element.size
+        own["f1"], own["f2"] = multipliers
+    packs, measured = size // element.per_pack, op.clips or op.scaled
+    if measured:
+        partials = io.scratch(_SUMMING_BLOCKS, "float64")
+        launches += [
+            Function(__file__, "sum_squares", element).bind(_SUMMING_BLOCKS, THREADS, packs, diffs, partials),
+            Function(__file__, "gradient_factor", op.scaled).bind(1, THREADS, _SUMMING_BLOCKS, partials, rates, status),
+        ]
+    function = Function(__file__, "update", element, Arena.ALIGNMENT, op.rule, op.l1, measured)
+    return [*launches, function.over(packs, rates, status, _uploaded(pages), diffs, histories[0], histories[-1])]
+
+
+def scale_loss_weights(weights: Array, element: Element, status: Array, undo: bool) -> Launch:
+    return Function(__file__, "scale_loss_weights", element, undo).over(weights.size, status, weights)
+
+
+def record_losses(
+    tops: Sequence[tuple[Array, float]], element: Element, status: Array, ring: Array, fault: int
+) -> list[Launch]:
+    return [
+        Function(__file__, "record_loss", element, at == 0, at == len(tops) - 1).bind(
+            1, THREADS, values.size, values, weight, status, ring, ring.size, fault
+        )
+        for at, (values, weight) in enumerate(tops)
+    ]
+
+
+def find_culprit(suspects: Sequence[Suspect], status: Array) -> Launch:
+    rows = [
+        (cuda.address(values), values.size, element.size, _EXPONENT_BITS[element.name], layer)
+        for values, element, layer in suspects
+    ]
+    table = _uploaded(np.array(rows, np.int64))
+    return Function(__file__, "find_culprit", "void").bind(
+        cuda.chip().multiprocessors, THREADS, len(rows), table, status
+    )

@@ -85,7 +85,7 @@ def weight_file(folder, count, **dimensions):
         ("bn_mode: INFERENCE", 2, {"shape": {"dim": PER_CHANNEL}}),
         ("frozen: true", 4, {"shape": {"dim": PER_CHANNEL}}),
         # Later versions of yjxiong's fork save this shape.
-        pytest.param("frozen: true", 4, {"shape": {"dim": (1, 4)}}, marks=pytest.mark.xfail(strict=True)),
+        ("frozen: true", 4, {"shape": {"dim": (1, 4)}}),
     ],
 )
 def test_the_forks_weights_load(tmp_path, settings, count, dimensions):

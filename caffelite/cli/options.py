@@ -1,0 +1,98 @@
+"""The flags that the commands which run a net share."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ..devices import cuda
+from ..devices.formats import PRECISIONS
+from ..devices.mode import set_device, set_mode_cpu, set_mode_gpu
+from ..engines import ENGINES
+from ..errors import EngineError, ModelError, did_you_mean, logger
+from ..glog import copy_log_to, init_log
+from ..net import Net
+from ..proto import caffe_pb2
+from ..solvers.nets import load_weights
+from .flags import Parser
+
+
+def _commas(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def add_net_flags(parser: Parser, needs_weights: bool = False) -> None:
+    parser.flag("gpu", default="", metavar="N[,N]|all", help="the GPUs to use")
+    parser.flag(
+        "weights", type=_commas, default=[], required=needs_weights, metavar="FILE[,FILE]", help="weights to load"
+    )
+    parser.flag("level", type=int, help="the net's level")
+    parser.flag("stage", type=_commas, default=[], metavar="A[,B]", help="the net's stages")
+    parser.flag(
+        "engine",
+        action="append",
+        default=[],
+        metavar="[LAYER=]ENGINE",
+        help="for one layer, or wherever it can run; may be repeated",
+    )
+    parser.flag("precision", type=str.lower, choices=list(PRECISIONS), help="by default the prototxt's, or fp32")
+    parser.switch("allow_python", "--noallow_python refuses Python layers", default=True)
+    parser.flag("log_dir", metavar="FOLDER", help="also write the log to caffe.INFO there")
+    for name in "logtostderr", "alsologtostderr":  # glog's; the log goes there anyway
+        parser.switch(name, argparse.SUPPRESS)
+
+
+def start_log(options: argparse.Namespace, quiet: bool = False) -> None:
+    init_log(1 if quiet else None)
+    if options.log_dir and not quiet:
+        copy_log_to(os.path.join(options.log_dir, "caffe.INFO"))
+
+
+def gpus(options: argparse.Namespace) -> list[int]:
+    if options.gpu == "all":
+        return list(range(cuda.device_count()))
+    if not all(item.isdecimal() for item in _commas(options.gpu)):
+        raise ModelError(f"--gpu is {options.gpu!r}; give numbers such as 0 or 0,1, or `all`")
+    return [int(item) for item in _commas(options.gpu)]
+
+
+def use_device(index: int | None) -> None:
+    if index is None:
+        set_mode_cpu()
+        logger.info("Use CPU.")
+        return
+    set_device(index)
+    set_mode_gpu()
+    logger.info("Using GPU %d: %s", index, cuda.chip().name)
+
+
+def choose_engines(nets: Sequence[Net], choices: Sequence[str]) -> None:
+    """An engine for every layer is a preference, as in a prototxt. One for a named layer is strict."""
+    for layer, _, engine in sorted((choice.rpartition("=") for choice in choices), key=lambda parts: bool(parts[1])):
+        engine, having = engine.upper(), [net for net in nets if layer in net.layer_dict]
+        if engine not in (known := ("DEFAULT", *ENGINES)):
+            raise EngineError(f"there is no engine {engine!r}, only {', '.join(known)}{did_you_mean(engine, known)}")
+        if layer and not having:
+            raise ModelError(f"--engine: the net has no layer {layer!r}{did_you_mean(layer, nets[0].layer_dict)}")
+        for net in having if layer else nets:
+            if layer:
+                net.set_engine(layer, engine)
+            else:
+                net._plan.prefer(engine)
+
+
+def model(options: argparse.Namespace, phase: int = caffe_pb2.TEST, **more: Any) -> Net:
+    """For the commands that take `--model`, and use one device."""
+    start_log(options)
+    use_device(next(iter(gpus(options)), None))
+    settings = {"precision": options.precision, "allow_python": options.allow_python, "keep": ()} | more
+    net = Net(options.model, phase, options.level, options.stage, **settings)
+    load_weights([net], options.weights)
+    choose_engines([net], options.engine)
+    return net
+
+
+def positive_count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)

@@ -1,0 +1,102 @@
+"""Timing a net's passes, whole and layer by layer."""
+
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..devices import cuda
+from ..devices.mode import gpu_mode, synchronize
+from ..errors import ModelError
+from ..tables import table
+from .node import Node
+from .plan import Plan
+
+_WARM_UPS = 3  # to compile, to capture and to replay
+
+
+class LayerTimes(NamedTuple):
+    """A layer that is fused into another, or has nothing to do, counts no passes of its own."""
+
+    name: str
+    type: str
+    engine: str
+    forward_passes: int
+    forward_ms: float  # the mean
+    backward_passes: int
+    backward_ms: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`forward_ms` and `backward_ms` are for whole passes. On a GPU those are replayed, and beat the layers' sum."""
+
+    layers: Sequence[LayerTimes]
+    forward_ms: float
+    backward_ms: float
+
+    def __str__(self) -> str:
+        rows = [
+            (
+                row.name,
+                row.engine,
+                row.forward_passes,
+                f"{row.forward_ms:.3f}",
+                row.backward_passes,
+                f"{row.backward_ms:.3f}",
+            )
+            for row in self.layers
+        ]
+        whole = "whole pass", "", "", f"{self.forward_ms:.3f}", "", f"{self.backward_ms:.3f}"
+        return "\n".join(
+            table([("layer", "engine", "passes", "forward ms", "passes", "backward ms"), *rows, whole], right_from=2)
+        )
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self._spans: dict[Node | None, list[tuple[Any, Any]]] = defaultdict(list)
+        self._now: Callable[[], Any] = cuda.timed_event if gpu_mode() else time.perf_counter
+
+    def __call__(self, node: Node | None, work: Callable[[], None]) -> None:
+        start = self._now()
+        work()
+        self._spans[node].append((start, self._now()))
+
+    def of(self, node: Node) -> tuple[int, float]:
+        spans = self._spans[node]
+        total = sum(cuda.ms_between(start, end) if gpu_mode() else 1000 * (end - start) for start, end in spans)
+        return len(spans), total / max(len(spans), 1)
+
+
+def _whole_ms(run: Callable[[], None]) -> float:
+    synchronize()
+    start = time.perf_counter()
+    run()
+    synchronize()
+    return 1000 * (time.perf_counter() - start)
+
+
+def measure(plan: Plan, iterations: int, backward: bool) -> Profile:
+    if iterations < 1:
+        raise ModelError(f"iterations is {iterations}; it must be at least 1")
+    last = len(plan.graph.nodes) - 1
+    passes = [functools.partial(run, 0, last) for run in (plan.forward, plan.backward)[: 1 + backward]]
+    times = [[_whole_ms(run) for run in passes] for _ in range(_WARM_UPS + iterations)][_WARM_UPS:]
+    watches = _Stopwatch(), _Stopwatch()
+    try:
+        for _ in range(iterations):
+            for run, watch in zip(passes, watches):
+                plan.timer = watch
+                run()
+    finally:
+        plan.timer = None
+    synchronize()
+    rows = [
+        LayerTimes(node.name, node.layer.type, choice.engine, *watches[0].of(node), *watches[1].of(node))
+        for node, choice in plan.choices().items()
+    ]
+    forward_ms, backward_ms = [*(sum(column) / iterations for column in zip(*times)), 0.0][:2]
+    return Profile(rows, forward_ms, backward_ms)

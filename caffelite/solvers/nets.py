@@ -1,0 +1,54 @@
+"""The nets that a solver file names, each in the state that the file gives it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import ModelError, logger
+from ..net import Net
+from ..proto import caffe_pb2
+from ..proto.text import Prototxt, read_prototxt
+
+_TRAIN_FIELDS = "net", "net_param", "train_net", "train_net_param"
+
+
+def _build(source: Any, solver_path: str, phase: int, state: Any, options: dict[str, Any]) -> Net:
+    """The state of the solver file wins over the net's own, which wins over `phase`. Stages add up."""
+    prototxt = read_prototxt(source) if isinstance(source, str) else Prototxt.of(source, solver_path)
+    merged = caffe_pb2.NetState(phase=phase)
+    merged.MergeFrom(prototxt.net.state)
+    merged.MergeFrom(state)
+    net = Net.__new__(Net)
+    net._build(prototxt, merged.phase, merged.level, merged.stage, **options)
+    return net
+
+
+def train_net(param: Any, path: str, options: dict[str, Any]) -> Net:
+    given = list(filter(param.HasField, _TRAIN_FIELDS))
+    if len(given) != 1:
+        raise ModelError(f"{path}: give exactly one of {', '.join(_TRAIN_FIELDS)}, not {given}")
+    return _build(getattr(param, given[0]), path, caffe_pb2.TRAIN, param.train_state, options)
+
+
+def test_nets(param: Any, path: str, options: dict[str, Any]) -> list[Net]:
+    """Those given inline, then by file, then one from the general net for each `test_iter` that is left."""
+    sources = [*param.test_net_param, *param.test_net]
+    general = [getattr(param, field) for field in ("net_param", "net") if param.HasField(field)]
+    sources += general * (len(param.test_iter) - len(sources))
+    if len(param.test_iter) != len(sources) or min(param.test_iter, default=0) < 0:
+        raise ModelError(
+            f"{path}: its {len(sources)} test nets need one test_iter each, at least 0, not {list(param.test_iter)}"
+        )
+    if len(param.test_state) not in (0, len(sources)):
+        raise ModelError(f"{path}: has {len(param.test_state)} test_state blocks for {len(sources)} test nets")
+    if sources and not param.test_interval:
+        raise ModelError(f"{path}: has test nets, so test_interval must be set and above 0")
+    states = param.test_state or [caffe_pb2.NetState()] * len(sources)
+    return [_build(source, path, caffe_pb2.TEST, state, options) for source, state in zip(sources, states)]
+
+
+def load_weights(nets: Sequence[Net], lists: Sequence[str]) -> None:
+    """Each item may name several files, with commas between."""
+    for path in (name.strip() for names in lists for name in names.split(",")):
+        logger.info("Finetuning from %s", path)
+        for net in nets:
+            net.copy_from(path)

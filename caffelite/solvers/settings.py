@@ -1,0 +1,85 @@
+"""A solver file: reading it, checking it, and the rates that it gives at each iteration."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import ModelError, did_you_mean
+from ..ops import Rates
+from ..proto import caffe_pb2
+from ..proto.files import FilePath
+from ..proto.text import parse_message, read_text
+from ..proto.upgrade import SOLVER_TYPES, upgrade_solver
+
+_MOST_LOSSES_KEPT = 10**7
+
+
+def steps_taken(param: Any, iteration: int) -> int:
+    """How often the rate has dropped: Caffe's `current_step`."""
+    if param.lr_policy == "multistep":
+        return sum(iteration >= value for value in param.stepvalue)
+    return iteration // param.stepsize if param.lr_policy == "step" else 0
+
+
+_POLICIES: dict[str, Callable[[Any, int], float]] = {
+    "fixed": lambda param, at: 1,
+    "step": lambda param, at: param.gamma ** steps_taken(param, at),
+    "multistep": lambda param, at: param.gamma ** steps_taken(param, at),
+    "exp": lambda param, at: param.gamma**at,
+    "inv": lambda param, at: (1 + param.gamma * at) ** -param.power,
+    "poly": lambda param, at: max(1 - at / param.max_iter, 0) ** param.power,
+    "sigmoid": lambda param, at: (1 + math.tanh(param.gamma * (at - param.stepsize) / 2)) / 2,
+}
+
+
+def read_solver(path: FilePath) -> Any:
+    param = caffe_pb2.SolverParameter()
+    parse_message(read_text(path), str(path), param)
+    upgrade_solver(param, str(path))
+    return param
+
+
+def check_settings(param: Any) -> None:
+    for field, known in ("type", SOLVER_TYPES), ("lr_policy", _POLICIES), ("regularization_type", ("L1", "L2")):
+        if (value := getattr(param, field)) not in known:
+            raise ModelError(f"{field} is {value!r}; it must be one of {', '.join(known)}{did_you_mean(value, known)}")
+    floors = dict.fromkeys(("base_lr", "weight_decay", "momentum", "delta", "max_iter"), 0)
+    floors |= dict.fromkeys(("display", "snapshot", "test_interval"), 0) | {"iter_size": 1, "average_loss": 1}
+    floors |= {"step": {"stepsize": 1}, "poly": {"max_iter": 1}}.get(param.lr_policy, {})
+    floors |= {"gamma": 0} if param.lr_policy in ("step", "multistep", "exp", "inv") else {}
+    for field, floor in floors.items():
+        if not floor <= getattr(param, field) < math.inf:
+            raise ModelError(f"{field} is {getattr(param, field):g}; it must be set, finite and at least {floor}")
+    if not param.HasField("base_lr"):
+        raise ModelError("base_lr must be set")
+    drops = param.lr_policy in ("step", "exp") or (param.lr_policy == "multistep" and param.stepvalue)
+    if drops and not param.HasField("gamma"):
+        raise ModelError(f"lr_policy {param.lr_policy!r} needs gamma, or the rate would drop to 0")
+    if param.iter_size * param.average_loss > _MOST_LOSSES_KEPT:
+        raise ModelError(f"iter_size times average_loss is above the limit of {_MOST_LOSSES_KEPT}")
+    if param.momentum and param.type in ("AdaGrad", "RMSProp"):
+        raise ModelError(f"{param.type} takes no momentum, but it is {param.momentum:g}")
+    for field in {"RMSProp": ["rms_decay"], "Adam": ["momentum", "momentum2"]}.get(param.type, []):
+        if not 0 <= getattr(param, field) < 1:
+            raise ModelError(f"{field} is {getattr(param, field):g}; {param.type} needs it at least 0 and below 1")
+
+
+def learning_rate(param: Any, iteration: int) -> float:
+    try:
+        rate = param.base_lr * _POLICIES[param.lr_policy](param, iteration)
+    except (ArithmeticError, KeyError):
+        rate = math.nan
+    if not 0 <= rate < math.inf:
+        raise ModelError(
+            f"lr_policy {param.lr_policy!r} with base_lr {param.base_lr:g} gives no rate at iteration {iteration}"
+        )
+    return rate
+
+
+def rates(param: Any, rate: float, iteration: int) -> Rates:
+    if param.type == "Adam":
+        rate *= math.sqrt(1 - param.momentum2 ** (iteration + 1)) / (1 - param.momentum ** (iteration + 1))
+    second = param.rms_decay if param.type == "RMSProp" else param.momentum2
+    return Rates(
+        rate, param.momentum, second, param.delta, param.weight_decay, param.clip_gradients, 1 / param.iter_size
+    )

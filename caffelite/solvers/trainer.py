@@ -1,0 +1,66 @@
+"""One iteration of training, in as few passes as the hooks around it allow."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from .. import ops
+from ..devices.mode import gpu_mode
+from ..net import Net
+from ..plan.tasks import ClearGradients, Task
+from .update import ScaleLosses, Update, UpdateState
+from .watch import LossWatch
+
+
+class Trainer:
+    """An iteration adds up the gradients of `passes` batches. With `losses_kept`, a bad loss stops it."""
+
+    def __init__(self, net: Net, op: ops.Update, passes: int = 1, losses_kept: int = 0) -> None:
+        self._net, self._op, self._passes = net, op, passes
+        self.state = UpdateState(net._plan.graph, op.histories)
+        self.watch = LossWatch(self.state, passes, losses_kept) if losses_kept else None
+
+    def step(self, rates: ops.Rates, on_gradients: Sequence[Callable[[], object]] = ()) -> None:
+        self.state.set_rates(rates)
+        op = replace(
+            self._op, clips=rates.clip >= 0, scaled=gpu_mode() and self._net._plan.selector.precision == "fp16"
+        )
+        joined = not (on_gradients or self._net._callbacks)
+        for number in range(self._passes):
+            self._gradients(op, clears=number == 0, updates=joined and number == self._passes - 1)
+        if not joined:
+            for callback in on_gradients:
+                callback()
+            self._update(op)
+
+    def apply_update(self, rates: ops.Rates) -> None:
+        """From gradients that the user has computed."""
+        self.state.set_rates(rates)
+        self._update(replace(self._op, clips=rates.clip >= 0))
+
+    def _update(self, op: ops.Update) -> None:
+        self._net._plan.run((self, op), lambda: [Update(self.state, op)])
+
+    def _gradients(self, op: ops.Update, clears: bool, updates: bool) -> None:
+        net, plan = self._net, self._net._plan
+
+        def between_passes() -> list[Task]:
+            tasks: list[Task] = [self.watch] if self.watch else []
+            return [
+                *tasks,
+                *[ClearGradients(plan.graph.parameters)] * clears,
+                *[ScaleLosses(self.state, False)] * op.scaled,
+            ]
+
+        def afterwards() -> list[Task]:
+            return [*[ScaleLosses(self.state, True)] * op.scaled, *[Update(self.state, op)] * updates]
+
+        if net._callbacks:
+            net.forward_pass()
+            plan.run((self, op, "between", clears), between_passes)
+            net.backward_pass()
+            plan.run((self, op, "afterwards"), afterwards)
+        else:
+            plan.run(
+                (self, op, clears, updates),
+                lambda: [*plan.forward_tasks(), *between_passes(), *plan.backward_tasks(), *afterwards()],
+            )
