@@ -12,8 +12,8 @@ from .batches import over_batches
 from .debug_info import log_magnitudes
 from .devices import mode
 from .devices.formats import PRECISIONS, Array
-from .engines import ENGINES
-from .errors import EngineError, ModelError, did_you_mean
+from .engines import check_engine
+from .errors import ModelError, did_you_mean
 from .plan import transfer
 from .plan.explain import explain
 from .plan.graph import Graph
@@ -42,6 +42,7 @@ class Net:
     `precision` is "fp32", "fp64", "tf32", "bf16" or "fp16"; by default the prototxt's, or else "fp32".
     `keep` lists the inner blobs that you will read or write, and lets the others be fused away; None keeps all.
     `allow_python=False` refuses a net with Python layers, which are the only way for a model to run code.
+    `deterministic` gives the same bits on every run on one machine, at some cost in speed on a GPU.
     """
 
     def __init__(
@@ -55,10 +56,13 @@ class Net:
         precision: str | None = None,
         keep: Sequence[str] | None = None,
         allow_python: bool = True,
+        deterministic: bool = False,
     ) -> None:
         if isinstance(phase, str | os.PathLike):
             weights, phase, level = phase, TEST if level is None else level, None
-        self._build(read_prototxt(network_file), phase, level, stages, weights, precision, keep, allow_python)
+        self._build(
+            read_prototxt(network_file), phase, level, stages, weights, precision, keep, allow_python, deterministic
+        )
 
     @classmethod
     def from_string(
@@ -72,10 +76,21 @@ class Net:
         precision: str | None = None,
         keep: Sequence[str] | None = None,
         allow_python: bool = True,
+        deterministic: bool = False,
     ) -> Self:
         """Build a net from the text of a prototxt."""
         net = cls.__new__(cls)
-        net._build(parse_prototxt(text, "<string>"), phase, level, stages, weights, precision, keep, allow_python)
+        net._build(
+            parse_prototxt(text, "<string>"),
+            phase,
+            level,
+            stages,
+            weights,
+            precision,
+            keep,
+            allow_python,
+            deterministic,
+        )
         return net
 
     def _build(
@@ -88,6 +103,7 @@ class Net:
         precision: str | None = None,
         keep: Sequence[str] | None = None,
         allow_python: bool = True,
+        deterministic: bool = False,
     ) -> None:
         precision = precision or enum_name(prototxt.net, "precision").lower()
         if precision not in PRECISIONS:
@@ -104,12 +120,12 @@ class Net:
             phase,
             PRECISIONS[precision].wide,
             prototxt.net.force_backward,
-            None if keep is None else _names(keep),
+            None if keep is None or prototxt.net.debug_info else _names(keep),
             allow_python,
         )
         self._phase = phase
         self._net_name: str = prototxt.net.name
-        self._plan = Plan(graph, precision)
+        self._plan = Plan(graph, precision, deterministic or prototxt.net.deterministic)
         self._layer_names = [node.name for node in graph.nodes]
 
         self.blobs = OrderedDict((name, graph.public_blob(name)) for name in graph.named)
@@ -224,11 +240,7 @@ class Net:
 
     def set_engine(self, layer: str, engine: str) -> None:
         """Run a layer on an engine from the next pass on, or raise an EngineError that says why it cannot."""
-        known = ("DEFAULT", *ENGINES)
-        if engine not in known:
-            raise EngineError(
-                f"there is no engine {engine!r}, only {', '.join(known)}{did_you_mean(str(engine), known)}"
-            )
+        check_engine(engine)
         self._index(layer)
         self._plan.set_engine([node for node in self._plan.graph.nodes if node.name == layer], engine)
 

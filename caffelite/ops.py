@@ -67,6 +67,55 @@ class Accuracy(AxisOp):
 
 
 @dataclass(frozen=True)
+class Norm(AxisOp):
+    """Batch normalisation. Saves 1 / deviation, and the mean."""
+
+    batch_statistics: bool
+    decay: float
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Scale(AxisOp):
+    """A learnt factor, and optionally a bias, for each channel."""
+
+
+@dataclass(frozen=True)
+class PReLU(AxisOp):
+    """A learnt negative slope for each channel."""
+
+
+@dataclass(frozen=True)
+class Pointwise(Op):
+    """A function whose gradient follows from its output."""
+
+    function: Literal["ReLU", "ReLU6", "TanH", "Sigmoid"]
+    slope: float = 0.0
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Layers that a kernel does on the way, in this order. Their channel axis is 1.
+
+    Their parameters and saved values are in the operands' `parts`, under these names. If a backward pass may follow,
+    the activation is no PReLU, and after a Conv or Gemm it is all there is.
+    """
+
+    norm: Norm | None = None  # uses the batch's statistics only in a Chain
+    scale: bool = False
+    add: bool = False  # the second bottom
+    activation: Pointwise | PReLU | None = None  # ReLU, ReLU6 or PReLU
+    fork: bool = False  # there are two tops, which share their data; backward sums their diffs
+
+
+@dataclass(frozen=True)
+class Chain(AxisOp):
+    """An Epilogue by itself. Its backward pass may read the first bottom, and the top if there is an activation."""
+
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
 class Window:
     """How a kernel slides over the spatial axes."""
 
@@ -88,6 +137,7 @@ class Conv(Op):
     groups: int
     window: Window
     transposed: bool = False
+    epilogue: Epilogue = Epilogue()
 
 
 @dataclass(frozen=True)
@@ -96,6 +146,7 @@ class Gemm(Op):
     inputs: int
     outputs: int
     transposed: bool  # the weights are (inputs, outputs), not (outputs, inputs)
+    epilogue: Epilogue = Epilogue()
 
 
 @dataclass(frozen=True)
@@ -123,33 +174,6 @@ class Pool(Op):
     method: Literal["MAX", "AVE"]
     planes: Shape  # num and channels
     window: Window
-
-
-@dataclass(frozen=True)
-class Norm(AxisOp):
-    """Batch normalisation. Saves 1 / deviation."""
-
-    batch_statistics: bool
-    decay: float
-    epsilon: float
-
-
-@dataclass(frozen=True)
-class Scale(AxisOp):
-    """A learnt factor, and optionally a bias, for each channel."""
-
-
-@dataclass(frozen=True)
-class PReLU(AxisOp):
-    """A learnt negative slope for each channel."""
-
-
-@dataclass(frozen=True)
-class Pointwise(Op):
-    """A function whose gradient follows from its output."""
-
-    function: Literal["ReLU", "TanH", "Sigmoid"]
-    slope: float = 0.0
 
 
 @dataclass(frozen=True)

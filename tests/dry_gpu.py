@@ -55,6 +55,7 @@ class DryGpu:
         self.counts = collections.Counter()
         self.kernels = set()
         self.launched = []
+        self.queued = []
 
     def install(self, monkeypatch):
         replacements = {
@@ -73,6 +74,7 @@ class DryGpu:
             "clear": lambda array: array.fill(0),
             "new_fault": lambda describe: faults.Fault(np.zeros(2), describe, lambda: None),
             "compile_function": self._function,
+            "Lanes": lambda: self,
             "capture": self._counted("captures", self._capture),
         }
         for name, replacement in replacements.items():
@@ -84,6 +86,15 @@ class DryGpu:
         launch._compiled.cache_clear()
         yield self
         launch._compiled.cache_clear()
+
+    def run(self, lane, after, work):
+        """As cuda.Lanes."""
+        work()
+        self.queued.append((lane, after, work))
+        return len(self.queued) - 1
+
+    def join(self):
+        pass
 
     def _counted(self, name, function):
         def counted(*arguments):

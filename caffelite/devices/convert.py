@@ -1,4 +1,8 @@
-"""Changing the number type or the layout of values on the GPU."""
+"""Changing the number type or the layout of values on one device."""
+
+import functools
+
+import numpy as np
 
 from .formats import Array, Format
 from .launch import THREADS, Function, Launch, blocks_for
@@ -7,8 +11,21 @@ _TILE = 32
 _MOST_TILES = 1 << 20
 
 
+def _as_planes(array: Array, count: int, format: Format, other: Format) -> Array:
+    """A view in Caffe's order."""
+    outer, channels, inner = format.channels_last or other.channels_last or (1, 1, count)
+    if format.channels_last:
+        return array[:count].reshape(outer, inner, channels).swapaxes(1, 2)
+    return array[:count].reshape(outer, channels, inner)
+
+
 def converter(count: int, source: Array, old: Format, target: Array, new: Format, *, add: bool = False) -> Launch:
     """Copy, or add, `source` to `target`. If their layouts differ, one of them must be plain."""
+    if not new.gpu:
+        assert not add
+        return functools.partial(
+            np.copyto, _as_planes(target, count, new, old), _as_planes(source, count, old, new), "unsafe"
+        )
     if old.channels_last == new.channels_last:
         return Function(__file__, "convert", old.element, new.element, add).over(count, source, target)
     extent = old.channels_last or new.channels_last

@@ -6,7 +6,7 @@ Work goes to CuPy's current stream, so it is ordered with the user's own CuPy an
 import functools
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -200,3 +200,25 @@ def capture(work: Callable[[], None]) -> Callable[[], None]:
         finally:
             graph = recorder.end_capture()
     return graph.launch
+
+
+class Lanes:
+    """Streams that branch from the current one, which is lane 0, until `join`."""
+
+    def __init__(self) -> None:
+        self._streams = {0: cupy().cuda.get_current_stream()}
+        self._start = self._streams[0].record()
+
+    def run(self, lane: int, after: Sequence[Any], work: Callable[[], None]) -> Any:
+        """Queue work behind the given marks, and return its own."""
+        if lane not in self._streams:
+            self._streams[lane], after = cupy().cuda.Stream(non_blocking=True), [self._start, *after]
+        with self._streams[lane] as lane_stream:
+            for mark in after:
+                lane_stream.wait_event(mark)
+            work()
+            return lane_stream.record()
+
+    def join(self) -> None:
+        for lane_stream in list(self._streams.values())[1:]:
+            self._streams[0].wait_event(lane_stream.record())

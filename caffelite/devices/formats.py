@@ -51,6 +51,8 @@ FLOAT32 = Element("float32", "float32", "float", 4)
 FLOAT16 = Element("float16", "float16", "Half", 2)
 BFLOAT16 = Element("bfloat16", "uint16", "BFloat16", 2)
 
+BYTE = Element("byte", "int8", "signed char", 1)
+
 PRECISIONS = {"fp32": FLOAT32, "fp64": FLOAT64, "tf32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
 
 

@@ -2,35 +2,19 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from ..errors import ModelError
 from . import cuda, faults
 from .convert import converter
 from .formats import Array, Element, Format
-
-_PADDING = 8  # elements: kernels move whole 16-byte packs
-_CACHE_LINE = 64
-
-
-def aligned_zeros(count: int, dtype: Any) -> Array:
-    """A host array that starts on a cache line, so that no vector straddles two."""
-    size = np.dtype(dtype).itemsize
-    array = np.zeros(count + _CACHE_LINE // size, dtype)
-    return array[-array.ctypes.data % _CACHE_LINE // size :][:count]
+from .memory import allocate
+from .reuse import SharedMemory
 
 
-def allocate(count: int, format: Format) -> Array:
-    """A zeroed buffer. The host's pages cost nothing until they are touched."""
-    count += -count % _PADDING
-    if format.gpu:
-        return cuda.zeros(count, format.element.storage)
-    try:
-        return aligned_zeros(count, format.element.storage)
-    except MemoryError:
-        raise ModelError(f"the host has no room for {count * format.element.size} more bytes") from None
+def _slot(format: Format) -> tuple[bool, Element, bool]:
+    return format.gpu, format.element, format.channels_last is not None
 
 
 class _Lease:
@@ -52,12 +36,14 @@ class Tensor:
         self.element = element
         self.count = 0
         self.generation = 0  # counts the times that the buffers moved
+        self.version = 0  # counts the times that it was written
         self.current: tuple[Format, ...] = ()  # the copies that are up to date; the first is the one last written
         self.arena: Arena | None = None
+        self._shared: SharedMemory | None = None
         self._offset = 0
-        self._capacity = 0
+        self.capacity = 0
         self._buffers: dict[tuple[bool, Element, bool], Array] = {}
-        self._lease: weakref.ref[_Lease] | None = None
+        self.lease: weakref.ref[_Lease] | None = None
         self._leased_format = self.plain(gpu=False)
 
     def plain(self, gpu: bool) -> Format:
@@ -71,18 +57,33 @@ class Tensor:
             return
         self.notice_edits()
         self.count, self.current = count, self.current[:1]
-        if count > self._capacity:
-            self._capacity, self._buffers, self.current, self.arena, self._lease = count, {}, (), None, None
+        if count > self.capacity:
+            self.capacity, self._buffers, self.current, self.arena, self.lease = count, {}, (), None, None
             self.generation += 1
+            if self._shared:
+                self._shared.release(self)
+
+    def share(self, memory: SharedMemory) -> None:
+        """Give up the values, and take memory from there from now on."""
+        self._shared, self._buffers, self.current = memory, {}, ()
+        self.generation += 1
+        Tensor.epoch = object()
+
+    def gpu_buffers(self) -> list[Array]:
+        return [buffer for (gpu, *_), buffer in self._buffers.items() if gpu]
+
+    def has_buffer(self, format: Format) -> bool:
+        return _slot(format) in self._buffers
 
     def buffer(self, format: Format) -> Array:
         """The memory of one copy, whether or not it is up to date. It may be longer than `count`."""
-        slot = format.gpu, format.element, format.channels_last is not None
+        slot = _slot(format)
         if slot not in self._buffers:
             if self.arena and format == self.plain(format.gpu):
-                self._buffers[slot] = self.arena.buffer(format.gpu)[self._offset : self._offset + self._capacity]
+                self._buffers[slot] = self.arena.buffer(format.gpu)[self._offset : self._offset + self.capacity]
             else:
-                self._buffers[slot] = allocate(self._capacity, format)
+                shared = self._shared.take(self, format) if self._shared else None
+                self._buffers[slot] = allocate(self.capacity, format) if shared is None else shared
         return self._buffers[slot]
 
     def lies_in_arena(self, gpu: bool) -> bool:
@@ -102,18 +103,22 @@ class Tensor:
 
     def written(self, format: Format) -> None:
         self.current = (format,)
+        self.version += 1
 
     def _convert_to(self, format: Format) -> None:
-        source, on_gpu = self.current[0], self.plain(gpu=True)
-        if not format.gpu:
-            cuda.download(self.buffer(format)[: self.count], self.read(on_gpu)[: self.count])
-        elif not source.gpu and format == on_gpu:
-            cuda.upload(self.buffer(format)[: self.count], self.buffer(source)[: self.count])
-        else:
-            if not source.gpu or (source.channels_last and format.channels_last not in (None, source.channels_last)):
-                source = on_gpu
+        """A copy crosses between devices, or between two channels-last orders, by way of the plain format."""
+        source, plain = self.current[0], self.plain(format.gpu)
+        if source.gpu != format.gpu and format == plain:
+            move = cuda.upload if format.gpu else cuda.download
+            move(self.buffer(format)[: self.count], self.read(self.plain(source.gpu))[: self.count])
+            return
+        if source.gpu != format.gpu or (
+            source.channels_last and format.channels_last not in (None, source.channels_last)
+        ):
+            source = plain
+        if format.gpu:
             cuda.activate()
-            converter(self.count, self.read(source), source, self.buffer(format), format)()
+        converter(self.count, self.read(source), source, self.buffer(format), format)()
 
     def peek(self) -> Array:
         """The values on the host, for reading only: the other copies stay up to date."""
@@ -131,25 +136,30 @@ class Tensor:
         if downloads:
             faults.raise_reported()
         self.written(format)
-        lease = self._lease() if self._lease else None
+        lease = self.lease() if self.lease else None
         if lease is None or lease.buffer is not buffer:
             lease = _Lease(buffer, format)
-            self._lease, self._leased_format = weakref.ref(lease), format
+            self.lease, self._leased_format = weakref.ref(lease), format
         return cuda.view_owned_by(lease, buffer) if gpu else np.asarray(lease)
 
     def notice_edits(self) -> None:
         """A view that was alive at any time since the last call may have been written through."""
-        if self._lease:
+        if self.lease:
             if self._leased_format in self.current:
                 self.written(self._leased_format)
-            if self._lease() is None:
-                self._lease = None
+            if self.lease() is None:
+                self.lease = None
+
+    def refresh_view(self) -> None:
+        """On the host a view stays live, even if a kernel has written another layout."""
+        if self.lease and not self._leased_format.gpu:
+            self.read(self._leased_format)
 
     def move_into(self, arena: "Arena", offset: int) -> None:
         host, values = self.plain(gpu=False), self.peek() if self.current else None
         # A user's layer may have kept a view from its `setup`: then the host's copy stays where it is.
-        held = {slot: buffer for slot, buffer in self._buffers.items() if self._lease and not slot[0]}
-        self.arena, self._offset, self._capacity, self._buffers = arena, offset, self.count, held
+        held = {slot: buffer for slot, buffer in self._buffers.items() if self.lease and not slot[0]}
+        self.arena, self._offset, self.capacity, self._buffers = arena, offset, self.count, held
         self.generation += 1
         Tensor.epoch = object()
         if values is not None:

@@ -2,12 +2,18 @@
 
 import importlib
 
+from ..errors import EngineError, did_you_mean
 from ..ops import Op
 from .kernel import Kernel, Setting, Unsupported
 
 CPU_ENGINES = ("NUMBA", "NUMPY")  # each in DEFAULT's order of preference
 GPU_ENGINES = ("FUSED", "CUDNN", "CAFFE")
 ENGINES = GPU_ENGINES + CPU_ENGINES
+
+
+def check_engine(engine: str) -> None:
+    if engine not in (known := ("DEFAULT", *ENGINES)):
+        raise EngineError(f"there is no engine {engine!r}, only {', '.join(known)}{did_you_mean(str(engine), known)}")
 
 
 def offer(engine: str, op: Op | None, setting: Setting) -> Kernel:

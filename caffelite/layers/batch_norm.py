@@ -42,7 +42,7 @@ class BatchNormLayer(BuiltinLayer):
         if self._norm.extent.channels != self.blobs[0].count:
             raise ModelError(f"has statistics for {self.blobs[0].count} channels, but its bottom's shape is {shape}")
         top[0].reshape(shape)
-        self._save_for_backward(self.blobs[0].shape, *[shape] * self._affine)
+        self._save_for_backward(self.blobs[0].shape, self.blobs[0].shape, *[shape] * self._affine)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         x, y = bottom[0].data.reshape(self._norm.extent), top[0].data.reshape(self._norm.extent)
@@ -55,18 +55,18 @@ class BatchNormLayer(BuiltinLayer):
                 total[...] = self._norm.decay * total + term
         else:
             factor = self._xp.where(weight == 0, 0, 1 / weight)
-            self._xp.subtract(x, (means * factor)[:, None], out=y)
-            variance = variances * factor
+            mean, variance = means * factor, variances * factor
+            self._xp.subtract(x, mean[:, None], out=y)
         inverse_deviation = 1 / self._xp.sqrt(variance + self._norm.epsilon)
         y *= inverse_deviation[:, None]
-        for saved, values in zip(self._state, (inverse_deviation, top[0].data)):
+        for saved, values in zip(self._state, (inverse_deviation, mean, top[0].data)):
             saved.data[...] = values
         if self._affine:
             y *= self._params[3].data[:, None]
             y += self._params[4].data[:, None]
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        dy, normalised = top[0].diff.reshape(self._norm.extent), (self._state[1] if self._affine else top[0]).data
+        dy, normalised = top[0].diff.reshape(self._norm.extent), (self._state[2] if self._affine else top[0]).data
         if self._affine:
             for blob, terms in zip(self._params[3:], (dy * normalised.reshape(dy.shape), dy)):
                 if blob.diff is not None:

@@ -1,9 +1,11 @@
 """What follows from the graph alone: who needs gradients, which values are labels, and what may be overwritten."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ..blob import Value
+from ..engines.kernel import Operands
 from ..errors import ModelError
+from .fusion import Fusion
 from .node import Node
 
 
@@ -49,11 +51,23 @@ def find_labels(nodes: Sequence[Node]) -> None:
         labels.update(value for at, value in read if node.exact or at in node.traits.labels)
 
 
-def share_memory(nodes: Sequence[Node], producer: Mapping[Value, Node], may_fuse: Container[Node]) -> None:
+def find_lanes(nodes: Sequence[Node]) -> None:
+    """Each branch after a Split takes the next lane, and a layer that joins branches takes the lowest of theirs."""
+    lanes: dict[Value, int] = {}
+    for node in nodes:
+        node.lane = min((lanes[value] for value in node.bottom), default=0)
+        branches = node.traits.role == "fork"
+        lanes |= {value: (node.lane + at * branches) % Operands.LANES for at, value in enumerate(node.top)}
+
+
+def share_memory(nodes: Sequence[Node], producer: Mapping[Value, Node], fusions: Mapping[Node, Fusion]) -> None:
     """Let a Split's tops be its bottom, and an in-place layer overwrite whatever no backward pass will read."""
 
     def backward_reads(node: Node, side: str) -> bool:
-        return node in may_fuse or (node.runs_backward and node.traits.backward_reads in (side, "both"))
+        fusion = fusions.get(node)
+        if fusion and fusion.first is node and side == "bottom" and fusion.last.runs_backward:
+            return True
+        return node.runs_backward and node.traits.backward_reads in (side, "both")
 
     for node in nodes:
         if node.traits.role == "fork":

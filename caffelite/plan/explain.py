@@ -14,6 +14,8 @@ def explain(name: str, plan: Plan) -> str:
         rows.append((node.name, node.layer.type, engine, element.name + layout))
         note = kernel.note if kernel else "outside the plan" if node.builtin else "a user's layer, on the host"
         fused = f"fused with {(fusion.last if node is fusion.first else fusion.first).name}" if fusion else ""
+        if fusion and node is not fusion.parts.get("loss", fusion.first):
+            note = ""
         remarks.append([note, fused, fallback and f"fallback: {fallback}"])
 
     device = f"GPU ({cuda.chip().name})" if gpu_mode() else "CPU"

@@ -1,25 +1,50 @@
-"""Runs of layers that one kernel can replace: a log-softmax with the NLLLoss or KLDivLoss that takes its output."""
+"""Runs of layers that one kernel can replace. The kernel runs in the last layer's place.
 
-from collections.abc import Collection, Mapping, Sequence
+A run is fused only if nobody can see the values inside it: `keep` drops them, or an in-place layer takes their name.
+"""
+
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .. import ops
 from ..blob import Value
 from .node import Node
 
+_ORDER = "head", "norm", "scale", "add", "activation", "fork"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Fusion:
-    """The kernel runs in the loss's place, on the log-softmax's bottom. The value between them is never written."""
+    parts: dict[str, Node]  # in the net's order
 
-    first: Node
-    last: Node
+    @property
+    def first(self) -> Node:
+        return next(iter(self.parts.values()))
+
+    @property
+    def last(self) -> Node:
+        return next(reversed(self.parts.values()))
+
+    @property
+    def inner(self) -> list[Value]:
+        return [node.top[0] for node in self.parts.values() if node is not self.last]
+
+    @property
+    def bottom(self) -> list[Value]:
+        return [value for node in self.parts.values() for value in node.bottom if value not in self.inner]
+
+    @property
+    def propagate_down(self) -> list[bool]:
+        pairs = (pair for node in self.parts.values() for pair in zip(node.bottom, node.propagate_down))
+        return [wanted for value, wanted in pairs if value not in self.inner]
 
     def op(self) -> ops.Op | None:
-        """None if the two layers' axes differ at their current shapes."""
-        softmax, loss = self.first.op(), self.last.op()
-        assert isinstance(softmax, ops.Softmax) and isinstance(loss, ops.SoftmaxLoss)
-        return replace(loss, from_logits=True) if softmax.axis == loss.axis else None
+        """None if the layers do not fit together at their current shapes."""
+        raise NotImplementedError
+
+
+class LossFusion(Fusion):
+    """A log-softmax, and the NLLLoss or KLDivLoss that takes its output."""
 
     @property
     def bottom(self) -> list[Value]:
@@ -30,19 +55,112 @@ class Fusion:
         reaches_logits = self.last.propagate_down[0] and self.first.runs_backward
         return [reaches_logits, *self.last.propagate_down[1:]]
 
+    def op(self) -> ops.Op | None:
+        softmax, loss = self.first.op(), self.last.op()
+        assert isinstance(softmax, ops.Softmax) and isinstance(loss, ops.SoftmaxLoss)
+        return replace(loss, from_logits=True) if softmax.axis == loss.axis else None
 
-def find_fusions(
-    nodes: Sequence[Node], producer: Mapping[Value, Node], dropped: Collection[Value]
-) -> dict[Node, Fusion]:
-    """By either of their nodes."""
-    fusions = {}
-    for last in nodes:
-        loss = last.op()
-        if not isinstance(loss, ops.SoftmaxLoss) or loss.from_logits or last.bottom[0] not in dropped:
-            continue
-        first = producer[last.bottom[0]]
-        softmax = first.op()
-        planned_together = all(node.planned for node in nodes[first.index : last.index])
-        if isinstance(softmax, ops.Softmax) and softmax.algorithm == "LOG" and planned_together:
-            fusions[first] = fusions[last] = Fusion(first, last)
+
+class ChainFusion(Fusion):
+    """Some of: Convolution or InnerProduct, BatchNorm, Scale, a sum of two, a ReLU of some kind, and a Split."""
+
+    def op(self) -> ops.Op | None:
+        found, shape = {role: node.op() for role, node in self.parts.items()}, self.last.top[0].shape
+        head, norm, activation = found.get("head"), found.get("norm"), found.get("activation")
+        assert isinstance(norm, ops.Norm | None) and isinstance(activation, ops.Pointwise | ops.PReLU | None)
+        if len(shape) < 2 or any(op.axis != 1 for op in found.values() if isinstance(op, ops.AxisOp)):
+            return None
+        epilogue = ops.Epilogue(norm, "scale" in found, "add" in found, activation, "fork" in found)
+        if not isinstance(head, ops.Conv | ops.Gemm):
+            return ops.Chain(shape, 1, epilogue)
+        spatial_axes = len(head.window.kernel) if isinstance(head, ops.Conv) else 0
+        return replace(head, epilogue=epilogue) if len(shape) == 2 + spatial_axes else None
+
+
+def _role(node: Node) -> str | None:
+    match node.op():
+        case ops.Conv() | ops.Gemm() if len(node.bottom) == 1:
+            return "head"
+        case ops.Norm():
+            return "norm"
+        case ops.Scale():
+            return "scale"
+        case ops.Sum(coefficients=(1, 1)):
+            return "add"
+        case ops.Pointwise(function="ReLU" | "ReLU6"):
+            return "activation"
+        case ops.PReLU() if not node.runs_backward:
+            return "activation"
+        case ops.Fork(reshapes=False) if node.runs_backward and len(node.top) == 2 and not any(node.loss_weights):
+            return "fork"
+    return None
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What the search needs to know of a graph."""
+
+    nodes: Sequence[Node]
+    producer: Mapping[Value, Node]
+    consumer: Mapping[Value, Node]
+    name_of: Mapping[Value, str]
+    dropped: Container[Value]
+    renamed: Container[Value]  # a later value has its name
+
+    def planned_together(self, first: Node, last: Node) -> bool:
+        return all(self.nodes[at].planned for at in range(first.index, last.index + 1))
+
+
+def _may_follow(parts: dict[str, Node], role: str | None, node: Node, wiring: Wiring) -> bool:
+    (first_role, first), (last_role, last) = next(iter(parts.items())), next(reversed(parts.items()))
+    value, op = last.top[0], node.op()
+    if role is None or _ORDER.index(role) <= _ORDER.index(last_role) or not wiring.planned_together(last, node):
+        return False
+    if not (value in wiring.dropped or value in wiring.renamed) or any(last.loss_weights):
+        return False
+    if role == "add" and any(wiring.producer[other].index > last.index for other in node.bottom):
+        return False  # the branch that ends later takes the sum
+    if not (first.runs_backward or node.runs_backward):
+        return not (isinstance(op, ops.Norm) and op.batch_statistics)  # those cannot be folded
+    if not (first.runs_backward and node.runs_backward and node.propagate_down[node.bottom.index(value)]):
+        return False
+    if first_role == "head":  # its kernel writes the gradient between the two
+        return role == "activation"
+    # Users see the diff of each name's first value, and this kernel writes only its bottoms'.
+    return value in wiring.dropped or wiring.name_of[value] == wiring.name_of[first.bottom[0]]
+
+
+def _chain(first: Node, wiring: Wiring, taken: Mapping[Node, Fusion]) -> Fusion | None:
+    role = _role(first)
+    if role in (None, "activation", "fork") or first in taken:
+        return None
+    parts, last = {str(role): first}, first
+    while (node := wiring.consumer.get(last.top[0])) and node not in taken:
+        if not _may_follow(parts, role := _role(node), node, wiring):
+            break
+        parts[str(role)] = last = node
+    return ChainFusion(parts) if len(parts) > 1 else None
+
+
+def _loss(first: Node, wiring: Wiring) -> Fusion | None:
+    softmax = first.op()
+    if not isinstance(softmax, ops.Softmax) or softmax.algorithm != "LOG" or first.top[0] not in wiring.dropped:
+        return None
+    last = wiring.consumer.get(first.top[0])
+    if last is None or last.bottom[0] is not first.top[0] or not wiring.planned_together(first, last):
+        return None
+    loss = last.op()
+    return (
+        LossFusion({"softmax": first, "loss": last})
+        if isinstance(loss, ops.SoftmaxLoss) and not loss.from_logits
+        else None
+    )
+
+
+def find_fusions(wiring: Wiring) -> dict[Node, Fusion]:
+    """By each of their nodes."""
+    fusions: dict[Node, Fusion] = {}
+    for node in wiring.nodes:
+        if fusion := _chain(node, wiring, fusions) or _loss(node, wiring):
+            fusions |= dict.fromkeys(fusion.parts.values(), fusion)
     return fusions

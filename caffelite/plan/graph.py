@@ -9,7 +9,7 @@ from ..blob import Blob, Value
 from ..devices.formats import Element
 from ..errors import ModelError, logger
 from . import analysis
-from .fusion import find_fusions
+from .fusion import Wiring, find_fusions
 from .keep import DroppedBlob, dropped_values, refuse
 from .node import AUTOMATIC_TOP, Node, blame
 from .parameters import Parameters
@@ -38,13 +38,15 @@ class Graph:
         self.parameters.gather(element)
         analysis.find_gradients(self.nodes, force_backward)
         analysis.find_labels(self.nodes)
+        analysis.find_lanes(self.nodes)
 
-        consumed = {value for node in self.nodes for value in node.bottom}
+        consumed = {value: node for node in self.nodes for value in node.bottom}
         self.losses = [pair for node in self.nodes for pair in zip(node.top, node.loss_weights) if pair[1]]
         self.inputs = [name for node in self.nodes if node.traits.role == "input" for name in node.top_names]
         self.outputs = sorted(n for n, value in self.named.items() if value not in consumed and n != AUTOMATIC_TOP)
         self.dropped = dropped_values(self.nodes, self.inputs + self.outputs, keep)
-        self.fusions = find_fusions(self.nodes, self.producer, self.dropped)
+        renamed = {value for value, name in self.name_of.items() if self.named[name] is not value}
+        self.fusions = find_fusions(Wiring(self.nodes, self.producer, consumed, self.name_of, self.dropped, renamed))
         analysis.share_memory(self.nodes, self.producer, self.fusions)
 
     def loss(self) -> float:

@@ -60,6 +60,7 @@ class Node:
         self.runs_backward = False
         self.propagate_down: list[bool] = []
         self.learns: list[bool] = []
+        self.lane = 0  # on a GPU, layers in different lanes may overlap
         self.exact = False  # its tops end up as labels, which a narrow type would change
 
         self._param_shapes: list[Shape] = []
@@ -74,6 +75,10 @@ class Node:
     def planned(self) -> bool:
         """Otherwise the layer runs itself, and its shapes may depend on data."""
         return self.traits.placement == "planned"
+
+    @property
+    def saved(self) -> Sequence[Value]:
+        return self.builtin._saved if self.builtin else ()
 
     @property
     def carried(self) -> Sequence[Value]:

@@ -3,16 +3,21 @@
 import contextlib
 import functools
 import itertools
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, TypeVar
 
 from ..blob import Value
 from ..devices import cuda, faults
+from ..devices.formats import PRECISIONS
 from ..devices.mode import gpu_mode
+from ..devices.reuse import SharedMemory
 from ..devices.tensor import Tensor
-from ..engines import GPU_ENGINES
-from ..engines.kernel import Workspace
+from ..engines import GPU_ENGINES, check_engine
+from ..engines.operands import Workspace
+from ..errors import ModelError
+from . import memory
 from .graph import Graph
 from .node import Node
 from .program import Program, Timer
@@ -63,17 +68,37 @@ class Stage:
 
     def _bind(self, gpu: bool) -> Program:
         nodes = sorted({task.node for task in self._tasks if task.node}, key=lambda node: node.index)
-        binding = Binding(gpu, self._workspace, {node: self._selector.choose(node, gpu) for node in nodes})
-        return Program([task.bind(binding) for task in self._tasks])
+        backward = all(task.backward for task in self._tasks if task.node)
+        binding = Binding(gpu, self._workspace, self._selector, self._selector.choose(nodes, gpu, backward))
+        return Program([task.bind(binding) for task in self._tasks], gpu)
 
 
 class Plan:
-    def __init__(self, graph: Graph, precision: str) -> None:
+    def __init__(self, graph: Graph, precision: str, deterministic: bool = False) -> None:
         self.graph = graph
-        self.selector = Selector(precision, graph.fusions)
+        self.selector = Selector(precision, graph.fusions, deterministic)
         self.timer: Timer | None = None
         self._workspace = Workspace()
         self._passes: OrderedDict[Hashable, list[Callable[[Timer | None], None]]] = OrderedDict()
+        self._share_memory(backward_once=False)
+        if engine := os.environ.get("CAFFELITE_ENGINE", "").strip().upper():
+            self.prefer(engine)
+
+    def _share_memory(self, backward_once: bool) -> None:
+        graph, self._backward_once = self.graph, backward_once
+        self._spent_from = 0 if backward_once else len(graph.nodes)  # these layers' saved blobs have been reused
+        lives = memory.lives(graph.nodes, graph.fusions, graph.dropped, backward_once) if graph.dropped else {}
+        self.transient = {tensor for tensor, (_, last) in lives.items() if last < len(graph.nodes)}
+        SharedMemory(lives, PRECISIONS[self.selector.precision].size)
+
+    def train(self, key: Hashable, make_tasks: Callable[[], Sequence[Task]]) -> None:
+        """Run tasks that hold both passes. From now on gradients take over the memory of the blobs outside `keep`."""
+        if self.graph.dropped:
+            if not self._backward_once:
+                self._share_memory(backward_once=True)
+                self.forget()
+            self._spent_from = 0
+        self.run(key, make_tasks)
 
     def run(self, key: Hashable, make_tasks: Callable[[], Sequence[Task]]) -> None:
         """Run the pass that `key` names."""
@@ -92,7 +117,7 @@ class Plan:
         return stages
 
     def _run_unbound(self, task: LayerTask, timer: Timer | None) -> None:
-        on_gpu = self.selector.choose(task.node, gpu_mode()).engine in GPU_ENGINES
+        on_gpu = self.selector.choose([task.node], gpu_mode())[task.node].engine in GPU_ENGINES
         if timer:
             timer(task.node, lambda: task.run_unbound(on_gpu))
         else:
@@ -100,8 +125,14 @@ class Plan:
 
     def forward(self, first: int, last: int) -> None:
         self.run(("forward", first, last), functools.partial(self.forward_tasks, first, last))
+        if first <= self._spent_from:
+            self._spent_from = max(self._spent_from, last + 1)
 
     def backward(self, first: int, last: int) -> None:
+        if last >= self._spent_from:
+            raise ModelError("a net that has been trained with `keep` needs a forward pass before each backward pass")
+        if self._backward_once:
+            self._spent_from = first
         self.run(("backward", first, last), functools.partial(self.backward_tasks, first, last))
 
     def clear_gradients(self) -> None:
@@ -113,7 +144,7 @@ class Plan:
         read = [value for node in nodes for value in (node.top if node.traits.role == "input" else node.bottom)]
         return self._with_hand_overs([LayerTask(node, backward=False) for node in nodes], read, written, "data")
 
-    def backward_tasks(self, first: int = 0, last: int | None = None) -> list[Task]:
+    def backward_tasks(self, first: int = 0, last: int | None = None, refill: bool = True) -> list[Task]:
         nodes = [node for node in reversed(self._between(first, last)) if node.runs_backward]
         written = [value for node in nodes for value, wanted in zip(node.bottom, node.propagate_down) if wanted]
         # Only a layer that runs backward could have left a gradient for an earlier value of a name.
@@ -122,9 +153,11 @@ class Plan:
         }
         read = [value for node in nodes for value in node.top if value in fed]
         tasks: list[Task] = []
+        waiting = {self.graph.fusions.get(node) for node in nodes if refill} - {None}
         for node in nodes:
-            fusion = self.graph.fusions.get(node)
-            tasks += [Refill(fusion.first)] if fusion and node is fusion.last else []
+            if (fusion := self.graph.fusions.get(node)) in waiting and fusion:
+                waiting.remove(fusion)
+                tasks += [Refill(fusion.first, node)] * ("norm" in fusion.parts or "softmax" in fusion.parts)
             tasks.append(LayerTask(node, backward=True))
         return self._with_hand_overs(tasks, read, written, "diff")
 
@@ -139,7 +172,7 @@ class Plan:
         """Users see one array for each name: a pass starts from it, and leaves the name's newest value in it."""
         named, name_of, made_here = self.graph.named, self.graph.name_of, set(written)
         taken = {name_of[value]: value for value in read if value not in made_here}
-        left = {name_of[value]: value for value in written}
+        left = {name_of[value]: value for value in written if value not in self.graph.dropped}
         if field == "diff":  # there a loss weight must survive
             weighted = {name for node in self.graph.nodes for name, w in zip(node.top_names, node.loss_weights) if w}
             left = {name: value for name, value in left.items() if name not in weighted}
@@ -158,7 +191,7 @@ class Plan:
         """What the next pass will use."""
         self.reshape(unplanned_too=False)
         with _holding_device(gpu_mode()):
-            return {node: self.selector.choose(node, gpu_mode()) for node in self.graph.nodes}
+            return self.selector.choose(self.graph.nodes, gpu_mode())
 
     def set_engine(self, nodes: Sequence[Node], engine: str) -> None:
         before = [(node.engine, node.strict) for node in nodes]
@@ -167,7 +200,7 @@ class Plan:
                 node.engine, node.strict = engine, True
                 if engine != "DEFAULT":
                     with _holding_device(gpu_mode()):
-                        self.selector.choose(node, gpu_mode())
+                        self.selector.choose([node], gpu_mode())
         except Exception:
             for node, old in zip(nodes, before):
                 node.engine, node.strict = old
@@ -176,6 +209,7 @@ class Plan:
 
     def prefer(self, engine: str) -> None:
         """As if the prototxt named it for every layer."""
+        check_engine(engine)
         for node in self.graph.nodes:
             node.engine, node.strict = engine, False
         self.forget()
@@ -183,3 +217,4 @@ class Plan:
     def forget(self) -> None:
         """Drop every bound pass, after a change of engines or of parameters' memory."""
         self._passes.clear()
+        self._workspace.derived.clear()

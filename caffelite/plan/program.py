@@ -1,7 +1,7 @@
 """Bound steps, run one by one or replayed as CUDA graphs."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..devices import cuda
@@ -10,6 +10,9 @@ from ..devices.launch import Launch
 from ..devices.tensor import Tensor
 from ..engines.kernel import Operands
 from .node import Node, blame
+from .overlap import run_in_lanes
+
+Timer = Callable[[Node | None, Callable[[], None]], None]  # runs a layer's work, and times it
 
 
 class Step(NamedTuple):
@@ -20,18 +23,19 @@ class Step(NamedTuple):
 
     def run(self) -> None:
         try:
-            for tensor, format in self.io.reads:
-                tensor.read(format)
-            for tensor, format in self.io.writes:
-                tensor.written(format)
-            for launch in self.launches:
-                launch()
+            self.io.run(self.launches)
         except Exception:
             with blame(self.io.place):
                 raise
 
+    def parts(self) -> Iterator["Step"]:
+        """Itself and the steps that its kernel added, where they launch anything."""
+        steps = [self, *(self._replace(io=io, launches=io.launches) for io in self.io.later)]
+        return (step for step in steps if step.launches)
 
-Timer = Callable[[Node | None, Callable[[], None]], None]  # runs a layer's work, and times it
+    def run_parts(self) -> None:
+        for step in self.parts():
+            step.run()
 
 
 class Replay:
@@ -47,8 +51,9 @@ class Replay:
         self._written: set[Tensor] = set()
         for step in steps:
             needs.update(dict.fromkeys(access for access in step.io.reads if access[0] not in self._written))
-            self._written.update(tensor for tensor, _ in step.io.writes)
+            self._written.update([tensor for tensor, _ in step.io.writes] + step.io.skipped)
         self._needs = list(needs)
+        self._derived = [derived for step in steps for derived in step.io.derived_arrays]
         # After an update, redo the narrow copies of the weights inside the graph, not one by one before the next.
         self._renewed = [(tensor, format) for tensor, format in needs if tensor.arena and tensor in self._written]
         # A weight shared between two channels-last shapes has one buffer for both, so both cannot be ready.
@@ -57,49 +62,57 @@ class Replay:
         self._graph: Launch | None = None
         self._outcome: list[tuple[Tensor, tuple[Format, ...]]] = []
 
-    def _run_steps(self) -> None:
-        for step in self._steps:
-            step.run()
-        for tensor, format in self._renewed:
-            tensor.read(format)
+    def _renewals(self) -> Iterator[Step]:
+        for number, (tensor, format) in enumerate(self._renewed):
+            io = Operands(self._steps[-1].io.workspace, "converting the weights", lane=number % Operands.LANES)
+            io.read(tensor, format)
+            yield Step(io, [], True)
 
     def run(self) -> None:
         if not (self._has_run and self._possible):
-            self._run_steps()
+            for step in [*self._steps, *self._renewals()]:
+                step.run()
             self._has_run = True
             return
+        for derived in self._derived:
+            derived.refresh()
         for tensor, format in self._needs:
             if format not in tensor.current:
                 tensor.read(format)
         if self._graph is None:
-            self._graph = cuda.capture(self._run_steps)
+            self._graph = cuda.capture(lambda: run_in_lanes([*self._steps, *self._renewals()]))
             self._outcome = [(tensor, tensor.current) for tensor in self._written]
         self._graph()
         for tensor, current in self._outcome:
             tensor.current = current
+            tensor.version += 1
 
 
 class Program:
     """Steps bound to buffers, for one set of shapes. It is disposable: it holds no values."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps = [step for step in steps if step.launches]
+    def __init__(self, bound: Sequence[Step], gpu: bool = False) -> None:
+        self._bound, self._gpu = [step for step in bound if any(step.parts())], gpu
+        steps = [part for step in bound for part in step.parts()]
         self._parts: list[Step | Replay] = []
-        for replayable, run in itertools.groupby(self._steps, lambda step: step.replayable):
+        for replayable, run in itertools.groupby(steps, lambda step: step.replayable):
             consecutive = list(run)
             self._parts += [Replay(consecutive)] if replayable else consecutive
-        self._generations = {t: t.generation for step in steps for t, _ in step.io.reads + step.io.writes}
+        self._generations = {tensor: tensor.generation for step in steps for tensor in step.io.tensors()}
 
     def is_bound(self) -> bool:
         """False once a blob has outgrown the buffer that a step points to."""
         return all(tensor.generation == generation for tensor, generation in self._generations.items())
 
     def run(self, timer: Timer | None = None) -> None:
-        for tensor in self._generations:
+        leased = [tensor for tensor in self._generations if tensor.lease]
+        for tensor in leased:
             tensor.notice_edits()
         if timer:
-            for step in self._steps:
-                timer(step.node, step.run)
+            for step in self._bound:
+                timer(step.node, step.run_parts)
         else:
             for part in self._parts:
                 part.run()
+        for tensor in () if self._gpu else leased:
+            tensor.refresh_view()

@@ -1,6 +1,6 @@
 """Choosing each layer's engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..blob import Value
@@ -9,7 +9,7 @@ from ..engines import CPU_ENGINES, ENGINES, GPU_ENGINES, offer
 from ..engines.kernel import Kernel, Setting, Unsupported
 from ..errors import EngineError, logger
 from .fusion import Fusion
-from .node import Node
+from .node import Node, blame
 from .plain import PlainKernel
 
 
@@ -21,44 +21,77 @@ class Choice(NamedTuple):
 
 
 class Selector:
-    def __init__(self, precision: str, fusions: Mapping[Node, Fusion]) -> None:
+    def __init__(self, precision: str, fusions: Mapping[Node, Fusion], deterministic: bool = False) -> None:
         self._fusions = fusions
         self.precision = precision
+        self._deterministic = deterministic
         self._channels_last: set[Value] = set()
         self._noticed: set[str] = set()
 
-    def choose(self, node: Node, gpu: bool) -> Choice:
-        """Call this in the net's order: a kernel follows the layout in which its first bottom arrives."""
+    def choose(self, nodes: Sequence[Node], gpu: bool, backward: bool = False) -> dict[Node, Choice]:
+        """For the layers of one stage, in the net's order: a kernel follows the layout of its first bottom."""
         if not gpu and self.precision not in ("fp32", "fp64"):
             self._notice(self.precision, f"precision {self.precision} needs the GPU; the CPU computes in fp32")
-        fused = self._fused(self._fusions[node], gpu) if node in self._fusions else None
-        choice = fused or self._first_able(node, self._setting(node, node.bottom), gpu)
-        self._channels_last.difference_update(node.top)
-        if choice.kernel and choice.kernel.channels_last:
-            self._channels_last.update(node.top)
-        return choice
+        choices: dict[Node, Choice] = {}
+        present = set(nodes)
+        for node in nodes:
+            if node in choices:
+                continue
+            parts = list(self._fusions[node].parts.values()) if node in self._fusions else []
+            parts = [part for part in parts if part.runs_backward or not backward]
+            with blame(node.place):
+                whole = parts and parts[0] is node and present.issuperset(parts)
+                fused = self._fused(self._fusions[node], gpu) if whole else None
+                choice = fused or self._first_able(node, gpu)
+            for part in parts if fused else [node]:
+                choices[part] = choice._replace(fallback=self._fallback(part, choice, gpu)) if fused else choice
+                self._channels_last.difference_update(part.top)
+                if choice.kernel and choice.kernel.channels_last:
+                    self._channels_last.update(part.top)
+        return {node: choices[node] for node in nodes}
 
-    def _setting(self, node: Node, bottom: Sequence[Value]) -> Setting:
+    def _setting(self, node: Node, wiring: Node | Fusion) -> Setting:
         element = PRECISIONS[self.precision]
         return Setting(
             element.wide if node.exact else element,
             tf32=self.precision == "tf32" and not node.exact,
-            channels_last=bool(bottom) and bottom[0] in self._channels_last,
+            channels_last=bool(wiring.bottom) and wiring.bottom[0] in self._channels_last,
             backward=node.runs_backward,
+            input_gradient=any(wiring.propagate_down),
+            deterministic=self._deterministic,
         )
 
     def _fused(self, fusion: Fusion, gpu: bool) -> Choice | None:
-        """Unless one of the layers asks for another engine."""
-        engine, nodes = "FUSED" if gpu else "NUMBA", (fusion.first, fusion.last)
-        if any(node.engine not in ("DEFAULT", engine) for node in nodes) or not fusion.bottom[0].count:
+        """Unless a layer asks for another engine. One that a convolution asks for takes its followers along."""
+        asked = {
+            role: node.engine
+            for role, node in fusion.parts.items()
+            if node.engine != "DEFAULT" and (gpu or node.strict or node.engine in CPU_ENGINES)
+        }
+        engines = [engine for engine in (GPU_ENGINES if gpu else CPU_ENGINES) if set(asked.values()) <= {engine}]
+        if not all(value.count for value in fusion.bottom + fusion.last.top):
             return None
-        try:
-            return Choice(engine, offer(engine, fusion.op(), self._setting(fusion.last, fusion.bottom)), fusion=fusion)
-        except Unsupported:
-            return None
+        op, setting = fusion.op(), self._setting(fusion.last, fusion)
 
-    def _first_able(self, node: Node, setting: Setting, gpu: bool) -> Choice:
-        fallback = ""
+        def able() -> Iterator[Choice]:
+            for engine in engines:
+                try:
+                    kernel = offer(engine, op, setting)
+                except Unsupported:
+                    continue
+                # cuDNN may leave the followers to a kernel of ours, which is not what they would have asked for.
+                if engine != "CUDNN" or set(asked) <= {"head"}:
+                    yield Choice(engine, kernel, fusion=fusion)
+
+        return _best(able())
+
+    def _fallback(self, node: Node, choice: Choice, gpu: bool) -> str:
+        if gpu or node.engine not in GPU_ENGINES:
+            return ""
+        return self._noted(node, f"{node.engine} cannot run it: it needs set_mode_gpu()", choice.engine)
+
+    def _first_able(self, node: Node, gpu: bool) -> Choice:
+        fallback, setting = "", self._setting(node, node)
         if node.engine != "DEFAULT":
             try:
                 return Choice(node.engine, _kernel(node.engine, node, setting, gpu))
@@ -66,22 +99,41 @@ class Selector:
                 fallback = f"{node.engine} cannot run it: {reason}"
             if node.strict:
                 raise EngineError(f"{node.place}: {fallback}")
-        for engine in ENGINES if gpu else CPU_ENGINES:
-            try:
-                kernel = _kernel(engine, node, setting, gpu)
-            except Unsupported:
-                continue
-            if kernel and not kernel.by_default:
-                continue
-            if fallback:
-                self._notice(fallback, f"{node.place}: {fallback}; {engine} runs it. net.explain() lists all fallbacks")
-            return Choice(engine, kernel, fallback)
-        raise AssertionError("NUMPY runs every layer")
+
+        def able() -> Iterator[Choice]:
+            for engine in ENGINES if gpu else CPU_ENGINES:
+                try:
+                    kernel = _kernel(engine, node, setting, gpu)
+                except Unsupported:
+                    continue
+                if kernel is None or kernel.by_default:
+                    yield Choice(engine, kernel)
+
+        best = _best(able())
+        assert best, "NUMPY runs every layer"
+        return best._replace(fallback=fallback and self._noted(node, fallback, best.engine))
+
+    def _noted(self, node: Node, fallback: str, engine: str) -> str:
+        self._notice(fallback, f"{node.place}: {fallback}; {engine} runs it. net.explain() lists all fallbacks")
+        return fallback
 
     def _notice(self, topic: str, message: str) -> None:
         if topic not in self._noticed:
             self._noticed.add(topic)
             logger.warning("%s", message)
+
+
+def _best(choices: Iterator[Choice]) -> Choice | None:
+    """The first, unless it has been timed and a later one on the GPU has a better time."""
+    best = next(choices, None)
+    if best is None or best.kernel is None or (least := best.kernel.cost) is None:
+        return best
+    for choice in choices:
+        if choice.engine in CPU_ENGINES:
+            break
+        if choice.kernel and choice.kernel.cost is not None and choice.kernel.cost < least:
+            best, least = choice, choice.kernel.cost
+    return best
 
 
 def _kernel(engine: str, node: Node, setting: Setting, gpu: bool) -> Kernel | None:

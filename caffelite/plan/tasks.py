@@ -2,29 +2,32 @@
 
 import functools
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..blob import Value
+from ..blob import Blob, Value
 from ..devices import cuda
 from ..devices.convert import converter
-from ..engines.kernel import Operands, Workspace
+from ..engines.operands import Operands, Part, Workspace
 from ..errors import ModelError
+from .fusion import Fusion
 from .node import Node, blame
 from .parameters import Parameters
 from .program import Step
-from .select import Choice
+from .select import Choice, Selector
 
 
 @dataclass(frozen=True)
 class Binding:
     gpu: bool
     workspace: Workspace
+    selector: Selector
     choices: Mapping[Node, Choice]
 
 
 class Task:
     node: Node | None = None
+    backward = False
 
     def reshape(self) -> Hashable:
         """Bring shapes up to date. Return all that `bind` depends on, apart from the Binding."""
@@ -34,15 +37,26 @@ class Task:
         raise NotImplementedError
 
 
+def _operands(node: Node, workspace: Workspace) -> Operands:
+    own = node.params, node.saved, node.propagate_down, node.learns, node.carried
+    return Operands(workspace, node.place, node.bottom, node.top, *own, lane=node.lane)
+
+
+def _fused_operands(fusion: Fusion, workspace: Workspace) -> Operands:
+    parts = {role: Part(node.params, node.saved, node.learns, node.top[0]) for role, node in fusion.parts.items()}
+    io = _operands(fusion.parts.get("loss", fusion.first), workspace)
+    return replace(io, bottom=fusion.bottom, top=fusion.last.top, propagate_down=fusion.propagate_down, parts=parts)
+
+
 class LayerTask(Task):
     node: Node
 
     def __init__(self, node: Node, backward: bool) -> None:
         self.node = node
-        self._backward = backward
+        self.backward = backward
 
     def reshape(self) -> Hashable:
-        if not self._backward:
+        if not self.backward:
             self.node.reshape()
         elif not self.node.is_reshaped():
             raise ModelError(f"{self.node.place}: its blobs were reshaped since its forward pass; run that again first")
@@ -50,18 +64,19 @@ class LayerTask(Task):
 
     def bind(self, binding: Binding) -> Step:
         node, (_, kernel, _, fusion) = self.node, binding.choices[self.node]
-        assert kernel and node.builtin
-        wiring = fusion or node
-        operands = wiring.bottom, node.top, node.params, node.builtin._saved, wiring.propagate_down, node.learns
-        io = Operands(binding.workspace, node.place, *operands, node.carried)
+        assert kernel
         if fusion and node is not fusion.last:
-            return Step(io, [], kernel.replayable)
-        with blame(node.place):
-            if self._backward:
+            return Step(Operands(binding.workspace), [], kernel.replayable)
+        io = _fused_operands(fusion, binding.workspace) if fusion else _operands(node, binding.workspace)
+        with blame(io.place):
+            if self.backward:
                 launches = kernel.backward(io)
             else:
-                launches = kernel.forward(io) if node.traits.role == "compute" else []
-        return Step(io, launches, kernel.replayable, node)
+                launches = kernel.forward(io) if fusion or node.traits.role == "compute" else []
+        if fusion and not self.backward:
+            outer = {value.data for value in (*io.bottom, *io.top)}
+            io.skipped += [value.data for value in fusion.inner if value.data not in outer]
+        return Step(io, launches, kernel.replayable, fusion.first if fusion else node)
 
     def run_unbound(self, on_gpu: bool) -> None:
         """A layer that is not planned may read, write and reshape anything, so it gets the blobs themselves."""
@@ -71,21 +86,36 @@ class LayerTask(Task):
         if node.builtin:
             node.builtin._on_gpu, node.builtin._learns = on_gpu, node.learns
         with blame(node.place):
-            if self._backward:
+            if self.backward:
                 node.layer.backward(top, list(node.propagate_down), bottom)
             else:
                 node.layer.forward(bottom, top)
                 node.accept_shapes()
 
 
-class Refill(LayerTask):
-    """The forward pass may have been fused although the backward pass is not: write the value that it skipped."""
+class Refill(Task):
+    """Before a backward pass that is not fused: if the forward pass was, write the top that its first layer skipped."""
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node, backward=False)
+    def __init__(self, first: Node, next_to_run: Node) -> None:
+        self._first, self._next = first, next_to_run
 
     def reshape(self) -> Hashable:
-        return LayerTask(self.node, backward=True).reshape()
+        return LayerTask(self._first, backward=True).reshape()
+
+    def bind(self, binding: Binding) -> Step:
+        node, io = self._first, Operands(binding.workspace, self._first.place)
+        if binding.choices[self._next].fusion:
+            return Step(io, [], True)
+
+        def refill() -> None:
+            if not node.top[0].data.current:
+                statistics = [value.data.peek().copy() for value in node.params]  # the first pass has updated them
+                alone = replace(binding, choices=binding.selector.choose([node], binding.gpu))
+                LayerTask(node, backward=False).bind(alone).run_parts()
+                for value, values in zip(node.params, statistics):
+                    Blob._of(value).data.flat = values
+
+        return Step(io, [refill], False)
 
 
 class HandOver(Task):
@@ -117,7 +147,7 @@ class ClearGradients(Task):
         self._parameters = parameters
 
     def bind(self, binding: Binding) -> Step:
-        io, arena = Operands(binding.workspace, "clearing gradients"), self._parameters.diff
+        io, arena = Operands(binding.workspace, "clearing gradients", lane=Operands.LANES), self._parameters.diff
         diffs = [parameter.value.diff for parameter in self._parameters.distinct]
         buffers = [io.write(diff, diff.plain(binding.gpu)) for diff in diffs]
         if not binding.gpu:

@@ -17,7 +17,7 @@ class Trainer:
     def __init__(self, net: Net, op: ops.Update, passes: int = 1, losses_kept: int = 0) -> None:
         self._net, self._op, self._passes = net, op, passes
         self.state = UpdateState(net._plan.graph, op.histories)
-        self.watch = LossWatch(self.state, passes, losses_kept) if losses_kept else None
+        self.watch = LossWatch(self.state, net._plan, passes, losses_kept) if losses_kept else None
 
     def step(self, rates: ops.Rates, on_gradients: Sequence[Callable[[], object]] = ()) -> None:
         self.state.set_rates(rates)
@@ -44,12 +44,8 @@ class Trainer:
         net, plan = self._net, self._net._plan
 
         def between_passes() -> list[Task]:
-            tasks: list[Task] = [self.watch] if self.watch else []
-            return [
-                *tasks,
-                *[ClearGradients(plan.graph.parameters)] * clears,
-                *[ScaleLosses(self.state, False)] * op.scaled,
-            ]
+            clear, scale = ClearGradients(plan.graph.parameters), ScaleLosses(self.state, False)
+            return [*[clear] * clears, *filter(None, [self.watch]), *[scale] * op.scaled]
 
         def afterwards() -> list[Task]:
             return [*[ScaleLosses(self.state, True)] * op.scaled, *[Update(self.state, op)] * updates]
@@ -60,7 +56,7 @@ class Trainer:
             net.backward_pass()
             plan.run((self, op, "afterwards"), afterwards)
         else:
-            plan.run(
+            plan.train(
                 (self, op, clears, updates),
-                lambda: [*plan.forward_tasks(), *between_passes(), *plan.backward_tasks(), *afterwards()],
+                lambda: [*plan.forward_tasks(), *between_passes(), *plan.backward_tasks(refill=False), *afterwards()],
             )

@@ -18,6 +18,7 @@ from ..engines.caffe import update as kernels
 from ..engines.kernel import Operands
 from ..errors import DataError
 from ..ops import Status
+from ..plan.plan import Plan
 from ..plan.program import Step
 from ..plan.tasks import Binding, Task
 from .update import UpdateState
@@ -26,8 +27,8 @@ from .update import UpdateState
 class LossWatch(Task):
     """Runs after each forward pass of a solver, which has `passes` of them an iteration."""
 
-    def __init__(self, state: UpdateState, passes: int, iterations_kept: int) -> None:
-        self._state, self._graph, self._passes = state, state.graph, passes
+    def __init__(self, state: UpdateState, plan: Plan, passes: int, iterations_kept: int) -> None:
+        self._state, self._plan, self._graph, self._passes = state, plan, state.graph, passes
         self._ring = Value(FLOAT64, (passes * iterations_kept,))
         self._first_iteration = 0
         self.failed_at: int | None = None  # the iteration of the last bad loss, until the solver has gone back to it
@@ -49,7 +50,7 @@ class LossWatch(Task):
 
     def _suspects(self) -> Iterator[tuple[int, Tensor]]:
         """Each tensor that still holds what a layer wrote, with the first layer that wrote it."""
-        seen: set[Tensor] = set()
+        seen = set(self._plan.transient)
         for node in self._graph.nodes:
             for tensor in (value.data for value in node.top):
                 if tensor not in seen and tensor.current and tensor.count:
@@ -70,7 +71,7 @@ class LossWatch(Task):
         return f"the loss is {loss} at iteration {self.failed_at}, and {cause}. No update was made from it"
 
     def bind(self, binding: Binding) -> Step:
-        io, gpu = Operands(binding.workspace, "training stopped"), binding.gpu
+        io, gpu = Operands(binding.workspace, "training stopped", barrier=True), binding.gpu
         status, ring = (io.update(v.data, v.data.plain(gpu))[: v.count] for v in (self._state.status, self._ring))
         tops = [(io.read(v.data, v.data.plain(gpu))[: v.count], weight) for v, weight in self._graph.losses]
         if not tops:

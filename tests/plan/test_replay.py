@@ -25,7 +25,7 @@ def test_a_training_step_is_one_replay_with_the_weights_narrowed_inside_it(dry_g
     assert counted(dry_gpu, sgd.step, 5) == {"replays": 5}
     assert not dry_gpu.launched
     sgd.learning_rate = 0.01
-    assert counted(dry_gpu, sgd.step) == {"uploads": 1, "replays": 1}
+    assert counted(dry_gpu, sgd.step) == {"replays": 1} and dry_gpu.launched == ["set_rates"]
 
 
 def test_only_what_may_have_changed_is_copied(dry_gpu):

@@ -13,7 +13,7 @@ class NormKernel(AxisKernel):
         op, (outer, count, inner), channels = self.op, self.extent, Channels(self.extent, self.element)
         x, y = io.read(io.bottom[0].data, self.format), io.write(io.top[0].data, self.format)
         stored = [(io.update if op.batch_statistics else io.read)(value.data, self.wide) for value in io.params]
-        mean, inverse_deviation = io.scratch(count, self.element.wide.storage), io.write(io.saved[0].data, self.wide)
+        inverse_deviation, mean = (io.write(value.data, self.wide) for value in io.saved)
         normalise = channels.affine(x, y, centre=mean, factor=inverse_deviation)
         if not op.batch_statistics:
             function = Function(__file__, "stored_statistics", self.element.wide)

@@ -1,7 +1,7 @@
 // These run over whole packs: the few values past a blob's end belong to its padding.
 #include "../../devices/common.cuh"
 
-enum Activation { ReLU, TanH, Sigmoid };
+enum Activation { ReLU, ReLU6, TanH, Sigmoid };
 
 // to = f(a, b), value by value. `to` may be either input.
 template <class T, class F> DEVICE void each_value(Index packs, const T* a, const T* b, T* to, F f) {
@@ -18,7 +18,7 @@ template <class T, Activation F> __global__ void activate(Index packs, double sl
   each_value(packs, x, x, y, [slope = W(slope)](W x, W) {
     if (F == TanH) return tanh(x);
     if (F == Sigmoid) return 1 / (1 + exp(-x));
-    return x < 0 ? (slope == 0 ? W(0) : slope * x) : x;
+    return x < 0 ? (slope == 0 ? W(0) : slope * x) : F == ReLU6 && x > 6 ? W(6) : x;
   });
 }
 
@@ -26,7 +26,7 @@ template <class T, Activation F>
 __global__ void activate_backward(Index packs, double slope, const T* y, const T* dy, T* dx) {
   using W = Wide<T>;
   each_value(packs, y, dy, dx, [slope = W(slope)](W y, W dy) {
-    return dy * (F == TanH ? 1 - y * y : F == Sigmoid ? y * (1 - y) : y > 0 ? W(1) : slope);
+    return dy * (F == TanH ? 1 - y * y : F == Sigmoid ? y * (1 - y) : y > 0 ? W(F == ReLU || y < 6) : slope);
   });
 }
 

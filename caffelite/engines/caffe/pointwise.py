@@ -44,6 +44,8 @@ class SumKernel(_FlatKernel):
     op: ops.Sum
 
     def forward(self, io: Operands) -> list[Launch]:
+        if self.op.coefficients == (1,) and io.bottom[0].data is io.top[0].data:
+            return []
         format = self.activation(io.bottom[0])
         terms = [io.read(value.data, format) for value in io.bottom]
         return self._weighted_sum(io, self.op.coefficients, terms, io.write(io.top[0].data, format))

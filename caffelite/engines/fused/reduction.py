@@ -53,7 +53,7 @@ class LossTotal:
 def _bind(io: Operands, job: Job, extent: Extent, regime: Regime, blocks: int, fields: dict[str, Any]) -> Launch:
     if regime.parts > 1:
         words = (1 + _MOST_RESIDENT_BLOCKS * cuda.chip().multiprocessors) * _MAILBOX_WORDS
-        fields["mailboxes"] = io.workspace.block("mailboxes", words, "uint64")
+        fields["mailboxes"] = io.workspace.block(("mailboxes", io.lane), words, "uint64")
     io.owned.append(fields)
 
     arguments = np.zeros(1, _ARGUMENTS)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import ops
 from ...devices.formats import Array, Extent
-from ...devices.tensor import aligned_zeros
+from ...devices.memory import aligned_zeros
 from ...errors import DataError
 from .job import Job
 from .threads import run_all, split

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ... import ops
 from ...devices.formats import Array
 from ...layer import Blobs, register_layer
 from ..activations import ActivationLayer
@@ -28,6 +29,9 @@ class ReLU6Layer(ActivationLayer):
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         y, dy = top[0].data, top[0].diff
         bottom[0].diff[...] = self._xp.where(y > 0, dy * (y < 6), self._slope * dy)
+
+    def _op(self) -> ops.Op:
+        return ops.Pointwise("ReLU6", self._slope)
 
 
 @register_layer("Mish")

@@ -1,0 +1,48 @@
+"""When each blob outside `keep` is in use, so that its memory can serve others the rest of the time.
+
+Time counts layers: up through the forward pass, and on down through the backward pass.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from ..blob import Value
+from ..devices.tensor import Tensor
+from .fusion import Fusion
+from .node import Node
+
+_SLACK = 8  # layers: a weight gradient may still be running beside them
+
+
+def lives(
+    nodes: Sequence[Node], fusions: Mapping[Node, Fusion], dropped: Collection[Value], backward_once: bool
+) -> dict[Tensor, tuple[int, int]]:
+    """They hold fused or not. With `backward_once`, a backward pass may also take over what it has finished reading."""
+    moments: dict[Tensor, list[int]] = defaultdict(list)
+    private: set[Tensor] = set()
+    fed = {v for node in nodes if node.runs_backward for v, wanted in zip(node.bottom, node.propagate_down) if wanted}
+    end = 2 * len(nodes)
+    for node in nodes:
+        fusion, reads = fusions.get(node), node.traits.backward_reads
+        first, last = (fusion.first.index, fusion.last.index) if fusion else (node.index, node.index)
+        back = [end - last, end - first + _SLACK * bool(node.params)]
+        for side, values in ("bottom", node.bottom), ("top", node.top):
+            for value in values:
+                moments[value.data] += first, last
+                if value not in dropped or not node.planned:
+                    private |= {value.data, value.diff}
+                if not node.runs_backward:
+                    continue
+                if reads in (side, "both") or (fusion and side == "bottom" and value is fusion.bottom[0]):
+                    moments[value.data] += back if backward_once else [end + _SLACK]
+                moments[value.diff] += back
+                if value not in fed:  # its diff must stay zeros
+                    private.add(value.diff)
+    # What lies inside a fusion is rarely written at all, and gets memory only then.
+    inner = {value for fusion in fusions.values() for value in fusion.inner}
+    used = {tensor for node in nodes for value in node.top if value not in inner for tensor in (value.data, value.diff)}
+    return {
+        tensor: (min(times), max(times))
+        for tensor, times in moments.items()
+        if tensor in used and tensor not in private
+    }
