@@ -1,7 +1,10 @@
 """`debug_info: true`: log the mean magnitude of everything that each layer writes."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from .devices.tensor import Tensor
 from .errors import logger
@@ -11,7 +14,14 @@ if TYPE_CHECKING:
 
 
 def _magnitude(tensor: Tensor) -> float:
-    return float(abs(tensor.peek()).sum(dtype=float) / max(tensor.count, 1))
+    return _norms([tensor])[0] / max(tensor.count, 1)
+
+
+def _norms(tensors: Sequence[Tensor]) -> tuple[float, float]:
+    """L1 and L2."""
+    with np.errstate(all="ignore"):
+        sums = [(abs(x).sum(dtype=float), np.square(x, dtype=float).sum()) for x in (each.peek() for each in tensors)]
+        return float(sum(l1 for l1, _ in sums)), math.sqrt(sum(squares for _, squares in sums))
 
 
 def log_magnitudes(net: "Net", wanted: Callable[[], bool] = lambda: True) -> None:
@@ -31,6 +41,11 @@ def log_magnitudes(net: "Net", wanted: Callable[[], bool] = lambda: True) -> Non
         for (name, value), written in zip(blobs, node.propagate_down + node.learns):
             if written and node.runs_backward and wanted():
                 logger.info("    [Backward] Layer %s, %s diff: %g", node.name, name, _magnitude(value.diff))
+        if index == 0 and wanted():
+            values = [parameter.value for parameter in graph.parameters.distinct]
+            data, diff = _norms([value.data for value in values]), _norms([value.diff for value in values])
+            line = "    [Backward] All net params (data, diff): L1 norm = (%g, %g); L2 norm = (%g, %g)"
+            logger.info(line, data[0], diff[0], data[1], diff[1])
 
     net.after_forward(after_forward)
     net.after_backward(after_backward)

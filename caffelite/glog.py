@@ -6,9 +6,11 @@ They go to stderr until the program sets up `logging` itself. `GLOG_minloglevel=
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 
-from .errors import ModelError, logger
+from .errors import CaffeliteError, ModelError, logger
 
 # By glog's levels. DEBUG has the lines about setting up a net, which Caffe prints at its lowest level.
 _LEVELS = logging.DEBUG, logging.WARNING, logging.ERROR, logging.CRITICAL
@@ -23,7 +25,8 @@ class _GlogFormatter(logging.Formatter):
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if logging.root.handlers or not all(isinstance(each.formatter, _GlogFormatter) for each in logger.handlers):
+        handlers = logger.handlers + (logging.root.handlers if logger.propagate else [])
+        if not all(isinstance(each.formatter, _GlogFormatter) for each in handlers):
             return
         from tqdm import tqdm  # its `write` keeps a progress bar whole
 
@@ -35,11 +38,30 @@ class _StderrHandler(logging.Handler):
 
 def copy_log_to(path: str) -> None:
     try:
-        handler = logging.FileHandler(path, encoding="utf-8")
+        handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise ModelError(f"{path}: cannot be written: {error.strerror}") from None
     handler.setFormatter(_GlogFormatter())
     logger.addHandler(handler)
+
+
+@contextmanager
+def command_log() -> Iterator[None]:
+    """A command keeps glog's format even if a Python layer sets up `logging`. Copies of its log get its error too."""
+    handlers, level, propagate = list(logger.handlers), logger.level, logger.propagate
+    logger.propagate = False
+    try:
+        yield
+    except CaffeliteError as error:
+        logger.removeHandler(_handler)  # on stderr the command prints it
+        logger.addHandler(logging.NullHandler())
+        logger.error("%s", error)
+        raise
+    finally:
+        for added in set(logger.handlers) - {*handlers, _handler}:
+            added.close()
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
 
 
 def _environment_level() -> int:

@@ -16,6 +16,10 @@ COMMANDS = {
     "train": "train or fine-tune a model",
     "test": "score a model",
     "time": "time each layer's passes",
+    "summary": "list each layer's shapes, FLOPs, memory and engine",
+    "draw": "draw a net, with its shapes and engines",
+    "compare": "time and check each layer on every engine",
+    "export": "write a model as ONNX",
     "plot": "draw the loss and accuracy in a training log",
     "run": "run a pycaffe script, with `import caffe` giving caffelite",
     "convert_imageset": "make a database from a list of images",
@@ -43,11 +47,19 @@ def _main_parser() -> Parser:
     return parser
 
 
+def _command_parser(name: str) -> Parser:
+    parser = Parser(prog=f"caffelite {name}", description=COMMANDS[name])
+    importlib.import_module(f"{__name__}.{name}").configure(parser)
+    return parser
+
+
 def _split_off_command(arguments: list[str]) -> tuple[str, list[str]]:
-    """As in Caffe, flags may come before the command."""
-    for at, word in enumerate(arguments):
-        if word in COMMANDS and (at == 0 or arguments[0].startswith("-")):
-            return word, arguments[:at] + arguments[at + 1 :]
+    """As in Caffe, flags may come before the command, and their values may be commands' names: `-phase test time`."""
+    found = [at for at, word in enumerate(arguments) if word in COMMANDS and (at == 0 or arguments[0].startswith("-"))]
+    if found:
+        free = (at for at in found if at == 0 or not _command_parser(arguments[at]).awaits_value(arguments[at - 1]))
+        at = next(free, found[0])
+        return arguments[at], arguments[:at] + arguments[at + 1 :]
     parser = _main_parser()
     if arguments and not arguments[0].startswith("-"):
         parser.error(f"there is no command {arguments[0]!r}{did_you_mean(arguments[0], COMMANDS)}")
@@ -57,9 +69,7 @@ def _split_off_command(arguments: list[str]) -> tuple[str, list[str]]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, rest = _split_off_command(list(sys.argv[1:] if arguments is None else arguments))
-    command = importlib.import_module(f"{__name__}.{name}")
-    parser = Parser(prog=f"caffelite {name}", description=COMMANDS[name])
-    command.configure(parser)
+    command, parser = importlib.import_module(f"{__name__}.{name}"), _command_parser(name)
     # What follows a script's name is the script's own.
     options = parser.parse_args(rest) if name == "run" else parser.parse(rest)
     options.arguments = [name, *rest]

@@ -27,6 +27,11 @@ class Parser(argparse.ArgumentParser):
         negation = {"action": "store_false", "dest": name.replace("-", "_"), "help": argparse.SUPPRESS}
         self.add_argument(f"--no{name}", **negation)  # type: ignore[arg-type]
 
+    def awaits_value(self, argument: str) -> bool:
+        """Whether the word after this one belongs to it. An unknown flag is taken to have a value."""
+        name = argument.lstrip("-")
+        return argument.startswith("-") and "=" not in name and not {name, name.removeprefix("no")} & self._switches
+
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         return self.parse_intermixed_args([self._respelt(argument) for argument in arguments])
 

@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+from .._alias import install_as_caffe
 from ..devices import cuda
 from ..devices.formats import PRECISIONS
 from ..devices.mode import set_device, set_mode_cpu, set_mode_gpu
@@ -16,15 +18,25 @@ from ..proto import caffe_pb2
 from ..solvers.nets import load_weights
 from .flags import Parser
 
+# Caffe's train, test and time each accept the flags of the others.
+_CAFFE_FLAGS = "solver", "snapshot", "model", "phase", "iterations", "sigint_effect", "sighup_effect"
+
 
 def _commas(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
+def _some_files(text: str) -> list[str]:
+    if not _commas(text):
+        raise argparse.ArgumentTypeError("must name a file")
+    return _commas(text)
+
+
 def add_net_flags(parser: Parser, needs_weights: bool = False) -> None:
     parser.flag("gpu", default="", metavar="N[,N]|all", help="the GPUs to use")
+    files = _some_files if needs_weights else _commas
     parser.flag(
-        "weights", type=_commas, default=[], required=needs_weights, metavar="FILE[,FILE]", help="weights to load"
+        "weights", type=files, default=[], required=needs_weights, metavar="FILE[,FILE]", help="weights to load"
     )
     parser.flag("level", type=int, help="the net's level")
     parser.flag("stage", type=_commas, default=[], metavar="A[,B]", help="the net's stages")
@@ -37,15 +49,30 @@ def add_net_flags(parser: Parser, needs_weights: bool = False) -> None:
     )
     parser.flag("precision", type=str.lower, choices=list(PRECISIONS), help="by default the prototxt's, or fp32")
     parser.switch("allow_python", "--noallow_python refuses Python layers", default=True)
-    parser.flag("log_dir", metavar="FOLDER", help="also write the log to caffe.INFO there")
-    for name in "logtostderr", "alsologtostderr":  # glog's; the log goes there anyway
+    folder = os.environ.get("GLOG_log_dir")  # noqa: SIM112
+    parser.flag("log_dir", default=folder, metavar="FOLDER", help="also add the log to caffe.INFO there")
+    parser.flag("minloglevel", type=int, metavar="N", help="1 hides progress, and 2 notices too")
+    for name in "logtostderr", "alsologtostderr", "colorlogtostderr":  # glog's; the log goes there anyway
         parser.switch(name, argparse.SUPPRESS)
 
 
+def accept_other_caffe_flags(parser: Parser) -> None:
+    for name in set(_CAFFE_FLAGS) - parser._flags:
+        parser.flag(name, dest="unused", action="append", type=f"--{name}={{}}".format, help=argparse.SUPPRESS)
+
+
 def start_log(options: argparse.Namespace, quiet: bool = False) -> None:
-    init_log(1 if quiet else None)
+    init_log(2 if quiet else options.minloglevel)
     if options.log_dir and not quiet:
         copy_log_to(os.path.join(options.log_dir, "caffe.INFO"))
+    for flag in getattr(options, "unused", None) or ():
+        logger.warning("%s has no effect on this command, as in Caffe", flag)
+
+
+def serve_python_layers(options: argparse.Namespace) -> None:
+    """Their modules begin with `import caffe`."""
+    if options.allow_python and "caffe" not in sys.modules:
+        install_as_caffe()
 
 
 def gpus(options: argparse.Namespace) -> list[int]:
@@ -84,6 +111,7 @@ def choose_engines(nets: Sequence[Net], choices: Sequence[str]) -> None:
 def model(options: argparse.Namespace, phase: int = caffe_pb2.TEST, **more: Any) -> Net:
     """For the commands that take `--model`, and use one device."""
     start_log(options)
+    serve_python_layers(options)
     use_device(next(iter(gpus(options)), None))
     settings = {"precision": options.precision, "allow_python": options.allow_python, "keep": ()} | more
     net = Net(options.model, phase, options.level, options.stage, **settings)

@@ -2,42 +2,37 @@
 
 import signal
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import Any, Self
 
-from ..solvers.parallel import mpi
-from ..solvers.solver import SNAPSHOT, STOP
+from ..solvers.requests import Request, Requests
 
-EFFECTS = {"stop": STOP, "snapshot": SNAPSHOT, "none": 0}
-# mpirun kills its ranks soon after a SIGINT or SIGTERM, but passes these two on and waits.
-RELAYS = {STOP: "SIGUSR1", SNAPSHOT: "SIGUSR2"}
+EFFECTS = {"stop": Request.STOP, "snapshot": Request.SNAPSHOT, "none": Request.NONE}
+# mpirun kills its ranks soon after a SIGINT or SIGTERM, but passes SIGUSR1 and SIGUSR2 on and waits.
+_FIXED_EFFECTS = {"SIGTERM": Request.STOP, "SIGUSR1": Request.STOP, "SIGUSR2": Request.SNAPSHOT}
+_ECHO_SECONDS = 1  # wrappers such as `timeout` deliver one interrupt twice
 
 
-class Requests:
-    def __init__(self, on_interrupt: str, on_hang_up: str, comm: Any = None) -> None:
-        effects = {"SIGINT": EFFECTS[on_interrupt], "SIGHUP": EFFECTS[on_hang_up], "SIGTERM": STOP}
-        effects |= {name: request for request, name in RELAYS.items()}
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        self._effects = {
-            getattr(signal, name): effects[name] for name in effects if hasattr(signal, name) and in_main_thread
-        }
-        self._comm, self._pending = comm, 0
+@contextmanager
+def listening(on_interrupt: str, on_hang_up: str) -> Iterator[Requests]:
+    named = {"SIGINT": EFFECTS[on_interrupt], "SIGHUP": EFFECTS[on_hang_up], **_FIXED_EFFECTS}
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    effects = {getattr(signal, name): named[name] for name in named if hasattr(signal, name) and in_main_thread}
+    requests, first_interrupt = Requests(), None
 
-    def __enter__(self) -> Self:
-        self._before = {number: signal.signal(number, self._receive) for number in self._effects}
-        return self
+    def receive(number: int, _: FrameType | None) -> None:
+        nonlocal first_interrupt
+        if number == signal.SIGINT and effects[number] == Request.STOP:
+            first_interrupt = first_interrupt or time.monotonic()
+            if time.monotonic() - first_interrupt > _ECHO_SECONDS:
+                raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        requests.ask(effects[number])
 
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
+    before = {number: signal.signal(number, receive) for number in effects}
+    try:
+        yield requests
+    finally:
+        for number, handler in before.items():
             signal.signal(number, handler)
-
-    def _receive(self, number: int, _: FrameType | None) -> None:
-        if number == signal.SIGINT and self._pending == self._effects[number] == STOP and self._comm is None:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the iteration's end
-        self._pending = max(self._pending, self._effects[number])
-
-    def take(self) -> int:
-        """Under MPI every rank gets the same answer."""
-        request = self._pending
-        self._pending -= request * (self._pending == request)
-        return request if self._comm is None else self._comm.allreduce(request, mpi().MAX)

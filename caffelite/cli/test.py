@@ -5,17 +5,20 @@ import argparse
 import numpy as np
 
 from ..errors import logger
+from ..glog import command_log
 from ..solvers.scores import output_lines, outputs, score
 from .flags import Parser
-from .options import add_net_flags, model, positive_count
+from .options import accept_other_caffe_flags, add_net_flags, model, positive_count
 
 
 def configure(parser: Parser) -> None:
     parser.flag("model", required=True, help="the net's prototxt")
     parser.flag("iterations", type=positive_count, default=50, help="how many batches; 50 by default")
     add_net_flags(parser, needs_weights=True)
+    accept_other_caffe_flags(parser)
 
 
+@command_log()
 def run(options: argparse.Namespace) -> None:
     net = model(options)
 

@@ -3,9 +3,10 @@
 import argparse
 
 from ..errors import logger
+from ..glog import command_log
 from ..proto import caffe_pb2
 from .flags import Parser
-from .options import add_net_flags, model, positive_count
+from .options import accept_other_caffe_flags, add_net_flags, model, positive_count
 
 
 def configure(parser: Parser) -> None:
@@ -13,8 +14,10 @@ def configure(parser: Parser) -> None:
     parser.flag("iterations", type=positive_count, default=50, help="how many passes; 50 by default")
     parser.flag("phase", type=str.upper, choices=["TRAIN", "TEST"], default="TRAIN", help="TRAIN by default")
     add_net_flags(parser)
+    accept_other_caffe_flags(parser)
 
 
+@command_log()
 def run(options: argparse.Namespace) -> None:
     net = model(options, caffe_pb2.Phase.Value(options.phase))
     logger.info("*** Benchmark begins ***")

@@ -1,21 +1,33 @@
 """`caffelite train`: run a solver, on one process or under MPI."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
 
 from ..devices import cuda
-from ..devices.mode import set_mode_gpu
+from ..devices.mode import gpu_mode, set_mode_gpu
 from ..errors import EngineError, ModelError, logger
+from ..glog import command_log
 from ..proto.schema import enum_name
 from ..solvers.parallel import mpi
+from ..solvers.requests import Requests
 from ..solvers.settings import read_solver
 from ..solvers.solver import Solver
 from . import launcher
 from .flags import Parser
-from .options import add_net_flags, choose_engines, gpus, start_log, use_device
-from .signals import EFFECTS, Requests
+from .options import (
+    accept_other_caffe_flags,
+    add_net_flags,
+    choose_engines,
+    gpus,
+    serve_python_layers,
+    start_log,
+    use_device,
+)
+from .signals import EFFECTS, listening
 
 
 def configure(parser: Parser) -> None:
@@ -24,20 +36,23 @@ def configure(parser: Parser) -> None:
     parser.flag("sigint_effect", choices=list(EFFECTS), default="stop", help="stop by default, which snapshots too")
     parser.flag("sighup_effect", choices=list(EFFECTS), default="snapshot", help="snapshot by default")
     add_net_flags(parser)
+    accept_other_caffe_flags(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     if options.snapshot and options.weights:
         raise ModelError("give --snapshot to resume or --weights to fine-tune, not both")
-    param, cards = read_solver(options.solver), gpus(options)
-    if launcher.under_mpi():
-        comm = mpi().COMM_WORLD
-        with launcher.ending_the_job(comm):
-            _train(options, param, cards, comm)
-    elif len(cards) > 1:
-        return launcher.start_ranks(len(cards), options)
-    else:
-        _train(options, param, cards, None)
+    with listening(options.sigint_effect, options.sighup_effect) as requests:
+        param, cards = read_solver(options.solver), gpus(options)
+        if launcher.under_mpi():
+            with launcher.as_rank(requests) as comm:
+                _train(options, param, cards, requests, comm)
+        elif len(cards) > 1:
+            if max(cards) >= cuda.device_count():
+                raise EngineError(f"--gpu names GPU {max(cards)}, but the last one here is {cuda.device_count() - 1}")
+            return launcher.start_ranks(len(cards), options.arguments, requests)
+        else:
+            _train(options, param, cards, requests, None)
     return 0
 
 
@@ -55,32 +70,47 @@ def _card(param: Any, cards: list[int], comm: Any) -> int | None:
     return param.device_id if param.HasField("device_id") else turn % cuda.device_count()
 
 
-def _train(options: argparse.Namespace, param: Any, cards: list[int], comm: Any) -> None:
+@command_log()
+def _train(options: argparse.Namespace, param: Any, cards: list[int], requests: Requests, comm: Any) -> None:
     follows = comm is not None and comm.rank > 0
     start_log(options, quiet=follows)
-    with Requests(options.sigint_effect, options.sighup_effect, comm) as requests:
-        use_device(_card(param, cards, comm))
-        if options.level is not None:
-            param.train_state.level = options.level
-        param.train_state.stage.extend(options.stage)
-        if options.snapshot or options.weights:
-            param.weights[:] = options.weights
-        solver = Solver.__new__(Solver)
-        solver._start(param, options.solver, comm, options.precision, (), options.allow_python)
-        choose_engines([solver.net, *solver.test_nets], [c for c in options.engine if _concerns(c, solver, follows)])
-        if options.snapshot:
-            logger.info("Resuming from %s", options.snapshot)
-            solver.restore(options.snapshot)
-        with tqdm(total=param.max_iter, initial=solver.iter, unit="iter", leave=False, disable=follows or None) as bar:
+    serve_python_layers(options)
+    use_device(_card(param, cards, comm))
+    if options.level is not None:
+        param.train_state.level = options.level
+    param.train_state.stage.extend(options.stage)
+    if options.snapshot or options.weights:
+        param.weights[:] = options.weights
+    solver = Solver.__new__(Solver)
+    solver._start(param, options.solver, comm, options.precision, (), options.allow_python)
+    solver._requests = requests
+    choose_engines([solver.net, *solver.test_nets], [c for c in options.engine if _concerns(c, solver, follows)])
+    if options.snapshot:
+        logger.info("Resuming from %s", options.snapshot)
+        solver.restore(options.snapshot)
+    logger.info("Starting Optimization")
+    with contextlib.nullcontext() if follows else _progress_bar(solver, requests):
+        solver.solve()
 
-            def between_iterations() -> int:
-                if bar.update(solver.iter - bar.n) and (solver.displays or not param.display):
-                    bar.set_postfix_str(f"loss {solver.displays[-1].loss if param.display else solver.loss:.4g}", False)
-                return requests.take()
 
-            solver._requested = between_iterations
-            logger.info("Starting Optimization")
-            solver.solve()
+@contextlib.contextmanager
+def _progress_bar(solver: Solver, requests: Requests) -> Iterator[None]:
+    width = launcher.terminal_width()
+    shape = {"ncols": width, "nrows": 2, "disable": False} if width else {"dynamic_ncols": True, "disable": None}
+    with tqdm(
+        total=solver.param.max_iter, initial=solver.iter, unit="iter", leave=False, smoothing=0.05, **shape
+    ) as bar:
+
+        def advance() -> None:
+            if not bar.update(solver.iter - bar.n):
+                return
+            if not (gpu_mode() and solver.param.display):
+                bar.set_postfix_str(f"loss {solver.loss:.4g}")
+            elif solver.displays:  # between displays nothing waits for the GPU
+                bar.set_postfix_str(f"loss {solver.displays[-1].loss:.4g}")
+
+        requests.on_take = advance
+        yield
 
 
 def _concerns(choice: str, solver: Solver, follows: bool) -> bool:

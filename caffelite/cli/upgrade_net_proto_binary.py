@@ -9,7 +9,7 @@ from ..proto import caffe_pb2
 from ..proto.diagnose import why_unreadable
 from ..proto.files import read_file, write_file
 from ..proto.text import Prototxt
-from ..proto.upgrade import upgrade
+from .upgrade_net_proto_text import bring_up_to_date
 from .upgrade_net_proto_text import configure as configure
 
 
@@ -23,5 +23,5 @@ def run(options: argparse.Namespace) -> None:
         raise ModelError(f"{options.old}: {why_unreadable(content, 'BVLC Caffe weight file')}") from None
     if not (net.input_dim or net.input_shape):  # old weight files name their inputs, but give no shapes
         net.ClearField("input")
-    upgrade(Prototxt(net, options.old, [0] * (len(net.layer) + len(net.layers))))
+    bring_up_to_date(Prototxt(net, options.old, [0] * (len(net.layer) + len(net.layers))))
     write_file(options.new, net.SerializePartialToString())

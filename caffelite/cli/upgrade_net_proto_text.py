@@ -5,7 +5,7 @@ import argparse
 from google.protobuf import text_format
 
 from ..proto.files import write_file
-from ..proto.text import read_prototxt
+from ..proto.text import Prototxt, read_prototxt
 from ..proto.upgrade import upgrade
 from .flags import Parser
 
@@ -15,7 +15,15 @@ def configure(parser: Parser) -> None:
     parser.add_argument("new", help="the file to write")
 
 
+def bring_up_to_date(prototxt: Prototxt) -> None:
+    upgrade(prototxt)
+    for layer in prototxt.net.layer:
+        # Old nets give BatchNorm's three statistics a `param` block each, and no solver may touch those.
+        for spec in layer.param if layer.type == "BatchNorm" and len(layer.param) == 3 else ():
+            spec.lr_mult = spec.decay_mult = 0
+
+
 def run(options: argparse.Namespace) -> None:
     prototxt = read_prototxt(options.old)
-    upgrade(prototxt)
+    bring_up_to_date(prototxt)
     write_file(options.new, text_format.MessageToString(prototxt.net, as_utf8=True).encode())

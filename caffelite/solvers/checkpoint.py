@@ -1,6 +1,7 @@
 """A solver's whole state, to and from a pair of snapshot files."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,15 @@ from .update import UpdateState
 _PROGRESS_VERSION = 1
 
 
+def _checksum(state: UpdateState) -> int:
+    """Of the weights as float32, which every precision reads back alike."""
+    checksum = 0
+    with np.errstate(over="ignore"):
+        for parameter in state.graph.parameters.distinct:
+            checksum = zlib.crc32(parameter.value.data.peek().astype("<f4", copy=False).data, checksum)
+    return checksum
+
+
 def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ours: Progress) -> None:
     """The weights go first, so that every state on disk has its weights."""
     as_hdf5 = enum_name(param, "snapshot_format") == "HDF5"
@@ -39,7 +49,8 @@ def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ou
         check_size(state_path, snapshots.state_size(history))
         write_weights(weights_path, net._net_name, layers, double)
     logger.info("Snapshotting solver state to %s file %s", kind, state_path)
-    saved = snapshots.State(iteration, weights_path, history, {"version": _PROGRESS_VERSION, **ours._asdict()})
+    fields = {"version": _PROGRESS_VERSION, "weights_crc32": _checksum(state), **ours._asdict()}
+    saved = snapshots.State(iteration, weights_path, history, fields)
     snapshots.write_state(state_path, saved, steps_taken(param, max(iteration - 1, 0)), as_hdf5)
 
 
@@ -66,6 +77,8 @@ def load(path: FilePath, nets: Sequence[Net], state: UpdateState, rank: int) -> 
         Blob._of(value).data[...] = array.reshape(value.shape)
     if resumed:
         state.loss_scale = resumed.loss_scale
+    if "weights_crc32" in saved.progress and saved.progress["weights_crc32"] != _checksum(state):
+        logger.warning("The weights in %s are not those that %s was saved with", saved.weights, path)
     return saved.iteration, resumed
 
 

@@ -6,6 +6,8 @@ MPI carries everything but GPU gradients, which go through NCCL where each rank 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .. import ranks
 from ..devices import cuda
 from ..devices.formats import Array
@@ -110,6 +112,7 @@ class Team:
     def __init__(self, comm: Any) -> None:
         self.comm = comm
         self._nccl: NCCL | None = None
+        self._sharing = False
         ranks.set_solver_count(comm.size)
         ranks.set_solver_rank(comm.rank)
 
@@ -121,14 +124,21 @@ class Team:
                 self._nccl = NCCL(solver, self.comm.bcast(NCCL.new_uid() if self.comm.rank == 0 else None))
             elif self.comm.rank == 0:
                 logger.warning("Ranks share a GPU, or NCCL is not installed, so gradients go through the host and MPI")
-        logger.info("Training on %d ranks, over %s", self.comm.size, "NCCL" if self._nccl else "MPI")
+        if self.comm.rank == 0:
+            logger.info("Training on %d ranks, over %s", self.comm.size, "NCCL" if self._nccl else "MPI")
 
     def _chunks(self, array: Array) -> list[Array]:
         return [array[first : first + _MPI_CHUNK] for first in range(0, array.size, _MPI_CHUNK)]
 
-    def share_weights(self) -> None:
-        for chunk in self._chunks(_weights(self._parameters, gpu=False)):
-            self.comm.Bcast(chunk)
+    def mean(self, value: float) -> float:
+        return self.comm.allreduce(value) / self.comm.size
+
+    def share_weights_once(self) -> None:
+        """Those that rank 0 has at the first step. Equal updates keep them equal."""
+        if not self._sharing:
+            for chunk in self._chunks(_weights(self._parameters, gpu=False)):
+                self.comm.Bcast(chunk)
+            self._sharing = True
 
     def average_gradients(self) -> None:
         if self._nccl and gpu_mode():
@@ -136,7 +146,8 @@ class Team:
             return
         for chunk in self._chunks(_gradients(self._parameters, gpu=False)):
             self.comm.Allreduce(mpi().IN_PLACE, chunk)
-            chunk /= self.comm.size
+            with np.errstate(all="ignore"):
+                chunk /= self.comm.size
 
 
 def set_multiprocess(enabled: bool) -> None:

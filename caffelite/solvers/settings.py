@@ -1,6 +1,7 @@
 """A solver file: reading it, checking it, and the rates that it gives at each iteration."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,10 @@ from ..proto.text import parse_message, read_text
 from ..proto.upgrade import SOLVER_TYPES, upgrade_solver
 
 _MOST_LOSSES_KEPT = 10**7
+_BUILT_IN = "type", "regularization_type", "iter_size", "average_loss", "debug_info"  # to the solver, when it is made
+_RATES = "lr_policy", "base_lr", "gamma", "power", "stepsize", "max_iter", "weight_decay", "clip_gradients"
+_EDITABLE = *_RATES, "momentum", "momentum2", "rms_decay", "delta", "display", "snapshot", "test_interval"
+_checked_values = operator.attrgetter(*_BUILT_IN, *_EDITABLE)
 
 
 def steps_taken(param: Any, iteration: int) -> int:
@@ -50,6 +55,9 @@ def check_settings(param: Any) -> None:
     for field, floor in floors.items():
         if not floor <= getattr(param, field) < math.inf:
             raise ModelError(f"{field} is {getattr(param, field):g}; it must be set, finite and at least {floor}")
+    for field in "gamma", "power", "clip_gradients":
+        if math.isnan(getattr(param, field)):
+            raise ModelError(f"{field} is nan; it must be a number")
     if not param.HasField("base_lr"):
         raise ModelError("base_lr must be set")
     drops = param.lr_policy in ("step", "exp") or (param.lr_policy == "multistep" and param.stepvalue)
@@ -59,9 +67,26 @@ def check_settings(param: Any) -> None:
         raise ModelError(f"iter_size times average_loss is above the limit of {_MOST_LOSSES_KEPT}")
     if param.momentum and param.type in ("AdaGrad", "RMSProp"):
         raise ModelError(f"{param.type} takes no momentum, but it is {param.momentum:g}")
-    for field in {"RMSProp": ["rms_decay"], "Adam": ["momentum", "momentum2"]}.get(param.type, []):
+    averages = {"RMSProp": ["rms_decay"], "AdaDelta": ["momentum"], "Adam": ["momentum", "momentum2"]}
+    for field in averages.get(param.type, []):
         if not 0 <= getattr(param, field) < 1:
             raise ModelError(f"{field} is {getattr(param, field):g}; {param.type} needs it at least 0 and below 1")
+
+
+class Checked:
+    """Programs may edit `solver.param`, so it is checked again whenever it has changed."""
+
+    def __init__(self, param: Any) -> None:
+        check_settings(param)
+        self._values = _checked_values(param)
+
+    def check_edits(self, param: Any) -> None:
+        if (values := _checked_values(param)) != self._values:
+            for field, old, new in zip(_BUILT_IN, self._values, values):
+                if old != new:
+                    raise ModelError(f"{field} cannot change from {old!r} to {new!r} once the solver is made")
+            check_settings(param)
+            self._values = values
 
 
 def learning_rate(param: Any, iteration: int) -> float:
