@@ -137,6 +137,7 @@ class Conv(Op):
     groups: int
     window: Window
     transposed: bool = False
+    biased: bool = False
     epilogue: Epilogue = Epilogue()
 
 
@@ -146,6 +147,7 @@ class Gemm(Op):
     inputs: int
     outputs: int
     transposed: bool  # the weights are (inputs, outputs), not (outputs, inputs)
+    biased: bool = False
     epilogue: Epilogue = Epilogue()
 
 

@@ -37,6 +37,13 @@ def fresh_state():
     caffelite.set_mode_cpu()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def timings_of_our_own(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CAFFELITE_CACHE_DIR", str(tmp_path_factory.mktemp("timings")))
+        yield
+
+
 @pytest.fixture
 def gpu():
     use_gpu()

@@ -12,9 +12,12 @@ from unittest.mock import MagicMock
 
 import numpy as np
 
+from caffelite import randomness
+from caffelite.blob import Value
 from caffelite.devices import cuda, faults, launch, mode
-from caffelite.engines import cudnn
-from caffelite.engines.caffe import gemm
+from caffelite.devices.formats import FLOAT64
+from caffelite.engines import cudnn, tuning
+from caffelite.engines.caffe import gemm, matmul
 
 
 @functools.cache
@@ -83,6 +86,11 @@ class DryGpu:
         monkeypatch.setattr(cudnn, "KERNELS", {})
         monkeypatch.setattr(gemm, "cublas", MagicMock)
         monkeypatch.setattr(gemm, "_handle", MagicMock)
+        monkeypatch.setattr(matmul, "cublaslt", MagicMock)
+        monkeypatch.setattr(matmul, "_handle", MagicMock)
+        monkeypatch.setattr(matmul, "_suggestions", lambda product: [matmul._Suggestion()])
+        monkeypatch.setattr(randomness, "_masks", Value(FLOAT64, (1,)))
+        monkeypatch.setattr(tuning, "SMALLEST_TIMED", np.inf)
         launch._compiled.cache_clear()
         yield self
         launch._compiled.cache_clear()

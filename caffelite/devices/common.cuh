@@ -69,6 +69,9 @@ template <> struct WordsOf<4> {
 template <> struct WordsOf<2> {
   using Type = unsigned short;
 };
+template <> struct WordsOf<1> {
+  using Type = unsigned char;
+};
 template <class T, int N> union PackBits {
   using Words = typename WordsOf<sizeof(T) * N>::Type;
   Pack<T, N> pack;

@@ -166,8 +166,12 @@ def upload_ahead(target: Array, pinned: Array, after: Any) -> None:
     cupy().cuda.get_current_stream().wait_event(side.record())
 
 
+def fill_bytes(array: Array, byte: int) -> None:
+    array.data.memset_async(byte, array.nbytes)
+
+
 def clear(array: Array) -> None:
-    array.data.memset_async(0, array.nbytes)
+    fill_bytes(array, 0)
 
 
 def view_owned_by(owner: object, array: Array) -> Array:

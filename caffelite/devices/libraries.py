@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,16 @@ CUBLAS_FUNCTIONS: dict[str, list[Any]] = {
     "cublasSetMathMode": [_P, c_int],
     "cublasGemmEx": [_P, *[c_int] * 5, _P, *[_P, c_int, c_int] * 2, _P, _P, *[c_int] * 4],
 }
+CUBLASLT_FUNCTIONS: dict[str, list[Any]] = {
+    "cublasLtCreate": [_P],
+    "cublasLtMatmulDescCreate": [_P, c_int, c_int],
+    "cublasLtMatrixLayoutCreate": [_P, c_int, *[c_int64] * 3],
+    "cublasLtMatmulPreferenceCreate": [_P],
+    **{f"cublasLt{kind}Destroy": [_P] for kind in ("", "MatmulDesc", "MatrixLayout", "MatmulPreference")},
+    **{f"cublasLt{kind}SetAttribute": [_P, c_int, _P, c_size_t] for kind in ("MatmulDesc", "MatmulPreference")},
+    "cublasLtMatmulAlgoGetHeuristic": [*[_P] * 7, c_int, _P, _P],
+    "cublasLtMatmul": [*[_P] * 14, c_size_t, _P],
+}
 
 # If cuDNN cannot find one of these by itself it aborts the process, so load them while a failure is an OSError.
 _CUDNN_PARTS = ("graph", "ops", "cnn")
@@ -86,9 +96,11 @@ class Library:
 class Resource:
     """A handle or descriptor, destroyed with the last reference to it. Pass it where the library wants the pointer."""
 
-    def __init__(self, create: Callable[..., int], destroy: Callable[..., int], *arguments: int) -> None:
+    def __init__(
+        self, create: Callable[..., int], destroy: Callable[..., int], *arguments: int, after: Sequence[int] = ()
+    ) -> None:
         self._as_parameter_ = c_void_p()
-        create(*arguments, ctypes.byref(self._as_parameter_))
+        create(*arguments, ctypes.byref(self._as_parameter_), *after)
         # At exit CUDA may already be gone, and the process's end frees everything anyway.
         weakref.finalize(self, destroy, self._as_parameter_).atexit = False
 
@@ -120,6 +132,14 @@ def cublas() -> Library:
         return Library(ctypes.CDLL(str(_locate("cublas"))), CUBLAS_FUNCTIONS, "cublasGetStatusName")
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         raise _missing("cuBLAS", error) from None
+
+
+@functools.cache
+def cublaslt() -> Library:
+    try:
+        return Library(ctypes.CDLL(str(_locate("cublasLt"))), CUBLASLT_FUNCTIONS, "cublasLtGetStatusName")
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        raise _missing("cuBLASLt", error) from None
 
 
 def _missing(library: str, cause: Exception) -> EngineError:

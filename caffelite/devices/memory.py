@@ -10,13 +10,14 @@ from .formats import Array, Format
 
 _PADDING = 16  # elements: kernels move whole 16-byte packs
 _CACHE_LINE = 64
+_MARGIN = 2 * _CACHE_LINE
 
 
 def aligned_zeros(count: int, dtype: Any) -> Array:
-    """A host array that starts on a cache line, so that no vector straddles two."""
+    """A host array that starts on a cache line, so that no vector straddles two. Vectors may read around its ends."""
     size = np.dtype(dtype).itemsize
-    array = np.zeros(count + _CACHE_LINE // size, dtype)
-    return array[-array.ctypes.data % _CACHE_LINE // size :][:count]
+    array = np.zeros(count + (2 * _MARGIN + _CACHE_LINE) // size, dtype)
+    return array[(_MARGIN + -array.ctypes.data % _CACHE_LINE) // size :][:count]
 
 
 def allocate(count: int, format: Format) -> Array:

@@ -31,6 +31,8 @@ class Tensor:
 
     # Replaced whenever any shape changes or any buffer moves: while it stays, no plan needs checking.
     epoch: ClassVar[object] = object()
+    # Replaced whenever a tensor in an arena is written or loses a copy: while it stays, no weights need checking.
+    parameter_epoch: ClassVar[object] = object()
 
     def __init__(self, element: Element) -> None:
         self.element = element
@@ -99,11 +101,15 @@ class Tensor:
             # Two channels-last orders of one tensor share a buffer, so the new one ousts the old.
             kept = (old for old in self.current if self.buffer(old) is not target)
             self.current = (*kept, format)
+            if self.arena and format.channels_last:
+                Tensor.parameter_epoch = object()
         return target
 
     def written(self, format: Format) -> None:
         self.current = (format,)
         self.version += 1
+        if self.arena:
+            Tensor.parameter_epoch = object()
 
     def _convert_to(self, format: Format) -> None:
         """A copy crosses between devices, or between two channels-last orders, by way of the plain format."""

@@ -46,7 +46,7 @@ class ConvolutionLayer(BuiltinLayer):
         if len(shape) != axis + 1 + len(self._sliding.kernel) or shape[axis] != self._channels:
             raise ModelError(f"its weights of shape {self.blobs[0].shape} do not fit a bottom of shape {shape}")
         window = (self._sliding.giving if self._transposed else self._sliding.over)(shape[axis + 1 :])
-        self._conv = ops.Conv(math.prod(shape[:axis]), *self._sizes, window, self._transposed)
+        self._conv = ops.Conv(math.prod(shape[:axis]), *self._sizes, window, self._transposed, self._settings.bias_term)
         for blob in top:
             blob.reshape(*shape[:axis], self._outputs, *(window.input if self._transposed else window.output))
 

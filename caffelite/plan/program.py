@@ -52,7 +52,10 @@ class Replay:
         for step in steps:
             needs.update(dict.fromkeys(access for access in step.io.reads if access[0] not in self._written))
             self._written.update([tensor for tensor, _ in step.io.writes] + step.io.skipped)
-        self._needs = list(needs)
+        self._inputs = [(tensor, format) for tensor, format in needs if not tensor.arena]
+        self._weights = [(tensor, format) for tensor, format in needs if tensor.arena]
+        self._weights_checked: object = None
+        self._writes_weights = any(tensor.arena for tensor in self._written)
         self._derived = [derived for step in steps for derived in step.io.derived_arrays]
         # After an update, redo the narrow copies of the weights inside the graph, not one by one before the next.
         self._renewed = [(tensor, format) for tensor, format in needs if tensor.arena and tensor in self._written]
@@ -74,9 +77,12 @@ class Replay:
                 step.run()
             self._has_run = True
             return
-        for derived in self._derived:
-            derived.refresh()
-        for tensor, format in self._needs:
+        needs = self._inputs
+        if self._weights_checked is not Tensor.parameter_epoch:
+            self._weights_checked, needs = Tensor.parameter_epoch, needs + self._weights
+            for derived in self._derived:
+                derived.refresh()
+        for tensor, format in needs:
             if format not in tensor.current:
                 tensor.read(format)
         if self._graph is None:
@@ -86,6 +92,8 @@ class Replay:
         for tensor, current in self._outcome:
             tensor.current = current
             tensor.version += 1
+        if self._writes_weights:
+            Tensor.parameter_epoch = object()
 
 
 class Program:

@@ -80,7 +80,7 @@ class Selector:
                 except Unsupported:
                     continue
                 # cuDNN may leave the followers to a kernel of ours, which is not what they would have asked for.
-                if engine != "CUDNN" or set(asked) <= {"head"}:
+                if (kernel.by_default or asked) and (engine != "CUDNN" or set(asked) <= {"head"}):
                     yield Choice(engine, kernel, fusion=fusion)
 
         return _best(able())

@@ -7,9 +7,9 @@ import numpy as np
 from .. import ops
 from ..blob import Blob, Value
 from ..devices import cuda
-from ..devices.formats import FLOAT64, Array
+from ..devices.formats import FLOAT64, PRECISIONS, Array, Format
 from ..devices.mode import gpu_mode
-from ..devices.tensor import Arena
+from ..devices.tensor import Arena, Tensor
 from ..engines.caffe import update as kernels
 from ..engines.kernel import Operands
 from ..errors import ModelError
@@ -93,12 +93,18 @@ class Update(Task):
                 io, [lambda: self._on_host(ops.Rates(*rates[: state.rates.count].tolist()), specs, arrays)], False
             )
         diffs, status = state.graph.parameters.diff, io.update(state.status.data, state.status.data.plain(gpu))
+        narrow = Format(gpu, PRECISIONS[binding.selector.precision])
+
+        def copy(tensor: Tensor) -> Array | None:
+            return io.mirror(tensor, narrow) if narrow != tensor.plain(gpu) and tensor.has_buffer(narrow) else None
+
         learnt = [
-            kernels.Learnt(own[0], diffs.offsets[at], spec.lr_mult, spec.decay_mult)
-            for (at, _), spec, own in zip(self._learnt, specs, arrays)
+            kernels.Learnt(own[0], copy(each.value.data), diffs.offsets[at], each.spec.lr_mult, each.spec.decay_mult)
+            for (at, each), own in zip(self._learnt, arrays)
         ]
+        arenas = [diffs, *state.arenas]
         return Step(
-            io, kernels.update(io, self._op, learnt, [diffs, *state.arenas], rates, status) if learnt else [], True
+            io, kernels.update(io, self._op, narrow.element, learnt, arenas, rates, status) if learnt else [], True
         )
 
     def _on_host(self, rates: ops.Rates, specs: Sequence[Array], arrays: Sequence[Sequence[Array]]) -> None:

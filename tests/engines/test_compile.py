@@ -2,14 +2,20 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import caffelite
+from caffelite import ops
 from caffelite.devices import libraries
+from caffelite.devices.formats import BFLOAT16
+from caffelite.engines.cudnn.packing import Packing
+from caffelite.engines.operands import Operands, Workspace
 
 from ..data.sets import read_one_image
 from ..layers.cases import CASES, Case, scored
 from ..nets import ROOT, build, dense, inputs, layer
+from ..plan.blocks import BLOCKS
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra, though no GPU")
 
@@ -21,18 +27,34 @@ MORE_REGIMES = [
 CLUSTERS = [Case("Softmax", "rows", {"x": (2, 40000)}), Case("Softmax", "columns", {"x": (2, 1000, 8)})]
 
 
+def launch_what_no_case_does(folder):
+    for name in "basic", "depthwise":
+        for phase in caffelite.TRAIN, caffelite.TEST:
+            net = BLOCKS[name].net(phase, precision="bf16")
+            net.forward_pass()
+            net.backward_pass()
+    (folder / "net").write_text(BLOCKS["basic"].text())
+    (folder / "solver").write_text(f'net: "{folder / "net"}" base_lr: 1 lr_policy: "fixed" type: "Adam"')
+    caffelite.get_solver(folder / "solver", precision="fp16").step(1)
+    window = ops.Window((9, 9), (4, 4), (3, 3), (0, 0), (2, 2), (1, 1))
+    packing, io, array = Packing(ops.Conv(1, 3, 8, 1, window), (2, 2), BFLOAT16), Operands(Workspace()), np.zeros(1)
+    for launch in packing.images(io, array)[1], packing.weights(io, array)[1], packing.add_gradient(array, array):
+        launch()
+
+
 def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu, tmp_path):
     dry_gpu.compiles = True
     for number, case in enumerate(CASES + MORE_REGIMES):
         for engine in "DEFAULT", "CAFFE":
             net = case.net(["bf16", "fp32", "fp16", "fp64"][number % 4])
-            net.set_engine("op", engine)
+            net._plan.prefer(engine)
             net.forward()
             net.backward()
     for case in CLUSTERS:
         case.net("fp32").forward()
     net = build(inputs(x=(2, 3), label=(2,)), dense("fc", "x", 4), layer("loss", "SoftmaxWithLoss", "fc label"))
     caffelite.SGD(net, 0.1).step()
+    launch_what_no_case_does(tmp_path)
     value = net.blobs["x"]._value
     value.reshape((2, 3, 4))
     value.data.written(value.data.plain(gpu=True).with_channels_last(value.shape))
@@ -48,6 +70,7 @@ def test_every_library_symbol_that_we_bind_resolves():
     for library, functions in (
         (libraries.cudnn(), libraries.CUDNN_FUNCTIONS),
         (libraries.cublas(), libraries.CUBLAS_FUNCTIONS),
+        (libraries.cublaslt(), libraries.CUBLASLT_FUNCTIONS),
     ):
         assert all(getattr(library, name).argtypes == arguments for name, arguments in functions.items())
     assert libraries.cudnn_version().startswith("9.")

@@ -1,22 +1,30 @@
 """The CAFFE engine: our own CUDA kernels, one step each, with cuBLAS for matrix products."""
 
 from ... import ops
+from ..kernel import Kernel, Setting
 from .accuracy import AccuracyKernel
 from .channels import PReLUKernel, ScaleKernel
+from .depthwise import DepthwiseKernel, is_depthwise
 from .dropout import DropoutKernel
-from .gemm import GemmKernel
 from .join import JoinKernel
 from .lrn import LRNKernel
+from .matmul import MatmulKernel
 from .norm import NormKernel
 from .pointwise import ForkKernel, PointwiseKernel, SumKernel
 from .pool import PoolKernel
 from .softmax import StagedSoftmaxKernel
 
+
+def _convolution(op: ops.Conv, setting: Setting) -> Kernel:
+    return DepthwiseKernel(op, setting) if is_depthwise(op) else MatmulKernel(op, setting)
+
+
 KERNELS = {
     ops.Accuracy: AccuracyKernel,
+    ops.Conv: _convolution,
     ops.Dropout: DropoutKernel,
     ops.Fork: ForkKernel,
-    ops.Gemm: GemmKernel,
+    ops.Gemm: MatmulKernel,
     ops.Join: JoinKernel,
     ops.LRN: LRNKernel,
     ops.Norm: NormKernel,

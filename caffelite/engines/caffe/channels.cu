@@ -1,22 +1,33 @@
 #include "channels.cuh"
 
-// y = (x - centre) * factor + bias, where each of the three may be null.
-template <class T, int N, bool ROWS>
-__global__ void channel_affine(Index packs, Index channels, Index inner, const T* x, const Wide<T>* centre,
-                               const Wide<T>* factor, const Wide<T>* bias, T* y) {
+// `y` may be `x`.
+template <class T, int N, bool ROWS, bool ADD, Rectifier ACT>
+__global__ void apply_epilogue(Index packs, Index channels, Index inner, const Coefficients<Wide<T>> coefficients,
+                               double slope, const T* x, const T* addend, T* y) {
   using W = Wide<T>;
-  map_channels<N, ROWS>(packs, channels, inner, x, x, y, [&](W x, W, Index c) {
-    return (x - (centre ? centre[c] : W(0))) * (factor ? factor[c] : W(1)) + (bias ? bias[c] : W(0));
-  });
+  using Own = Epilogue<W, N, ROWS, ACT>;
+  each_pack<N, ROWS>(
+      packs, channels, inner, [&](Index c) { return Own(coefficients, c, slope); },
+      [&](const Own& own, Index at) {
+        auto values = load<N>(x + at), more = ADD ? load<N>(addend + at) : values;
+        UNROLL for (int k = 0; k < N; ++k) values.at[k] =
+            T(own.activate(own.affine(values.at[k], k) + (ADD ? W(more.at[k]) : W(-0.0)), k));
+        store(y + at, values);
+      });
 }
 
-// Forward if `scaled` is x, backward if it is dy.
 template <class T, int N, bool ROWS>
-__global__ void prelu(Index packs, Index channels, Index inner, const T* x, const T* scaled, const Wide<T>* slopes,
-                      T* to) {
+__global__ void prelu_backward(Index packs, Index channels, Index inner, const T* x, const T* dy, const Wide<T>* slopes,
+                               T* dx) {
   using W = Wide<T>;
-  map_channels<N, ROWS>(packs, channels, inner, x, scaled, to,
-                        [&](W x, W v, Index c) { return x > 0 ? v : v * slopes[c]; });
+  using Own = Channelwise<W, N, ROWS>;
+  each_pack<N, ROWS>(
+      packs, channels, inner, [&](Index c) { return Own(slopes, c, 0); },
+      [&](const Own& own, Index at) {
+        auto values = load<N>(x + at), diffs = load<N>(dy + at);
+        UNROLL for (int k = 0; k < N; ++k) diffs.at[k] = T(W(diffs.at[k]) * (W(values.at[k]) > 0 ? 1 : own[k]));
+        store(dx + at, diffs);
+      });
 }
 
 // The two sums of a channel. MOMENTS are taken about the channel's first value, which keeps the variance accurate
@@ -27,38 +38,44 @@ enum Sums {
   NEGATIVE_PRODUCTS  // of a and a * min(b, 0)
 };
 
-// 256 threads. Block (tile, split) covers `lanes` packs of channels in ROWS, and otherwise one channel.
 template <class T, int N, bool ROWS, Sums SUMS>
-__global__ void channel_sums(Index outer, Index channels, Index inner, Index lanes, Index splits, const T* a,
-                             const T* b, Wide<T>* partials) {
+__global__ void channel_sums(const Summing s, const T* a, const T* b, Wide<T>* partials) {
   using W = Wide<T>;
   constexpr int OWN = ROWS ? N : 1;
-  const int lane = threadIdx.x % lanes, down = 256 / lanes;
-  const Index split = blockIdx.x % splits, channel = (blockIdx.x / splits * lanes + lane) * OWN;
-  const Index per_image = ROWS ? 1 : inner / N, steps = channel < channels ? outer * per_image : 0;
-  W sums[OWN][2] = {}, first[OWN] = {};
-  UNROLL for (int k = 0; k < OWN; ++k) if (SUMS == MOMENTS && steps) first[k] = a[(channel + k) * inner];
-#pragma unroll 4
-  for (Index step = split * down + threadIdx.x / lanes; step < steps; step += splits * down) {
-    const Index at =
-        ROWS ? step * channels + channel : (step / per_image * channels + channel) * inner + step % per_image * N;
-    const auto as = load<N>(a + at), bs = load<N>(b + at);
-    UNROLL for (int k = 0; k < N; ++k) {
-      const W u = W(as.at[k]) - first[k % OWN], v = bs.at[k];
-      sums[k % OWN][0] += u;
-      sums[k % OWN][1] += u * (SUMS == MOMENTS ? u : SUMS == PRODUCTS || !(v > 0) ? v : W(0));
-    }
-  }
-  __shared__ W of_thread[2 * OWN][256];
-  UNROLL for (int k = 0; k < 2 * OWN; ++k) of_thread[k][threadIdx.x] = sums[k / 2][k % 2];
-  for (int half = 128; half >= lanes; half /= 2) {
-    __syncthreads();
-    UNROLL for (int k = 0; k < 2 * OWN; ++k) if (threadIdx.x < half) of_thread[k][threadIdx.x] +=
-        of_thread[k][threadIdx.x + half];
-  }
-  if (threadIdx.x >= lanes || channel >= channels) return;
-  UNROLL for (int k = 0; k < 2 * OWN; ++k) partials[((channel + k / 2) * splits + split) * 2 + k % 2] =
-      of_thread[k][threadIdx.x];
+  sum_channels<N, ROWS>(
+      s, partials, [&](Index c) { return load<OWN>(a + c * s.inner); },
+      [&](const Pack<T, OWN>& first, Index at, auto& sums) {
+        const auto as = load<N>(a + at), bs = SUMS == MOMENTS ? as : load<N>(b + at);
+        UNROLL for (int k = 0; k < N; ++k) {
+          const W u = W(as.at[k]) - (SUMS == MOMENTS ? W(first.at[k % OWN]) : 0), v = bs.at[k];
+          sums[k % OWN][0] += u;
+          sums[k % OWN][1] += u * (SUMS == MOMENTS ? u : SUMS == PRODUCTS || !(v > 0) ? v : W(0));
+        }
+      });
+}
+
+// g = (dy + more) * the activation's slope, with the sums of g and g * (x - centre). The slope comes from y if there
+// is one, and otherwise from x. g is written unless `masked` is null.
+template <class T, int N, bool ROWS, Rectifier ACT, bool X, bool Y, bool MORE>
+__global__ void mask_and_sum(const Summing s, const Coefficients<Wide<T>> coefficients, double slope, const T* x,
+                             const T* y, const T* dy, const T* more, T* masked, Wide<T>* partials) {
+  using W = Wide<T>;
+  using Own = Epilogue<W, N, ROWS, ACT>;
+  sum_channels<N, ROWS>(
+      s, partials, [&](Index c) { return Own(coefficients, c, slope); },
+      [&](const Own& own, Index at, auto& sums) {
+        auto diffs = load<N>(dy + at);
+        const auto xs = X ? load<N>(x + at) : diffs, ys = Y ? load<N>(y + at) : diffs;
+        const auto others = MORE ? load<N>(more + at) : diffs;
+        UNROLL for (int k = 0; k < N; ++k) {
+          const W diff = MORE ? W(diffs.at[k]) + W(others.at[k]) : W(diffs.at[k]);
+          const W g = diff * own.slope(Y ? W(ys.at[k]) : own.affine(xs.at[k], k), k);
+          sums[k % own.centre.OWN][0] += g;
+          if (X) sums[k % own.centre.OWN][1] += g * (W(xs.at[k]) - own.centre[k]);
+          diffs.at[k] = T(g);
+        }
+        if (masked) store(masked + at, diffs);
+      });
 }
 
 // A warp for each channel. Either target may be null.

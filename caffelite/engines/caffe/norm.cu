@@ -29,22 +29,41 @@ __global__ void stored_statistics(Index channels, double epsilon, const W* means
   }
 }
 
-// A warp for each channel: mean(dy) and mean(dy * y), side by side.
+// A warp for each channel. From the sums of g and g * (x - mean): the gradients of a Scale after the normalisation,
+// and the two means that the batch's statistics take out of g. Any of the five arrays may be null.
 template <class W>
-__global__ void gradient_means(Index threads, Index splits, const W* partials, double count, W* means) {
+__global__ void gradient_means(Index threads, Index splits, const W* partials, double count, const W* inverse_deviation,
+                               W* of_scale, W* of_bias, W* mean, W* slope) {
   FOR_EACH(thread, threads) {
-    const auto totals = channel_totals(partials, thread / 32, splits);
-    if (thread % 32 == 0)
-      store(means + thread / 32 * 2, Pack<W, 2>{{W(totals.at[0] / count), W(totals.at[1] / count)}});
+    const Index c = thread / 32;
+    const auto totals = channel_totals(partials, c, splits);
+    if (thread % 32) continue;
+    const double inverse = inverse_deviation ? inverse_deviation[c] : 1;
+    if (of_scale) of_scale[c] += totals.at[1] * inverse;
+    if (of_bias) of_bias[c] += totals.at[0];
+    if (mean) mean[c] = totals.at[0] / count, slope[c] = totals.at[1] * inverse * inverse / count;
   }
 }
 
-template <class T, int N, bool ROWS>
-__global__ void norm_backward(Index packs, Index channels, Index inner, const T* y, const T* dy, const Wide<T>* means,
-                              const Wide<T>* inverse_deviation, T* dx) {
+// dx = (g - mean - (x - centre) * slope) * factor, where g is dy times the activation's slope.
+template <class T, int N, bool ROWS, Rectifier ACT>
+__global__ void norm_backward(Index packs, Index channels, Index inner, const Coefficients<Wide<T>> coefficients,
+                              double leak, const Wide<T>* means, const Wide<T>* slopes, const T* x, const T* dy,
+                              T* dx) {
   using W = Wide<T>;
-  map_channels<N, ROWS>(packs, channels, inner, y, dy, dx, [&](W y, W dy, Index c) {
-    const auto mean = load<2>(means + 2 * c);
-    return (dy - mean.at[0] - y * mean.at[1]) * inverse_deviation[c];
-  });
+  struct Own {
+    Epilogue<W, N, ROWS, ACT> forward;
+    Channelwise<W, N, ROWS> mean, slope;
+  };
+  each_pack<N, ROWS>(
+      packs, channels, inner, [&](Index c) { return Own{{coefficients, c, W(leak)}, {means, c, 0}, {slopes, c, 0}}; },
+      [&](const Own& own, Index at) {
+        auto xs = load<N, true>(x + at), diffs = load<N>(dy + at);
+        UNROLL for (int k = 0; k < N; ++k) {
+          const W x = xs.at[k], g = W(diffs.at[k]) * own.forward.slope(own.forward.affine(x, k), k);
+          const W spread = means ? own.mean[k] + (x - own.forward.centre[k]) * own.slope[k] : 0;
+          diffs.at[k] = T((g - spread) * own.forward.factor[k]);
+        }
+        store(dx + at, diffs);
+      });
 }

@@ -1,27 +1,39 @@
 """Batch normalisation. Statistics stay wide whatever the activations are stored in."""
 
+from collections.abc import Sequence
+
 from ... import ops
+from ...blob import Value
+from ...devices.formats import Array, Format
 from ...devices.launch import Function, Launch
 from ..kernel import AxisKernel, Operands
-from .channels import WARP, Channels
+from .channels import WARP, Channels, Coefficients
+
+
+def statistics(
+    io: Operands, op: ops.Norm, channels: Channels, x: Array, params: Sequence[Value], saved: Sequence[Value]
+) -> tuple[list[Launch], Array, Array]:
+    """The launches that save the mean and 1 / deviation, and those two."""
+    wide, (outer, count, inner) = Format(True, channels.element.wide), channels.extent
+    stored = [(io.update if op.batch_statistics else io.read)(value.data, wide) for value in params]
+    inverse_deviation, mean = (io.write(value.data, wide) for value in saved)
+    if not op.batch_statistics:
+        function = Function(__file__, "stored_statistics", wide.element)
+        return [function.over(count, op.epsilon, *stored, mean, inverse_deviation)], mean, inverse_deviation
+    moments, splits, partials = channels.sums(io, "MOMENTS", x, x)
+    batch = splits, partials, x, inner, float(outer * inner), op.decay, op.epsilon
+    function = Function(__file__, "batch_statistics", channels.element)
+    return [moments, function.over(count * WARP, *batch, *stored, mean, inverse_deviation)], mean, inverse_deviation
 
 
 class NormKernel(AxisKernel):
     op: ops.Norm
 
     def forward(self, io: Operands) -> list[Launch]:
-        op, (outer, count, inner), channels = self.op, self.extent, Channels(self.extent, self.element)
+        channels = Channels(self.extent, self.element)
         x, y = io.read(io.bottom[0].data, self.format), io.write(io.top[0].data, self.format)
-        stored = [(io.update if op.batch_statistics else io.read)(value.data, self.wide) for value in io.params]
-        inverse_deviation, mean = (io.write(value.data, self.wide) for value in io.saved)
-        normalise = channels.affine(x, y, centre=mean, factor=inverse_deviation)
-        if not op.batch_statistics:
-            function = Function(__file__, "stored_statistics", self.element.wide)
-            return [function.over(count, op.epsilon, *stored, mean, inverse_deviation), normalise]
-        moments, splits, partials = channels.sums(io, "MOMENTS", x, x)
-        batch = splits, partials, x, inner, float(outer * inner), op.decay, op.epsilon
-        function = Function(__file__, "batch_statistics", self.element)
-        return [moments, function.over(count * WARP, *batch, *stored, mean, inverse_deviation), normalise]
+        launches, mean, inverse_deviation = statistics(io, self.op, channels, x, io.params, io.saved)
+        return [*launches, channels.affine(x, y, centre=mean, factor=inverse_deviation)]
 
     def backward(self, io: Operands) -> list[Launch]:
         (outer, count, inner), channels = self.extent, Channels(self.extent, self.element)
@@ -29,11 +41,23 @@ class NormKernel(AxisKernel):
         dx = io.write(io.bottom[0].diff, self.format)
         if not self.op.batch_statistics:
             return [channels.affine(dy, dx, factor=inverse_deviation)]
-        y, means = io.read(io.top[0].data, self.format), io.scratch(2 * count, self.element.wide.storage)
+        y, means = (
+            io.read(io.top[0].data, self.format),
+            [io.scratch(count, self.element.wide.storage) for _ in range(2)],
+        )
         products, splits, partials = channels.sums(io, "PRODUCTS", dy, y)
         average = Function(__file__, "gradient_means", self.element.wide)
         return [
             products,
-            average.over(count * WARP, splits, partials, float(outer * inner), means),
-            channels.map(__file__, "norm_backward", y, dy, means, inverse_deviation, dx),
+            average.over(count * WARP, splits, partials, float(outer * inner), None, None, None, *means),
+            channels.map(
+                __file__,
+                "norm_backward",
+                ("LINEAR",),
+                *Coefficients(factor=inverse_deviation).arguments,
+                *means,
+                y,
+                dy,
+                dx,
+            ),
         ]

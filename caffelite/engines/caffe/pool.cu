@@ -1,5 +1,5 @@
 // Planes are (outer, height, width, depth): depth is the channels if they are last, and otherwise 1.
-// A thread takes N neighbours in depth.
+// A thread takes N neighbours in depth. A small square kernel K and its stride S are constants; otherwise they are 0.
 #include "../../devices/common.cuh"
 
 struct Axis {
@@ -8,76 +8,104 @@ struct Axis {
   DEVICE int start(int out) const { return out * stride - pad; }
   // Caffe's divisor counts padding, but not what hangs over the padding's end.
   DEVICE int counted(int out) const { return max(1, min(kernel, input + pad - start(out))); }
-  DEVICE int first_window(int in) const { return in + pad < kernel ? 0 : (in + pad - kernel) / stride + 1; }
-  DEVICE int windows_end(int in) const { return min((in + pad) / stride + 1, output); }
 };
 
 struct Geometry {
   Axis down, across;
   int depth;
+
+  template <int K, int S> DEVICE void fix() {
+    if (K) down.kernel = across.kernel = K, down.stride = across.stride = S;
+  }
 };
 
 struct Place {
   Index outer;
   int row, column, depth;
-  DEVICE Place(Index at, int height, int width, int depths)
-      : outer(at / depths / width / height),
-        row(at / depths / width % height),
-        column(at / depths % width),
-        depth(at % depths) {}
+  DEVICE Place(Index pack, int height, int width, int depths, int n) {
+    const Index pixel = quotient(pack, depths / n), line = quotient(pixel, width);
+    outer = quotient(line, height), row = line - outer * height, column = pixel - line * width;
+    depth = pack * n - pixel * depths;
+  }
 };
 
-// `winners` may be null.
-template <class T, int N, bool MAX>
-__global__ void pool(Index packs, const Geometry g, const T* x, T* y, Wide<T>* winners) {
+enum Pooling { AVERAGE, MAX, MAX_WITH_WINNERS };
+
+template <class T, int N, int K, int S, Pooling METHOD, class Winner>
+__global__ void pool(Index packs, Geometry g, const T* x, T* y, Winner* winners) {
   using W = Wide<T>;
+  g.fix<K, S>();
   FOR_EACH(pack, packs) {
-    const Place out(pack * N, g.down.output, g.across.output, g.depth);
+    const Place out(pack, g.down.output, g.across.output, g.depth, N);
     const int top = g.down.start(out.row), left = g.across.start(out.column);
+    const T* plane = x + out.outer * g.down.input * g.across.input * g.depth + out.depth;
     W result[N];
-    Pack<W, N> winner;
-    UNROLL for (int k = 0; k < N; ++k) result[k] = MAX ? lowest<W>() : 0, winner.at[k] = -1;
-    for (int row = max(top, 0); row < min(top + g.down.kernel, g.down.input); ++row) {
-      for (int column = max(left, 0); column < min(left + g.across.kernel, g.across.input); ++column) {
-        const auto values =
-            load<N>(x + ((out.outer * g.down.input + row) * g.across.input + column) * g.depth + out.depth);
-        UNROLL for (int k = 0; k < N; ++k) {
-          const W value = values.at[k];
-          if (!MAX)
-            result[k] += value;
-          else if (value > result[k] || value != value)
-            result[k] = value, winner.at[k] = (row - top) * g.across.kernel + column - left;
-        }
+    int winner[N];
+    UNROLL for (int k = 0; k < N; ++k) result[k] = METHOD == AVERAGE ? 0 : lowest<W>(), winner[k] = -1;
+    const auto take = [&](int down, int across) {
+      const auto values = load<N>(plane + (Index(top + down) * g.across.input + left + across) * g.depth);
+      UNROLL for (int k = 0; k < N; ++k) {
+        const W value = values.at[k];
+        if (METHOD == AVERAGE)
+          result[k] += value;
+        else if (value > result[k] || value != value)
+          result[k] = value, winner[k] = down * g.across.kernel + across;
       }
+    };
+    if (K) {
+      UNROLL for (int tap = 0; tap < K * K; ++tap) {
+        const int down = tap / max(K, 1), across = tap % max(K, 1);
+        if (unsigned(top + down) < g.down.input && unsigned(left + across) < g.across.input) take(down, across);
+      }
+    } else {
+      for (int down = max(-top, 0); down < min(g.down.kernel, g.down.input - top); ++down)
+#pragma unroll 7
+        for (int across = max(-left, 0); across < min(g.across.kernel, g.across.input - left); ++across)
+          take(down, across);
     }
+    const W area = W(g.down.counted(out.row)) * g.across.counted(out.column);
     Pack<T, N> pooled;
-    UNROLL for (int k = 0; k < N; ++k) pooled.at[k] =
-        T(MAX ? result[k] : result[k] / (W(g.down.counted(out.row)) * g.across.counted(out.column)));
+    Pack<Winner, N> taps;
+    UNROLL for (int k = 0; k < N; ++k) pooled.at[k] = T(METHOD == AVERAGE ? result[k] / area : result[k]);
+    UNROLL for (int k = 0; k < N; ++k) taps.at[k] = winner[k];
     store(y + pack * N, pooled);
-    if (MAX && winners) store(winners + pack * N, winner);
+    if (METHOD == MAX_WITH_WINNERS) store(winners + pack * N, taps);
   }
 }
 
 // Each input gathers from the windows that hold it, so no two threads write one value.
-template <class T, int N, bool MAX>
-__global__ void pool_backward(Index packs, const Geometry g, const T* dy, const Wide<T>* winners, T* dx) {
+template <class T, int N, int K, int S, Pooling METHOD, class Winner>
+__global__ void pool_backward(Index packs, Geometry g, const T* dy, const Winner* winners, T* dx) {
   using W = Wide<T>;
+  g.fix<K, S>();
   FOR_EACH(pack, packs) {
-    const Place in(pack * N, g.down.input, g.across.input, g.depth);
+    const Place in(pack, g.down.input, g.across.input, g.depth, N);
+    const int last_row = (in.row + g.down.pad) / g.down.stride,
+              last_column = (in.column + g.across.pad) / g.across.stride;
     W sums[N] = {};
-    for (int row = g.down.first_window(in.row); row < g.down.windows_end(in.row); ++row) {
-      for (int column = g.across.first_window(in.column); column < g.across.windows_end(in.column); ++column) {
-        const Index at = ((in.outer * g.down.output + row) * g.across.output + column) * g.depth + in.depth;
-        const auto diffs = load<N>(dy + at);
-        if (MAX) {
-          const auto winner = load<N>(winners + at);
-          const W tap = (in.row - g.down.start(row)) * g.across.kernel + in.column - g.across.start(column);
-          UNROLL for (int k = 0; k < N; ++k) sums[k] += winner.at[k] == tap ? W(diffs.at[k]) : W(0);
-        } else {
-          UNROLL for (int k = 0; k < N; ++k) sums[k] +=
-              W(diffs.at[k]) / (W(g.down.counted(row)) * g.across.counted(column));
-        }
+    const auto take = [&](int row, int column) {
+      const int down = in.row - g.down.start(row), across = in.column - g.across.start(column);
+      if (unsigned(row) >= g.down.output || unsigned(column) >= g.across.output) return;
+      if (down >= g.down.kernel || across >= g.across.kernel) return;
+      const Index at = ((in.outer * g.down.output + row) * g.across.output + column) * g.depth + in.depth;
+      const auto diffs = load<N>(dy + at);
+      if (METHOD == AVERAGE) {
+        const W share = 1 / (W(g.down.counted(row)) * g.across.counted(column));
+        UNROLL for (int k = 0; k < N; ++k) sums[k] += W(diffs.at[k]) * share;
+      } else {
+        const auto taps = load<N>(winners + at);
+        const Winner tap = down * g.across.kernel + across;
+        UNROLL for (int k = 0; k < N; ++k) sums[k] += taps.at[k] == tap ? W(diffs.at[k]) : W(0);
       }
+    };
+    if (K) {
+      constexpr int WINDOWS = K ? (K + S - 1) / (S ? S : 1) : 1;
+      UNROLL for (int at = 0; at < WINDOWS * WINDOWS; ++at) take(last_row - at / WINDOWS, last_column - at % WINDOWS);
+    } else {
+      for (int row = min(last_row, g.down.output - 1); row >= 0 && in.row - g.down.start(row) < g.down.kernel; --row)
+        for (int column = min(last_column, g.across.output - 1);
+             column >= 0 && in.column - g.across.start(column) < g.across.kernel; --column)
+          take(row, column);
     }
     Pack<T, N> result;
     UNROLL for (int k = 0; k < N; ++k) result.at[k] = T(sums[k]);

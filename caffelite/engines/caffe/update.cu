@@ -11,10 +11,12 @@ struct Status {
   double halted, scanning, culprit, loss, losses, loss_scale, clean_steps, factor, skips;
 };
 
-// No page of an arena holds two parameters. `weights` is null for a page that is left alone.
-template <class T> struct Page {
+// No page of an arena holds two parameters. `count` is 0 for a page that is left alone.
+template <class T, class Narrow> struct Page {
   T* weights;
+  Narrow* copy;  // null unless the layers read the weights narrow and in this order
   double lr_mult, decay_mult;
+  Index count;
 };
 
 constexpr int CLEAN_STEPS_TO_GROW = 1000;
@@ -64,9 +66,9 @@ template <class T, bool UNDO> __global__ void scale_loss_weights(Index count, co
   FOR_EACH(at, count) weights[at] *= UNDO ? 1 / status->loss_scale : status->loss_scale;
 }
 
-template <class T, int PAGE, Rule RULE, bool L1, bool MEASURED>
-__global__ void update(Index packs, const Rates* rates, const Status* status, const Page<T>* pages, T* diffs, T* first,
-                       T* second) {
+template <class T, class Narrow, int PAGE, Rule RULE, bool L1, bool MEASURED>
+__global__ void update(Index packs, const Rates* rates, const Status* status, const Page<T, Narrow>* pages, T* diffs,
+                       T* first, T* second) {
   constexpr int N = PER_PACK<T>;
   constexpr bool TWO = RULE == AdaDelta || RULE == Adam;
   if (status->halted || (MEASURED && status->skips)) return;
@@ -75,8 +77,8 @@ __global__ void update(Index packs, const Rates* rates, const Status* status, co
   const T keep2 = rates->second_momentum, take2 = 1 - rates->second_momentum;
   FOR_EACH(pack, packs) {
     const Index at = pack * N;
-    const Page<T> page = pages[at / PAGE];
-    if (!page.weights) continue;
+    const Page<T, Narrow> page = pages[at / PAGE];
+    if (at % PAGE >= page.count) continue;
     const T rate = rates->rate * page.lr_mult, decay = rates->decay * page.decay_mult;
     auto weights = load<N>(page.weights + at % PAGE), steps = load<N>(diffs + at), firsts = load<N>(first + at);
     auto seconds = TWO ? load<N>(second + at) : firsts;
@@ -102,6 +104,9 @@ __global__ void update(Index packs, const Rates* rates, const Status* status, co
       w -= step;
     }
     store(page.weights + at % PAGE, weights);
+    Pack<Narrow, N> narrow;
+    UNROLL for (int k = 0; k < N; ++k) narrow.at[k] = Narrow(weights.at[k]);
+    if (page.copy) store(page.copy + at % PAGE, narrow);
     store(diffs + at, steps);
     store(first + at, firsts);
     if (TWO) store(second + at, seconds);

@@ -8,7 +8,7 @@ import numpy as np
 from ... import ops
 from ...devices import cuda
 from ...devices.formats import Array, Element
-from ...devices.launch import THREADS, Function, Launch, blocks_for, by_value
+from ...devices.launch import THREADS, Function, Launch, by_value
 from ...devices.tensor import Arena
 from ..kernel import Operands
 
@@ -18,6 +18,7 @@ _EXPONENT_BITS = {"float64": 0x7FF0, "float32": 0x7F80, "bfloat16": 0x7F80, "flo
 
 class Learnt(NamedTuple):
     weights: Array
+    narrow: Array  # their copy, or None
     offset: int  # of its diff and histories, in their arenas
     lr_mult: float
     decay_mult: float
@@ -40,16 +41,24 @@ def set_rates(rates: ops.Rates, stored: Array) -> None:
 
 
 def update(
-    io: Operands, op: ops.Update, learnt: Sequence[Learnt], arenas: Sequence[Arena], rates: Array, status: Array
+    io: Operands,
+    op: ops.Update,
+    narrow: Element,
+    learnt: Sequence[Learnt],
+    arenas: Sequence[Arena],
+    rates: Array,
+    status: Array,
 ) -> list[Launch]:
     """`arenas` are the diffs and the histories."""
     element, size, launches = arenas[0].element, arenas[0].size, []
     diffs, *histories = (arena.buffer(gpu=True) for arena in arenas)
-    pages = np.zeros(size // Arena.ALIGNMENT, "int64, float64, float64")
-    for weights, offset, *multipliers in learnt:
-        own = pages[offset // Arena.ALIGNMENT :][: blocks_for(weights.size, Arena.ALIGNMENT)]
-        own["f0"] = cuda.address(weights) + np.arange(len(own)) * Arena.ALIGNMENT * element.size
-        own["f1"], own["f2"] = multipliers
+    pages = np.zeros(size // Arena.ALIGNMENT, "int64, int64, float64, float64, int64")
+    for weights, copy, offset, *multipliers in learnt:
+        starts = np.arange(0, weights.size, Arena.ALIGNMENT)
+        own = pages[offset // Arena.ALIGNMENT :][: len(starts)]
+        own["f0"] = cuda.address(weights) + starts * element.size
+        own["f1"] = 0 if copy is None else cuda.address(copy) + starts * narrow.size
+        own["f2"], own["f3"], own["f4"] = *multipliers, weights.size - starts
     packs, measured = size // element.per_pack, op.clips or op.scaled
     if measured:
         partials = io.scratch(_SUMMING_BLOCKS, "float64")
@@ -57,7 +66,7 @@ def update(
             Function(__file__, "sum_squares", element).bind(_SUMMING_BLOCKS, THREADS, packs, diffs, partials),
             Function(__file__, "gradient_factor", op.scaled).bind(1, THREADS, _SUMMING_BLOCKS, partials, rates, status),
         ]
-    function = Function(__file__, "update", element, Arena.ALIGNMENT, op.rule, op.l1, measured)
+    function = Function(__file__, "update", element, narrow, Arena.ALIGNMENT, op.rule, op.l1, measured)
     return [*launches, function.over(packs, rates, status, _uploaded(pages), diffs, histories[0], histories[-1])]
 
 

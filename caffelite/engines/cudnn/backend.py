@@ -1,8 +1,9 @@
 """cuDNN's graph API: descriptors, the search for an execution plan, and running one. Numbers are cudnn_graph.h's."""
 
 import ctypes
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from ctypes import c_double, c_float, c_int, c_int64, c_void_p
+from ctypes import c_bool, c_double, c_float, c_int, c_int64, c_void_p
 from enum import IntEnum
 from typing import Any
 
@@ -15,6 +16,7 @@ from .handle import DATA_TYPES, handle, handle_on_stream
 
 
 class Kind(IntEnum):
+    POINTWISE = 0
     CONVOLUTION = 1
     ENGINE = 2
     ENGINE_CONFIG = 3
@@ -23,6 +25,7 @@ class Kind(IntEnum):
     CONVOLUTION_FORWARD = 10
     CONVOLUTION_BACKWARD_FILTER = 11
     CONVOLUTION_BACKWARD_DATA = 12
+    POINTWISE_OPERATION = 13
     OPERATION_GRAPH = 15
     VARIANT_PACK = 16
     TENSOR = 17
@@ -31,18 +34,24 @@ class Kind(IntEnum):
 class Type(IntEnum):
     HANDLE = 0
     DATA_TYPE = 1
+    BOOLEAN = 2
     INT64 = 3
     FLOAT = 4
     DOUBLE = 5
     POINTER = 6
     CONVOLUTION_MODE = 7
     HEURISTICS_MODE = 8
+    NAN_PROPAGATION = 10
     NUMERICAL_NOTE = 11
+    POINTWISE_MODE = 14
     DESCRIPTOR = 15
     BEHAVIOUR_NOTE = 19
 
 
 class Attribute(IntEnum):
+    POINTWISE_MODE = 0
+    POINTWISE_PRECISION = 1
+    POINTWISE_NAN = 2
     CONVOLUTION_COMPUTE_TYPE = 100
     CONVOLUTION_MODE = 101
     CONVOLUTION_DILATIONS = 102
@@ -57,6 +66,10 @@ class Attribute(IntEnum):
     PLAN_HANDLE = 400
     PLAN_CONFIG = 401
     PLAN_WORKSPACE_SIZE = 402
+    OPERATION_FUNCTION = 750
+    OPERATION_X = 751
+    OPERATION_OTHER = 752
+    OPERATION_Y = 753
     GRAPH_HANDLE = 800
     GRAPH_OPERATIONS = 801
     TENSOR_ALIGNMENT = 900
@@ -64,6 +77,7 @@ class Attribute(IntEnum):
     TENSOR_DIMENSIONS = 902
     TENSOR_STRIDES = 903
     TENSOR_ID = 906
+    TENSOR_IS_VIRTUAL = 907
     PACK_IDS = 1000
     PACK_POINTERS = 1001
     PACK_WORKSPACE = 1003
@@ -71,14 +85,14 @@ class Attribute(IntEnum):
     ENGINE_BEHAVIOUR_NOTES = 1305
 
 
-_C_TYPES: dict[Type, Any] = {Type.INT64: c_int64, Type.FLOAT: c_float, Type.DOUBLE: c_double}
+_C_TYPES: dict[Type, Any] = {Type.BOOLEAN: c_bool, Type.INT64: c_int64, Type.FLOAT: c_float, Type.DOUBLE: c_double}
 _C_TYPES |= dict.fromkeys((Type.HANDLE, Type.POINTER, Type.DESCRIPTOR), c_void_p)
 
 _HEURISTICS_MODES = 3, 2  # A, then the fallback list
 _CONFIGS_TRIED = 64
 _MOST_NOTES = 32
-_MOST_WORKSPACE = 1 << 30
-_TENSOR_CORE, _NARROWED_INPUTS, _NARROW_REDUCTION, _FFT = 0, 1, 2, 3
+_MOST_WORKSPACE = 1 << 29
+_TENSOR_CORE, _NARROWED_INPUTS, _NARROW_REDUCTION, _FFT, _NONDETERMINISTIC = range(5)
 _RUNTIME_COMPILATION = 0
 
 Attributes = Mapping[int, tuple[Any, ...]]  # each value is (Type, *items)
@@ -107,7 +121,7 @@ def _c_array(type: Type, items: Sequence[Any]) -> Any:
     return (_C_TYPES.get(type, c_int) * len(values))(*values)
 
 
-def tensor(name: str, element: Element, shape: Sequence[int], channels_last: bool) -> Descriptor:
+def tensor(name: str, element: Element, shape: Sequence[int], channels_last: bool, virtual: bool = False) -> Descriptor:
     """`name` is the one letter by which `ExecutionPlan.bind` knows it."""
     strides, stride = [0] * len(shape), 1
     for axis in reversed([0, *range(2, len(shape)), 1] if channels_last else range(len(shape))):
@@ -118,34 +132,49 @@ def tensor(name: str, element: Element, shape: Sequence[int], channels_last: boo
         Attribute.TENSOR_STRIDES: (Type.INT64, *strides),
         Attribute.TENSOR_ID: (Type.INT64, ord(name)),
         Attribute.TENSOR_ALIGNMENT: (Type.INT64, 16),
+        Attribute.TENSOR_IS_VIRTUAL: (Type.BOOLEAN, virtual),
     }
     return Descriptor(Kind.TENSOR, attributes)
 
 
-class ExecutionPlan:
-    """The first engine that cuDNN suggests for a graph, among those that keep the precision asked for."""
+class OperationGraph:
+    """The engines that cuDNN suggests for some operations, among those that keep the precision asked for."""
 
-    def __init__(self, operations: Sequence[Descriptor], tensor_cores: bool) -> None:
+    def __init__(
+        self, operations: Sequence[Descriptor], tensor_cores: bool, deterministic: bool, may_compile: bool
+    ) -> None:
         refused = {_NARROWED_INPUTS, _NARROW_REDUCTION, _FFT} | (set() if tensor_cores else {_TENSOR_CORE})
-        self._graph = Descriptor(
-            Kind.OPERATION_GRAPH,
-            {
-                Attribute.GRAPH_HANDLE: (Type.HANDLE, handle()),
-                Attribute.GRAPH_OPERATIONS: (Type.DESCRIPTOR, *operations),
-            },
-        )
-        for config in _suggestions(self._graph, refused):
-            try:
-                self._plan = Descriptor(
-                    Kind.EXECUTION_PLAN,
-                    {Attribute.PLAN_HANDLE: (Type.HANDLE, handle()), Attribute.PLAN_CONFIG: (Type.DESCRIPTOR, config)},
-                )
-            except StatusError:  # a suggestion is no promise
-                continue
-            self._workspace_size: int = self._plan.get(Attribute.PLAN_WORKSPACE_SIZE, Type.INT64, [0])[0]
-            if self._workspace_size <= _MOST_WORKSPACE:
-                return
-        raise Unsupported("cuDNN offers no engine for this shape at this precision")
+        refused |= {_NONDETERMINISTIC} if deterministic else set()
+        attributes: Attributes = {
+            Attribute.GRAPH_HANDLE: (Type.HANDLE, handle()),
+            Attribute.GRAPH_OPERATIONS: (Type.DESCRIPTOR, *operations),
+        }
+        self._suggested = _suggestions(Descriptor(Kind.OPERATION_GRAPH, attributes), refused, may_compile)
+        self._configs: list[Descriptor] = []
+        self._plans: dict[int, ExecutionPlan] = {}
+
+    def plan(self, number: int) -> "ExecutionPlan":
+        self._configs += itertools.islice(self._suggested, max(number + 1 - len(self._configs), 0))
+        if number >= len(self._configs):
+            raise Unsupported("cuDNN offers no more engines")
+        if number not in self._plans:
+            self._plans[number] = ExecutionPlan(self._configs[number])
+        return self._plans[number]
+
+
+class ExecutionPlan:
+    def __init__(self, config: Descriptor) -> None:
+        attributes: Attributes = {
+            Attribute.PLAN_HANDLE: (Type.HANDLE, handle()),
+            Attribute.PLAN_CONFIG: (Type.DESCRIPTOR, config),
+        }
+        try:
+            self._plan = Descriptor(Kind.EXECUTION_PLAN, attributes)
+        except StatusError as error:  # a suggestion is no promise
+            raise Unsupported(str(error)) from None
+        self._workspace_size: int = self._plan.get(Attribute.PLAN_WORKSPACE_SIZE, Type.INT64, [0])[0]
+        if self._workspace_size > _MOST_WORKSPACE:
+            raise Unsupported("it needs too much workspace")
 
     def bind(self, io: Operands, **arrays: Array) -> Launch:
         pack = Descriptor(
@@ -163,10 +192,12 @@ class ExecutionPlan:
         return launch
 
 
-def _suggestions(graph: Descriptor, refused_notes: set[int]) -> Iterator[Descriptor]:
-    """Best first, except that engines which must be compiled come last: each takes about a second."""
-    to_compile = []
+def _suggestions(graph: Descriptor, refused_notes: set[int], may_compile: bool) -> Iterator[Descriptor]:
+    """Best first. An engine that must be compiled takes about a second in every process, so it is a last resort."""
+    to_compile, found = [], False
     for mode in _HEURISTICS_MODES:
+        if found:
+            return
         attributes: Attributes = {
             Attribute.HEURISTICS_GRAPH: (Type.DESCRIPTOR, graph),
             Attribute.HEURISTICS_MODE: (Type.HEURISTICS_MODE, mode),
@@ -188,5 +219,7 @@ def _suggestions(graph: Descriptor, refused_notes: set[int]) -> Iterator[Descrip
             ):
                 to_compile.append(config)
             else:
+                found = True
                 yield config
-    yield from to_compile
+    if may_compile and not found:
+        yield from to_compile

@@ -7,7 +7,7 @@ from ...devices import cuda
 from ...devices.formats import Extent
 from ...devices.launch import Function, Launch, blocks_for
 from ..caffe.channels import Channels
-from ..caffe.gemm import GemmKernel, Matrix, Products
+from ..caffe.gemm import Matrix, Products, check_product, weight_matrix
 from ..kernel import Operands, Setting, Unsupported
 from ..projected import ProjectedKernel
 from .reduction import MOST_CHANNELS, LossTotal, bind_job
@@ -21,12 +21,12 @@ class ProjectedLossKernel(ProjectedKernel):
         super().__init__(op, setting)
         if op.gemm.outputs > MOST_CHANNELS:
             raise Unsupported(f"it has more than {MOST_CHANNELS} classes")
-        self._gemm = GemmKernel(op.gemm, setting)
+        check_product(self.element, op.gemm.rows, op.gemm.inputs, op.gemm.outputs)
 
     def forward(self, io: Operands) -> list[Launch]:
         op, element, inputs, outputs = self.op, self.element, self.op.gemm.inputs, self.op.gemm.outputs
         all_x, fields = io.read(io.bottom[0].data, self.plain), label_fields(io, op.labels, self.wide)
-        weights = self._gemm.weights(io.read(io.params[0].data, self.plain), element)
+        weights = weight_matrix(op.gemm, io.read(io.params[0].data, self.plain), element)
         biases = [io.read(value.data, self.wide) for value in io.params[1:]]
         dx, dw, db = self.gradients_to_save(io)
         chunks = op.chunks(MOST_LOGITS)
@@ -48,7 +48,7 @@ class ProjectedLossKernel(ProjectedKernel):
                 launches.append(products.multiply(logits, weights.T, x._replace(array=dx[chunk.start * inputs :])))
             if dw is not None:
                 launches.append(
-                    products.multiply(x.T, logits, self._gemm.weights(dw, element.wide), add=chunk.start > 0)
+                    products.multiply(x.T, logits, weight_matrix(op.gemm, dw, element.wide), add=chunk.start > 0)
                 )
         loss, divisor = io.write(io.top[0].data, self.wide), io.write(io.saved[0].data, self.wide)
         return [*launches, total.finish(op.divisor, loss, divisor)]

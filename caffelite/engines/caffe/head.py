@@ -1,0 +1,233 @@
+"""What the GPU's convolutions and matrix products share: folding, the epilogue, and choosing methods by timing."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple, get_args
+
+from ... import ops
+from ...blob import Value
+from ...devices import cuda
+from ...devices.convert import converter
+from ...devices.formats import Array, Extent, Format
+from ...devices.launch import Launch
+from ...devices.memory import allocate
+from ...errors import EngineError
+from .. import tuning
+from ..kernel import Kernel, Operands, Setting, Unsupported
+from ..operands import Workspace
+from .channels import Channels, Coefficients
+from .folding import fold_channels, fold_weights
+
+Direction = Literal["forward", "weights", "data"]
+_FILLING = 0x3C  # in every byte, this makes an ordinary number of any type
+
+
+class Arrays(NamedTuple):
+    """`below` and `above` are the bottom and the top, or their diffs."""
+
+    below: Array
+    weights: Array  # for "weights", the gradient to add to, wide and in Caffe's layout
+    above: Array
+    bias: Array = None
+    narrow_bias: Array = None  # zeros if there is no bias
+    addend: Array = None
+    slopes: Array = None
+
+
+Method = Callable[[Operands, Arrays], list[Launch]]
+Candidate = tuple[str, Callable[[], Method]]  # a name, and what builds the method or raises Unsupported
+
+
+def as_convolution(op: ops.Conv | ops.Gemm) -> ops.Conv:
+    if isinstance(op, ops.Conv):
+        return op
+    return ops.Conv(op.rows, op.inputs, op.outputs, 1, ops.Window((), (), (), (), (), ()), epilogue=op.epilogue)
+
+
+class HeadKernel(Kernel):
+    """A subclass offers candidates for each direction, its best guess first."""
+
+    op: ops.Conv | ops.Gemm
+    reads_plain_input = False  # the bottom's data comes wide and in Caffe's layout
+
+    def __init__(self, op: ops.Conv | ops.Gemm, setting: Setting, channels_last: bool) -> None:
+        super().__init__(op, setting)
+        self.conv, self.channels_last = as_convolution(op), channels_last
+        conv, window = self.conv, self.conv.window
+        sides = [
+            Extent(conv.batch, conv.channels, math.prod(window.input)),
+            Extent(conv.batch, conv.filters, math.prod(window.output)),
+        ]
+        self._below, self._above = sides[::-1] if conv.transposed else sides
+        self.weight_count = conv.filters * conv.channels // conv.groups * math.prod(window.kernel)
+        self.outputs = Channels(self._above.as_rows() if channels_last else self._above, self.element)
+        directions = get_args(Direction)[: 1 + setting.backward * (1 + setting.input_gradient)]
+        chosen = {direction: self._choose(direction) for direction in directions}
+        self._methods = {direction: method for direction, (_, method, _) in chosen.items()}
+        times = [ms for _, _, ms in chosen.values() if ms is not None]
+        self.cost = sum(times) if len(times) == len(chosen) else None
+        self.note = chosen["forward"][0].rpartition(" #")[0]
+
+    def candidates(self, direction: Direction) -> Iterator[Candidate]:
+        raise NotImplementedError
+
+    def with_epilogue(self, method: Method) -> Method:
+        """For a forward method that computes only the product."""
+
+        def run(io: Operands, arrays: Arrays) -> list[Launch]:
+            given = Coefficients(bias=arrays.bias, slopes=arrays.slopes, activation=self.op.epilogue.activation)
+            if arrays.bias is None and arrays.addend is None and given.activation is None:
+                return method(io, arrays)
+            return [*method(io, arrays), self.outputs.epilogue(arrays.above, arrays.above, given, arrays.addend)]
+
+        return run
+
+    @property
+    def has_bias(self) -> bool:
+        return self.op.biased or bool(self.op.epilogue.norm) or self.op.epilogue.scale
+
+    @property
+    def libraries_can_fuse(self) -> bool:
+        epilogue = self.op.epilogue
+        return epilogue.activation in (None, ops.Pointwise("ReLU")) and (self.has_bias or epilogue != ops.Epilogue())
+
+    def _built(self, direction: Direction, only: str | None = None) -> Iterator[tuple[str, Method]]:
+        for name, build in self.candidates(direction):
+            try:
+                if only in (None, name):
+                    yield name, build()
+            except Unsupported:
+                continue
+
+    def _choose(self, direction: Direction) -> tuple[str, Method, float | None]:
+        conv, setting = self.conv, self.setting
+        job = f"{type(self).__name__} {direction} {self.element.name} {setting.tf32} {self._job(direction)}"
+        work = self.weight_count * conv.batch * math.prod(conv.window.output)
+        if self.by_default and not setting.deterministic and work >= tuning.SMALLEST_TIMED:
+            if (known := tuning.recall(job)) and (found := next(self._built(direction, known[0]), None)):
+                return *found, known[1]
+            layer = self.element, conv.channels, conv.filters, conv.groups, conv.window.kernel, conv.window.stride
+            if tuning.may_time(layer, (conv.batch, conv.window.input)) and (times := self._time(direction)):
+                name, method, ms = min(times, key=lambda entry: entry[2])
+                tuning.remember(job, name, ms)
+                return name, method, ms
+        for name, method in self._built(direction):
+            return name, method, None
+        raise Unsupported("it has no method for this shape at this precision")
+
+    def _job(self, direction: Direction) -> str:
+        """All that the time depends on, apart from the precision."""
+        conv, epilogue = self.conv, self.op.epilogue
+        sizes = conv.batch, conv.channels, conv.filters, conv.groups, *vars(conv.window).values(), self.op.transposed
+        after = (
+            self.has_bias,
+            epilogue.add,
+            Coefficients(activation=epilogue.activation).rectifier,
+            self.libraries_can_fuse,
+        )
+        return str(sizes + after * (direction == "forward"))
+
+    def _time(self, direction: Direction) -> list[tuple[str, Method, float]]:
+        def filled(count: int, format: Format) -> Array:
+            cuda.fill_bytes(array := allocate(count, format), _FILLING)
+            return array
+
+        times, epilogue = [], self.op.epilogue
+        below = filled(self._below.size, self.wide if self.reads_plain_input else self.plain)
+        weights = filled(self.weight_count, self.wide if direction == "weights" else self.plain)
+        arrays = Arrays(below, weights, filled(self._above.size, self.plain))
+        if direction == "forward":
+            bias, addend = filled(self._above.channels, self.wide), filled(self._above.size * epilogue.add, self.plain)
+            narrow_bias = filled(self._above.channels, self.plain)
+            arrays = Arrays(*arrays[:3], bias if self.has_bias else None, narrow_bias, addend if epilogue.add else None)
+        for name, method in self._built(direction):
+            io = Operands(Workspace())
+            try:
+                times.append((name, method, tuning.milliseconds(method(io, arrays))))
+            except EngineError:  # such as no room for its workspace
+                continue
+        return times
+
+    def activation(self, value: Value) -> Format:
+        """Also right for the weights: in all three the channels come just before the spatial axes."""
+        axis = len(value.shape) - len(self.conv.window.kernel) - 1
+        return (
+            self.plain.with_channels_last(value.shape, axis)
+            if self.channels_last and self.conv.window.kernel
+            else self.plain
+        )
+
+    def add_to_gradient(self, narrow: Array, gradient: Array) -> Launch:
+        conv = self.conv
+        shape = conv.filters, conv.channels // conv.groups, math.prod(conv.window.kernel)
+        format = self.plain.with_channels_last(shape) if self.channels_last else self.plain
+        return converter(self.weight_count, narrow, format, gradient, self.wide, add=True)
+
+    def _folded(self, io: Operands) -> tuple[tuple[Array, Array, Array], Sequence[Launch]]:
+        folded, launches = fold_channels(io, self.op.epilogue, self._above.channels, self.element)
+        wide, multiply = fold_weights(io, self.op, folded.factors, self.element)
+        format, weights = self.activation(io.params[0]), allocate(self.weight_count, self.plain)
+        narrow = converter(self.weight_count, wide, self.wide, weights, format)
+        return (weights, folded.bias, folded.narrow_bias), [*launches, multiply, narrow]
+
+    def _input(self, io: Operands, value: Value) -> Array:
+        return io.read(value.data, self.wide if self.reads_plain_input else self.activation(value))
+
+    def forward(self, io: Operands) -> list[Launch]:
+        epilogue, format = self.op.epilogue, self.activation(io.params[0])
+        if epilogue.norm or epilogue.scale:
+            weights, bias, narrow_bias = io.derived(format, self._folded)
+        elif self.op.biased:
+            weights = io.read(io.params[0].data, format)
+            bias, narrow_bias = (io.read(io.params[1].data, each) for each in (self.wide, self.plain))
+        else:
+            weights, bias = io.read(io.params[0].data, format), None
+            narrow_bias = io.constant((0.0,) * self._above.channels, self.plain) if self.libraries_can_fuse else None
+        addend = io.read(io.bottom[1].data, self.activation(io.top[0])) if epilogue.add else None
+        slopes = (
+            io.read(io.parts["activation"].params[0].data, self.wide)
+            if isinstance(epilogue.activation, ops.PReLU)
+            else None
+        )
+        launches = []
+        for source, target in zip(io.bottom, io.top):
+            x, y = self._input(io, source), io.write(target.data, self.activation(target))
+            launches += self._methods["forward"](io, Arrays(x, weights, y, bias, narrow_bias, addend, slopes))
+        return launches
+
+    def _through_activation(self, io: Operands, target: Value) -> tuple[Value, list[Launch]]:
+        """The value whose diff is the product's, and the launches that write it and add to the bias's gradient."""
+        format, activation = self.activation(target), self.op.epilogue.activation
+        if activation is None:
+            if self.op.biased and io.learns[1]:
+                aside = io.then(aside=True)
+                aside.launches += self.outputs.gradients(
+                    aside, aside.read(target.diff, format), aside.gradient(1, self.wide)
+                )
+            return target, []
+        y, dy, product = io.read(target.data, format), io.read(target.diff, format), io.parts["head"].top
+        sums = self.outputs.masked_sums(
+            io, Coefficients(activation=activation), None, y, [dy], io.write(product.diff, format)
+        )
+        of_bias = io.gradient(1, self.wide)
+        return product, [sums.launch] + ([] if of_bias is None else [self.outputs.add_totals(sums, of_bias)])
+
+    def backward(self, io: Operands) -> list[Launch]:
+        launches = []
+        for source, target, wanted in zip(io.bottom, io.top, io.propagate_down):
+            product, masking = self._through_activation(io, target)
+            launches += masking
+            if wanted:
+                step = io.then()
+                weights, dy = (
+                    step.read(io.params[0].data, self.activation(io.params[0])),
+                    step.read(product.diff, self.activation(target)),
+                )
+                step.launches += self._methods["data"](
+                    step, Arrays(step.write(source.diff, self.activation(source)), weights, dy)
+                )
+            if io.learns[0]:
+                step = io.then(aside=True)
+                x, dy = self._input(step, source), step.read(product.diff, self.activation(target))
+                step.launches += self._methods["weights"](step, Arrays(x, step.gradient(0, self.wide), dy))
+        return launches

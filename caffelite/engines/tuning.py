@@ -1,0 +1,79 @@
+"""Timing the ways to do one job on the GPU. Results are kept on disk, by chip and library version."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..devices import cuda, libraries
+from ..devices.launch import Launch
+from ..errors import CaffeliteError, logger
+from ..proto.files import write_file
+
+SMALLEST_TIMED = 10**6  # multiplications; below this every way takes as long as a launch
+_SHAPES_TIMED = 8  # of one layer in one process, so that a net that meets a new size in every picture does not stall
+_LONG_MS = 0.2  # one run of this length hides the host's time to launch it
+_REPEATS = 4
+
+_shapes_met: dict[Hashable, set[Hashable]] = defaultdict(set)
+
+
+def cache_path() -> Path:
+    folder = os.environ.get("CAFFELITE_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "caffelite")
+    versions = cuda.chip().name, libraries.cudnn_version(), libraries.cublas_version()
+    return Path(os.path.expanduser(folder), f"timings-{hashlib.sha256(repr(versions).encode()).hexdigest()[:16]}.json")
+
+
+def _load() -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if isinstance(found := json.loads(cache_path().read_bytes()), dict):
+            return found
+    return {}
+
+
+_known = functools.cache(_load)
+
+
+def recall(job: str) -> tuple[str, float] | None:
+    """The name of the fastest way, and its milliseconds."""
+    match _known().get(job):
+        case [str(name), float(ms)] if ms >= 0:
+            return name, ms
+    return None
+
+
+def remember(job: str, name: str, ms: float) -> None:
+    _known()[job] = [name, ms]
+    with contextlib.suppress(OSError, CaffeliteError):
+        cache_path().parent.mkdir(parents=True, exist_ok=True)
+        write_file(cache_path(), json.dumps(_load() | _known(), indent=0).encode())
+
+
+def may_time(layer: Hashable, shape: Hashable) -> bool:
+    if not _shapes_met:
+        logger.info("Timing this GPU's kernels for new shapes. Later runs find the results in %s", cache_path().parent)
+    if len(_shapes_met[layer]) < _SHAPES_TIMED:
+        _shapes_met[layer].add(shape)
+    return shape in _shapes_met[layer]
+
+
+def milliseconds(launches: Sequence[Launch]) -> float:
+    def run(times: int = 1) -> None:
+        for launch in [*launches] * times:
+            launch()
+
+    def timed(work: Launch) -> float:
+        start = cuda.timed_event()
+        work()
+        return cuda.ms_between(start, cuda.timed_event())
+
+    run()
+    if (once := timed(run)) > _LONG_MS:
+        return min(once, timed(run))
+    graph = cuda.capture(lambda: run(_REPEATS))
+    return min(timed(graph) for _ in range(3)) / _REPEATS
