@@ -14,6 +14,7 @@ from .classifier import Classifier
 from .detector import Detector
 from .devices.mode import set_device, set_mode_cpu, set_mode_gpu, synchronize
 from .errors import CaffeliteError, DataError, EngineError, GradientError, ModelError
+from .export import export_onnx
 from .glog import init_log, log
 from .gradient_check import check_gradients
 from .layer import Layer, layer_type_list, register_layer
@@ -65,7 +66,9 @@ __all__ = [
     "classifier",
     "coord_map",
     "detector",
+    "dnn",
     "draw",
+    "export_onnx",
     "get_solver",
     "has_nccl",
     "init_log",
@@ -96,6 +99,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "draw":  # it loads pydot
-        return importlib.import_module(f"{__name__}.draw")
+    if name in ("dnn", "draw"):  # few programs need them, and draw loads pydot
+        return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 import copy
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from .proto.files import FilePath, write_file
 from .proto.schema import enum_name
 from .proto.text import Prototxt
 from .proto.upgrade import upgrade
+from .summary import printable
 
 __all__ = ["draw_net", "draw_net_to_file", "get_pydot_graph"]
 
@@ -29,7 +30,31 @@ def get_pydot_graph(
     caffe_net: Any, rankdir: str = "LR", label_edges: bool = True, phase: int | None = None, display_lrm: bool = False
 ) -> pydot.Dot:
     """The graph of a NetParameter: of one phase, or of all its layers. `display_lrm` adds each layer's `lr_mult`s."""
-    return _graph(caffe_net, rankdir, label_edges, phase, display_lrm, shapes={}, marks={})
+    layers = _layers(caffe_net, phase)
+    graph = pydot.Dot(_quoted(caffe_net.name or "Net"), graph_type="digraph", rankdir=_direction(rankdir))
+
+    # Nodes have numbers for names, so that the prototxt's words are only ever labels.
+    def add_node(name: str, lines: Sequence[str], shape: str, colour: str) -> None:
+        label = _quoted(*lines) if rankdir.upper() in ("LR", "RL") else _quoted(" ".join(lines))
+        graph.add_node(pydot.Node(name, label=label, shape=shape, style="filled", fillcolor=colour))
+
+    blob_names = dict.fromkeys(name for layer in layers for name in (*layer.bottom, *layer.top))
+    blob_nodes = {name: f"blob{number}" for number, name in enumerate(blob_names)}
+    for name, node in blob_nodes.items():
+        add_node(node, [name], "octagon", _BLOB_COLOUR)
+    for number, layer in enumerate(layers):
+        node, lines = f"layer{number}", _description(layer)
+        if display_lrm and layer.param:
+            lines.append("lr mult: " + " ".join(f"{param.lr_mult:g}" for param in layer.param))
+        in_place = len(layer.top) == 1 and layer.top == layer.bottom
+        add_node(node, lines, "box", _IN_PLACE_COLOUR if in_place else _COLOURS.get(layer.type, _LAYER_COLOUR))
+        for name in layer.bottom:
+            graph.add_edge(pydot.Edge(blob_nodes[name], node))
+        for name in layer.top:
+            graph.add_edge(
+                pydot.Edge(node, blob_nodes[name], label=_quoted(_output_size(layer) if label_edges else ""))
+            )
+    return graph
 
 
 def draw_net(
@@ -46,45 +71,10 @@ def draw_net_to_file(
     _save(get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm), filename)
 
 
-def _graph(
-    net: Any,
-    rankdir: str,
-    label_edges: bool,
-    phase: int | None,
-    display_lrm: bool,
-    *,
-    shapes: Mapping[str, Sequence[int]],
-    marks: Mapping[str, str],
-) -> pydot.Dot:
-    """`shapes`, by blob name, label the edges into those blobs. `marks`, by layer name, end those layers' labels."""
+def _direction(rankdir: str) -> str:
     if rankdir.upper() not in _DIRECTIONS:
         raise ModelError(f"rankdir is {rankdir!r}; it must be one of {', '.join(_DIRECTIONS)}")
-    layers = _layers(net, phase)
-    graph = pydot.Dot(_quoted(net.name or "Net"), graph_type="digraph", rankdir=rankdir.upper())
-
-    # Nodes have numbers for names, so that the prototxt's words are only ever labels.
-    def add_node(name: str, lines: Sequence[str], shape: str, colour: str) -> None:
-        label = _quoted(*lines) if rankdir.upper() in ("LR", "RL") else _quoted(" ".join(lines))
-        graph.add_node(pydot.Node(name, label=label, shape=shape, style="filled", fillcolor=colour))
-
-    blob_names = dict.fromkeys(name for layer in layers for name in (*layer.bottom, *layer.top))
-    blob_nodes = {name: f"blob{number}" for number, name in enumerate(blob_names)}
-    for name, node in blob_nodes.items():
-        add_node(node, [name], "octagon", _BLOB_COLOUR)
-    for number, layer in enumerate(layers):
-        node, lines = f"layer{number}", _description(layer)
-        if display_lrm and layer.param:
-            lines.append("lr mult: " + " ".join(f"{param.lr_mult:g}" for param in layer.param))
-        if layer.name in marks:
-            lines.append(marks[layer.name])
-        in_place = len(layer.top) == 1 and layer.top == layer.bottom
-        add_node(node, lines, "box", _IN_PLACE_COLOUR if in_place else _COLOURS.get(layer.type, _LAYER_COLOUR))
-        for name in layer.bottom:
-            graph.add_edge(pydot.Edge(blob_nodes[name], node))
-        for name in layer.top:
-            size = " x ".join(map(str, shapes[name])) if name in shapes else _output_size(layer)
-            graph.add_edge(pydot.Edge(node, blob_nodes[name], label=_quoted(size if label_edges else "")))
-    return graph
+    return rankdir.upper()
 
 
 def _layers(net: Any, phase: int | None) -> list[Any]:
@@ -109,24 +99,28 @@ def _may_run_in(phase: int, layer: Any) -> bool:
 
 def _description(layer: Any) -> list[str]:
     if layer.type in _CONVOLUTIONS:
-        return [layer.name, f"({layer.type})", *_window(layer.convolution_param)]
+        return [layer.name, f"({layer.type})", *_window_lines(layer.convolution_param)]
     if layer.type == "Pooling":
         pooling = layer.pooling_param
-        window = ["global"] if pooling.global_pooling else _window(pooling)
+        window = ["global"] if pooling.global_pooling else _window_lines(pooling)
         return [layer.name, f"({enum_name(pooling, 'pool')} Pooling)", *window]
     return [layer.name, f"({layer.type})"]
 
 
-def _window(settings: Any) -> list[str]:
-    lines = []
+def _window(settings: Any) -> dict[str, Sequence[int]]:
+    window = {}
     for field, default in (("kernel_size", 1), ("stride", 1), ("pad", 0)):
         sides = [f"{field.removesuffix('_size')}_{side}" for side in "hw"]
         given = getattr(settings, field)
         sizes = [given] if isinstance(given, int) else given or [default]
         if any(map(settings.HasField, sides)):
             sizes = [getattr(settings, side) for side in sides]
-        lines.append(f"{field.replace('_', ' ')}: {' x '.join(map(str, sizes))}")
-    return lines
+        window[field] = sizes
+    return window
+
+
+def _window_lines(settings: Any) -> list[str]:
+    return [f"{field.replace('_', ' ')}: {' x '.join(map(str, sizes))}" for field, sizes in _window(settings).items()]
 
 
 def _output_size(layer: Any) -> str:
@@ -139,8 +133,7 @@ def _output_size(layer: Any) -> str:
 
 def _quoted(*lines: str) -> str:
     """A DOT string that shows exactly these lines, with unprintable characters spelt out."""
-    shown = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
-    return '"' + "\\n".join(line.translate(_ESCAPES) for line in shown) + '"'
+    return '"' + "\\n".join(printable(line).translate(_ESCAPES) for line in lines) + '"'
 
 
 def _render(graph: pydot.Dot, ext: str) -> bytes:

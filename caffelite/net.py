@@ -110,13 +110,15 @@ class Net:
             raise ModelError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
         if phase not in (TRAIN, TEST):
             raise ModelError(f"phase is {phase!r}; it must be caffelite.TRAIN or caffelite.TEST")
+        if not isinstance(level, int | np.integer | None):
+            raise ModelError(f"level is {level!r}; it must be a whole number. For a weight file, write weights=...")
         upgrade(prototxt)
         specs = select_layers(prototxt, phase, level or 0, _names(stages or ()))
         if not specs:
             raise ModelError(f"{prototxt.source}: has no layers for this phase, level and stage")
-        stored = None if weights is None else read_weights(weights)  # first, while no parameter takes memory
+        stored = None if weights is None else read_weights(weights)
         graph = Graph(
-            specs,
+            transfer.without_fillers(specs, stored or ()),
             phase,
             PRECISIONS[precision].wide,
             prototxt.net.force_backward,
@@ -177,12 +179,14 @@ class Net:
 
     def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Array) -> dict[str, Array]:
         """`forward` over any number of samples, a batch at a time. The results are copies."""
+        blobs = _names(blobs or ())
         return over_batches(self.blobs, inputs, lambda batch: [self.forward(blobs, **batch)])[0]
 
     def forward_backward_all(
         self, blobs: Iterable[str] | None = None, diffs: Iterable[str] | None = None, **arrays: Array
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """Both passes over any number of samples. The keywords give the inputs' data and the outputs' diffs."""
+        blobs, diffs = _names(blobs or ()), _names(diffs or ())
 
         def both(batch: dict[str, Array]) -> list[dict[str, Array]]:
             inputs = {name: batch.pop(name) for name in self.inputs if name in batch}
@@ -252,6 +256,22 @@ class Net:
     def explain(self) -> str:
         """A table of each layer's engine and format, with any fallback and its reason."""
         return explain(self._net_name, self._plan)
+
+    def summary(self) -> str:
+        """A table of each layer's shapes, parameters, FLOPs, memory and engine."""
+        from .summary import summary
+
+        return summary(self)
+
+    def __repr__(self) -> str:
+        from .summary import one_line
+
+        return one_line(self) if hasattr(self, "outputs") else super().__repr__()  # a debugger may ask before the build
+
+    def _repr_svg_(self) -> str | None:
+        from .diagram import notebook_svg
+
+        return notebook_svg(self)
 
     def profile(self, iterations: int = 10, backward: bool = True) -> Profile:
         """Time each layer over real passes, which move data layers on and add to gradients and statistics."""

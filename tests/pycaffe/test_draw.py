@@ -49,11 +49,6 @@ def test_labels_and_phases():
     assert "test (Data)" in testing and "train (Data)" not in testing and len(testing) == 6
 
 
-def test_shapes_and_marks():
-    graph = draw._graph(NET, "TB", True, None, False, shapes={"conv": (1, 8, 4, 4)}, marks={"test": "NUMPY"})
-    assert "1 x 8 x 4 x 4" in labels(graph.get_edges()) and "test (Data) NUMPY" in labels(graph.get_nodes())
-
-
 def test_a_v1_net_is_drawn_and_left_alone():
     old = parsed('input: "x" input_dim: [1, 1, 2, 2] layers { name: "r" type: RELU bottom: "x" top: "x" }')
     assert b"r (ReLU)" in draw.draw_net(old, "BT", "raw")

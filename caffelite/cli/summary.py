@@ -1,0 +1,14 @@
+"""`caffelite summary`: a table of a net's layers."""
+
+import argparse
+
+from .flags import Parser
+from .inspecting import add_model_arguments, load
+
+
+def configure(parser: Parser) -> None:
+    add_model_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    print(load(options, options.phase).summary())

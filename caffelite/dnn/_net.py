@@ -1,0 +1,200 @@
+"""`cv2.dnn.Net`. Each set of layers that is asked for gets a caffelite.Net of just what it needs."""
+
+import operator
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..blob import Value
+from ..devices.formats import Array
+from ..devices.mode import synchronize
+from ..errors import ModelError, did_you_mean
+from ..layers.base import peek
+from ..plan.node import Node
+from ..subnet import Subnet, needed_nodes, origin
+from . import _custom, _targets
+from ._arrays import as_matrix, normalise, numbers
+from ._layers import Layer, Model
+
+_SUBNETS_KEPT = 8
+
+
+class Net:
+    """Made by `readNetFromCaffe` or `readNet`."""
+
+    def __init__(self) -> None:
+        self._model: Model | None = None
+        self._inputs: dict[str, Array] = {}
+        self._target = _targets.DNN_TARGET_CPU
+        self._subnets: OrderedDict[Hashable, Subnet] = OrderedDict()
+        self._last: Subnet | None = None
+        self._ticks = 0
+        self._layer_ticks: Counter[Node | None] = Counter()
+        self._gpu_profile: tuple[Hashable, Counter[Node | None]] = None, Counter()
+
+    @property
+    def _loaded(self) -> Model:
+        if self._model is None:
+            raise ModelError("the net is empty; make one with readNetFromCaffe")
+        return self._model
+
+    def empty(self) -> bool:
+        return self._model is None or len(self._model.layers) == 1
+
+    def getLayerNames(self) -> tuple[str, ...]:
+        """The first has id 1. A Convolution goes by the name of its top."""
+        return () if self.empty() else tuple(layer.name for layer in self._loaded.layers[1:])
+
+    def getLayerId(self, layer: str) -> int:
+        """-1 for an unknown name."""
+        return self._loaded.ids.get(layer, -1)
+
+    def getLayer(self, layerId: int | str) -> Layer:
+        """By id or by name."""
+        layers, ids = self._loaded.layers, self._loaded.ids
+        if isinstance(layerId, str):
+            if layerId not in ids:
+                raise ModelError(f"the net has no layer {layerId!r}{did_you_mean(layerId, ids)}")
+            return layers[ids[layerId]]
+        if layerId not in range(len(layers)):
+            raise ModelError(f"the net has no layer with id {layerId!r}; ids go from 0 to {len(layers) - 1}")
+        return layers[operator.index(layerId)]
+
+    def getParam(self, layer: int | str, numParam: int = 0) -> Array:
+        return self._blobs_with(layer, numParam)[numParam]
+
+    def setParam(self, layer: int | str, numParam: int, blob: Any) -> None:
+        blobs = self._blobs_with(layer, numParam)
+        self.getLayer(layer).blobs = [*blobs[:numParam], blob, *blobs[numParam + 1 :]]
+
+    def _blobs_with(self, layer: int | str, index: int) -> tuple[Array, ...]:
+        blobs = self.getLayer(layer).blobs
+        if index not in range(len(blobs)):
+            raise ModelError(f"layer {layer!r} has {len(blobs)} blobs, so none with index {index!r}")
+        return blobs
+
+    def getUnconnectedOutLayers(self) -> Array:
+        return np.array(self._loaded.unconnected, np.int32)
+
+    def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
+        return tuple(self._loaded.layers[number].name for number in self._loaded.unconnected)
+
+    def setPreferableBackend(self, backendId: int) -> None:
+        """A hint: the target alone picks the engines."""
+        _targets.check_backend(backendId)
+
+    def setPreferableTarget(self, targetId: int) -> None:
+        """The CUDA targets run this net on the GPU, in fp32 or fp16. One that is not there gives a notice."""
+        self._target = _targets.usable_target(targetId)
+
+    def enableFusion(self, fusion: bool) -> None:
+        """A hint: fusion never changes which layers can be read."""
+
+    def enableWinograd(self, useWinograd: bool) -> None:
+        """A hint: each engine picks its own algorithm."""
+
+    def setInput(self, blob: Any, name: str = "", scalefactor: float = 1.0, mean: Any = None) -> None:
+        """Copy (blob - mean) * scalefactor, of any shape, to the named input or else the first."""
+        names = self._loaded.input_names
+        if not names or (name and name not in names):
+            raise ModelError(f"the net has no input {name!r}; its inputs are {names}")
+        array = np.array(numbers(blob, "the blob"), np.float32, order="C")
+        normalise(array, scalefactor, mean)
+        self._inputs[name or names[0]] = array
+        self._loaded.build({name: array.shape for name, array in self._inputs.items()})
+
+    def forward(
+        self, outputName: str | Sequence[str] | None = None, *, outBlobNames: Sequence[str] | None = None
+    ) -> Any:
+        """A copy of the named layer's first top, or the last layer's. A list of names gives a tuple."""
+        names = outputName if outBlobNames is None else outBlobNames
+        if names is None or isinstance(names, str):
+            return self._run([self._asked(names)._outputs[0]])[0]
+        return tuple(self._run([self._asked(name)._outputs[0] for name in list(names) or [""]]))
+
+    def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
+        """All the tops of each named layer."""
+        groups = [self._asked(name)._outputs for name in outBlobNames]
+        results = iter(self._run([value for group in groups for value in group]))
+        return tuple(tuple(next(results) for _ in group) for group in groups)
+
+    def _asked(self, name: str | None) -> Layer:
+        return self.getLayer(name) if name else self._loaded.layers[-1]
+
+    def _run(self, wanted: Sequence[Value]) -> list[Array]:
+        assert self._loaded.net
+        graph, gpu = self._loaded.net._plan.graph, self._target in _targets.CUDA_TARGETS
+        with _targets.on_device(gpu):
+            subnet = self._subnet(wanted)
+            if lacking := [node for node in subnet.nodes if node in self._loaded.lacking]:
+                raise ModelError(
+                    f"{lacking[0].place}: has no weights (nor have {len(lacking) - 1} other layers that are needed); "
+                    "read a weight file that holds them, or assign getLayer(name).blobs"
+                )
+            for value in subnet.inputs:
+                if (name := graph.name_of[value]) not in self._inputs:
+                    raise ModelError(f"input {name!r} is not set; call setInput(blob, {name!r}) first")
+                subnet.set_input(value, self._inputs[name])
+            self._last, self._layer_ticks = subnet, Counter()
+            subnet.net._plan.timer = None if gpu else self._timed  # a timer would stop the GPU's replays
+            start = time.perf_counter_ns()
+            try:
+                subnet.net.forward_pass()
+            finally:
+                subnet.net._plan.timer = None
+            if gpu:
+                synchronize()
+            self._ticks = time.perf_counter_ns() - start
+            makers = (subnet.nodes.get(graph.producer[origin(graph, value)]) for value in wanted)
+            return [_as_opencv(maker, peek(subnet.blob(value))) for maker, value in zip(makers, wanted)]
+
+    def _subnet(self, wanted: Sequence[Value]) -> Subnet:
+        model, precision = self._loaded, "fp16" if self._target == _targets.DNN_TARGET_CUDA_FP16 else "fp32"
+        assert model.net
+        key = frozenset(wanted), precision, model.revision, *_custom.registered().items()
+        if key not in self._subnets:
+            nodes = needed_nodes(model.net._plan.graph, wanted)
+            with _custom.building():
+                self._subnets[key] = Subnet(model.net, nodes, wanted, precision, rewrite=model.rewrite)
+            if len(self._subnets) > _SUBNETS_KEPT:
+                self._subnets.popitem(last=False)
+        self._subnets.move_to_end(key)
+        return self._subnets[key]
+
+    def _timed(self, node: Node | None, work: Callable[[], None]) -> None:
+        start = time.perf_counter_ns()
+        work()
+        self._layer_ticks[node] += time.perf_counter_ns() - start
+
+    def getPerfProfile(self) -> tuple[int, Array]:
+        """The nanoseconds that the last pass took, and those of each layer. One that is fused or did not run has 0."""
+        layers, subnet = self._loaded.layers[1:], self._last
+        if subnet is None:
+            return 0, np.zeros(len(layers))
+        ticks = self._layer_ticks or self._ticks_on_gpu(subnet)
+        copies = (subnet.nodes.get(layer._node) if not layer._top else None for layer in layers)
+        return self._ticks, np.array([ticks[copy] if copy else 0 for copy in copies], float)
+
+    def _ticks_on_gpu(self, subnet: Subnet) -> Counter[Node | None]:
+        """A replayed pass has no times of layers. Scripts ask after every frame, so they are measured only once."""
+        key = subnet, *(subnet.blob(value).shape for value in subnet.inputs)
+        if self._gpu_profile[0] != key:
+            with _targets.on_device(self._target in _targets.CUDA_TARGETS):
+                rows = subnet.net.profile(1, backward=False).layers
+            ticks = {node: round(row.forward_ms * 1e6) for node, row in zip(subnet.net._plan.graph.nodes, rows)}
+            self._gpu_profile = key, Counter[Node | None](ticks)
+        return self._gpu_profile[1]
+
+
+def _as_opencv(producer: Node | None, array: Array) -> Array:
+    """OpenCV orders detections by image and score, and pads them with zeros to `keep_top_k` rows an image."""
+    if not (producer and producer.builtin) or producer.layer.type != "DetectionOutput":
+        return as_matrix(array)
+    found = array[0, 0, array[0, 0, :, 1] >= 0]
+    rows = max(producer.bottom[0].shape[0] * producer.builtin._settings.keep_top_k, len(found), 1)
+    table = np.zeros((1, 1, rows, array.shape[-1]), np.float32)
+    table[0, 0, : len(found)] = found[np.lexsort((-found[:, 2], found[:, 0]))]
+    return table

@@ -1,0 +1,147 @@
+"""From a net to an ONNX model, one layer at a time."""
+
+import functools
+from collections.abc import Sequence
+
+import onnx
+from onnx import helper
+
+from .. import __version__
+from ..blob import Value
+from ..devices.formats import Array
+from ..errors import ModelError, logger
+from ..layers.forks.proposal import ProposalLayer
+from ..net import Net, _names
+from ..plan.node import Node
+from ..proto.files import LARGEST_MESSAGE
+from ..subnet import Names, Subnet, needed_nodes, origin
+from . import detection, moves, norms, pointwise, pooling, products
+from .batching import find_batching
+from .builder import FLOAT, IR_VERSION, OPSET, Builder, Converter, Step, Tensor, Unexportable
+
+CONVERTERS: dict[str, Converter] = {
+    kind: converter
+    for family in (detection, moves, norms, pointwise, pooling, products)
+    for kind, converter in family.CONVERTERS.items()
+}
+_LAYERS_NAMED = 10
+_ROOM_FOR_NODES = 1 << 24
+
+
+def _converter(node: Node) -> Converter | None:
+    kind = "Proposal" if isinstance(node.layer, ProposalLayer) else node.layer.type
+    return CONVERTERS.get(kind) if node.builtin else None
+
+
+def _why_not(node: Node) -> str:
+    if not node.builtin:
+        return "it is Python code"
+    if not node.bottom:
+        return "it reads data; export a deploy net, which has an Input layer in its place"
+    return "it serves training only; export a deploy net, or name the outputs that you want"
+
+
+def _refuse(problems: Sequence[str]) -> None:
+    if problems:
+        more = [f"and {len(problems) - _LAYERS_NAMED} more"] * (len(problems) > _LAYERS_NAMED)
+        raise ModelError("\n".join([*problems[:_LAYERS_NAMED], *more]))
+
+
+class Export:
+    """The part of a net that its outputs need. `names` holds the ONNX name of each value."""
+
+    def __init__(self, net: Net, outputs: Sequence[str] | None) -> None:
+        if not isinstance(net, Net):
+            raise ModelError(f"exporting takes a caffelite.Net, not a {type(net).__name__}")
+        self.net, self.graph = net, net._plan.graph
+        net._plan.reshape(unplanned_too=False)
+        self.outputs = self._outputs(outputs)
+        self.nodes = needed_nodes(self.graph, self.outputs)
+        if not self.nodes:
+            raise ModelError("there is nothing to export: no layer lies between the inputs and the outputs")
+        _refuse([f"{node.place}: cannot be exported: {_why_not(node)}" for node in self.nodes if not _converter(node)])
+        self.inputs = self.copy().inputs
+        self.batching = find_batching(self.copy, self.inputs)
+        if self.inputs and not self.batching.other:
+            logger.warning("The net's layers allow only one batch size, so the ONNX model's is fixed too")
+        self._builder = Builder(Names(self.graph.named))
+        self.names = {value: self.graph.name_of[value] for value in self.inputs}
+
+    def copy(self) -> Subnet:
+        return Subnet(self.net, self.nodes, self.outputs)
+
+    def _outputs(self, names: Sequence[str] | None) -> list[Value]:
+        graph = self.graph
+        if names is not None:
+            values = [graph.named[name] for name in self.net._known_blobs(_names(names))]
+        else:  # an input that nothing reads is not worth an output, and some nets end in a Silence
+            values = [graph.named[name] for name in graph.outputs]
+            values = [value for value in values if graph.producer[value].traits.role != "input"]
+            values = values or [value for node in graph.nodes if not node.top for value in node.bottom]
+        return list(dict.fromkeys(origin(graph, value) for value in values))
+
+    def serialise(self) -> bytes:
+        problems = []
+        for node in self.nodes:
+            self._name_tops(node)
+            try:
+                self._convert(node)
+            except Unexportable as reason:
+                problems.append(f"{node.place}: cannot be exported: {reason}")
+        _refuse(problems)
+        builder = self._builder
+        if (size := sum(array.nbytes for array in builder.constants.values())) > LARGEST_MESSAGE - _ROOM_FOR_NODES:
+            raise ModelError(f"the weights take {size} bytes, and an ONNX file holds at most {LARGEST_MESSAGE}")
+        inputs, outputs = ([self._described(value) for value in side] for side in (self.inputs, self.outputs))
+        model = helper.make_model(
+            helper.make_graph(builder.nodes, self.net._net_name or "net", inputs, outputs),
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=IR_VERSION,
+            producer_name="caffelite",
+            producer_version=__version__,
+        )
+        builder.add_constants(model.graph)
+        return model.SerializeToString()
+
+    def _name_tops(self, node: Node) -> None:
+        """A blob's name goes to its last value, as in the net, unless an input has it."""
+        for value in node.top:
+            name = self.graph.name_of[value]
+            is_last = name and self.graph.named[name] is value and name not in map(self.names.get, self.inputs)
+            self.names[value] = name if is_last else self._builder.names.fresh(f"{name}@{node.name}")
+
+    def _convert(self, node: Node) -> None:
+        builder, dims, converter = self._builder, self.batching.dims, _converter(node)
+        assert converter
+        builder.scope, start = node.name, len(builder.nodes)
+        bottom = [origin(self.graph, value) for value in node.bottom]
+        step = Step(
+            builder,
+            node,
+            [Tensor(builder, self.names[value]) for value in bottom],
+            [dims[value] for value in bottom],
+            [dims[value] for value in node.top],
+            functools.partial(self._evaluate, node),
+        )
+        results = converter(step)
+        for value, result in zip(node.top, [results] if isinstance(results, Tensor) else results, strict=True):
+            if not any(result.name in made.output for made in builder.nodes[start:]):
+                result = result.op("Identity")
+            for made in builder.nodes[start:]:
+                for names in (made.input, made.output):
+                    names[:] = [self.names[value] if name == result.name else name for name in names]
+
+    def _evaluate(self, node: Node) -> Array:
+        alone = Subnet(self.net, [node], node.top)
+        alone.net.forward()
+        return alone.blob(node.top[0]).data.copy()
+
+    def _described(self, value: Value) -> onnx.ValueInfoProto:
+        """Each input has a symbol of its own, because a runtime may trust equal symbols to be equal sizes."""
+        name, batching = self.names[value], self.batching
+        symbols = (
+            {0: "batch" if value is next(iter(batching.other)) else f"{name}_batch"} if value in batching.other else {}
+        )
+        symbols |= {axis: "batch" for axis in range(len(value.shape)) if (value, axis) in batching.batch_axes}
+        dims = [symbols.get(axis, size) for axis, size in enumerate(batching.dims[value])]
+        return helper.make_tensor_value_info(name, FLOAT, dims)

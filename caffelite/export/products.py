@@ -1,0 +1,110 @@
+"""Converters for convolutions, matrix products and recurrent layers."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..devices.formats import Array
+from ..layers.base import canonical_axis
+from ..layers.windows import Sliding
+from ..ops import Window
+from .builder import INT64, Converter, Step, Tensor
+
+
+def _slide(step: Step, kind: str, x: Tensor, window: Window, groups: int, weights: Sequence[Array]) -> Tensor:
+    """ONNX wants one batch axis, and at least one spatial axis."""
+    axis = step.rank - len(window.kernel) - 1
+    regular = axis == 1 and window.kernel
+    if not regular:
+        x = x.reshape(-1, *step.fixed(axis), *[1] * (not window.kernel))
+    y = x.op(
+        kind,
+        weights[0] if window.kernel else weights[0][..., None],
+        *weights[1:],
+        kernel_shape=window.kernel or [1],
+        pads=window.pad * 2 or [0, 0],
+        strides=window.stride or [1],
+        dilations=window.dilation or [1],
+        group=groups,
+    )
+    return y if regular else step.as_top(y)
+
+
+def _convolution(step: Step) -> list[Tensor]:
+    kind = "ConvTranspose" if step.op.transposed else "Conv"
+    return [_slide(step, kind, x, step.op.window, step.op.groups, step.weights) for x in step.bottom]
+
+
+def _im2col(step: Step) -> Tensor:
+    shape = step.node.bottom[0].shape
+    axis = canonical_axis(step.settings.axis, shape)
+    window = Sliding(step.settings, step.rank - axis - 1).over(shape[axis + 1 :])
+    picks = np.tile(np.eye(math.prod(window.kernel)), (shape[axis], 1))
+    return _slide(step, "Conv", step.x, window, shape[axis], [picks.reshape(-1, 1, *window.kernel)])
+
+
+def _inner_product(step: Step) -> Tensor:
+    axis = len(step.top_dims[0]) - 1
+    rows = step.x if (axis, step.rank) == (1, 2) else step.x.op("Flatten", axis=axis)
+    y = rows.op("Gemm", *step.weights, transB=int(not step.op.transposed))
+    if axis == 1:
+        return y
+    return y.op("Reshape", step.builder.concat([step.x.op("Shape", end=axis), [step.op.outputs]], 0))
+
+
+def _embed(step: Step) -> Tensor:
+    table, *bias = step.weights
+    y = step.builder.op("Gather", table, step.x.cast(INT64))
+    return y + bias[0] if bias else y
+
+
+def _lstm_cell(gates: Tensor, before: Tensor, continues: Tensor) -> list[Tensor]:
+    """The new hidden state and cell."""
+    *gated, candidate = gates.builder.several(4, "Split", gates, axis=-1)
+    entering, forgetting, leaving = (gate.op("Sigmoid") for gate in gated)
+    cell = forgetting * before * continues + entering * candidate.op("Tanh")
+    return [leaving * cell.op("Tanh"), cell]
+
+
+def _scan(step: Step, states: int, advance: Callable[..., list[Tensor]]) -> list[Tensor]:
+    """Every hidden state, then any last states. ONNX's LSTM cannot restart a stream midway, as the markers do."""
+    builder, weights, width = step.builder, step.weights, step.settings.num_output
+    exposed = states * step.settings.expose_hidden
+    has_static = len(step.bottom) - exposed == 3
+    gates = step.x.reshape(0, 0, -1) @ weights[0].T + weights[1]
+    if has_static:
+        gates += step.bottom[2].op("Flatten") @ weights[2].T
+    if exposed:
+        first = [state.take(0) for state in step.bottom[-exposed:]]
+    else:
+        first = [builder.concat([step.x.size(1), [width]], 0).op("ConstantOfShape")] * states
+
+    def body(*arguments: Tensor) -> list[Tensor]:
+        hidden, *others, inputs, continues = arguments
+        after = advance(inputs + (hidden * continues) @ weights[2 + has_static].T, *others, continues)
+        return [*after, after[0]]
+
+    options = {"body": builder.subgraph(states + 2, body), "num_scan_inputs": 2}
+    *last, hidden = builder.several(states + 1, "Scan", *first, gates, step.bottom[1].expand(2), **options)
+    return [hidden, *(state.expand(0) for state in last[:exposed])]
+
+
+def _rnn(step: Step) -> list[Tensor]:
+    hidden, *last = _scan(step, 1, lambda gates, _: [gates.op("Tanh")])
+    return [(hidden @ step.weights[-2].T + step.weights[-1]).op("Tanh"), *last]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Convolution": _convolution,
+    "ConvolutionDepthwise": _convolution,
+    "Deconvolution": _convolution,
+    "DepthwiseConvolution": _convolution,
+    "Embed": _embed,
+    "Im2col": _im2col,
+    "InnerProduct": _inner_product,
+    "LSTM": lambda step: _scan(step, 2, _lstm_cell),
+    "LSTMUnit": lambda step: _lstm_cell(step.bottom[1], step.x, step.bottom[2].expand(2))[::-1],
+    "Parameter": lambda step: step.builder.constant(step.weights[0]),
+    "RNN": _rnn,
+}

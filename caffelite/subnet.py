@@ -1,0 +1,134 @@
+"""Some of a net's layers as a net of their own, which can be run and reshaped without disturbing the first."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from .blob import Blob, Value
+from .net import Net
+from .plan.graph import Graph
+from .plan.node import Node
+from .proto import caffe_pb2
+from .proto.text import Prototxt
+
+
+def is_automatic(graph: Graph, node: Node) -> bool:
+    """Whether this is a Split that the prototxt does not have."""
+    if node.layer.type != "Split":
+        return False
+    producer = graph.producer[node.bottom[0]]
+    return node.name == f"{node.bottom_names[0]}_{producer.name}_{producer.top.index(node.bottom[0])}_split"
+
+
+def written_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if not is_automatic(graph, node)]
+
+
+def origin(graph: Graph, value: Value) -> Value:
+    """The top that the prototxt means, before any automatic Split."""
+    producer = graph.producer[value]
+    return producer.bottom[0] if is_automatic(graph, producer) else value
+
+
+def needed_nodes(graph: Graph, wanted: Iterable[Value]) -> list[Node]:
+    """The layers that these values depend on, apart from Input layers and automatic Splits."""
+    values, nodes = {origin(graph, value) for value in wanted}, []
+    for node in reversed(written_nodes(graph)):
+        if node.traits.role != "input" and not values.isdisjoint(node.top):
+            nodes.append(node)
+            values.update(origin(graph, value) for value in node.bottom)
+    return nodes[::-1]
+
+
+class Names:
+    """Hands out names, none of them twice."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._uses = dict.fromkeys(reserved, 0)
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._uses:
+            self._uses[stem] += 1
+            name = f"{stem}_{self._uses[stem]}"
+        self._uses[name] = 0
+        return name
+
+
+class Subnet:
+    """`nodes` of `source`, on its parameters. What they read from outside becomes an input, which no pass overwrites.
+
+    The `wanted` values can be read after a pass, even if a later layer works in place. `rewrite` may edit the copy of
+    each node's LayerParameter. The methods take the source's values.
+    """
+
+    def __init__(
+        self,
+        source: Net,
+        nodes: Sequence[Node],
+        wanted: Collection[Value],
+        precision: str = "fp32",
+        backward: bool = False,
+        rewrite: Callable[[Node, Any], None] | None = None,
+    ) -> None:
+        self._graph = graph = source._plan.graph
+        kept = dict.fromkeys(origin(graph, value) for value in wanted)
+        made = {value for node in nodes for value in node.top}
+        read = dict.fromkeys([*(origin(graph, value) for node in nodes for value in node.bottom), *kept])
+        self.inputs = [value for value in graph.name_of if value in read and value not in made]
+        names, guarded = Names(), {*kept, *self.inputs}
+        self._names = {value: names.fresh(graph.name_of[value]) for value in self.inputs}
+
+        param = caffe_pb2.NetParameter(name=source._net_name, force_backward=backward)
+        for value in self.inputs:
+            name = self._names[value]
+            param.layer.add(name=name, type="Input", top=[name]).input_param.shape.add(dim=value.shape)
+        for node in nodes:
+            for at, value in enumerate(node.top):
+                old = node.replaces.get(at)
+                in_place = old in node.bottom and guarded.isdisjoint((old, value))
+                self._names[value] = self._names[old] if old and in_place else names.fresh(graph.name_of[value])
+            layer = param.layer.add()
+            _copy_settings(node.param, layer)
+            layer.bottom[:] = [self._names[origin(graph, value)] for value in node.bottom]
+            layer.top[:] = [self._names[value] for value in node.top]
+            if rewrite:
+                rewrite(node, layer)
+
+        self.net = Net.__new__(Net)
+        prototxt = Prototxt(param, source._net_name or "the net", [0] * len(param.layer))
+        self.net._build(prototxt, source._phase, precision=precision, keep=[self._names[value] for value in kept])
+        self.nodes = dict(zip(nodes, written_nodes(self.net._plan.graph)[len(self.inputs) :]))
+        for node, copy in self.nodes.items():
+            copy.place = node.place
+            _take_parameters(node, copy)
+        self.net._plan.forget()
+
+    def blob(self, value: Value) -> Blob:
+        return self.net.blobs[self._names[origin(self._graph, value)]]
+
+    def set_input(self, value: Value, array: Any) -> None:
+        blob = self.blob(value)
+        blob.reshape(array.shape)
+        blob.data[...] = array
+
+
+def drop_weight_fillers(layer: Any) -> None:
+    """Drawing weights that are about to be replaced would take longer than all the rest of building a net."""
+    for field in ("convolution_param", "inner_product_param", "embed_param", "recurrent_param"):
+        if layer.HasField(field):
+            getattr(layer, field).ClearField("weight_filler")
+
+
+def _copy_settings(source: Any, layer: Any) -> None:
+    layer.CopyFrom(source)
+    for field in ("include", "exclude", "loss_weight"):
+        layer.ClearField(field)
+    drop_weight_fillers(layer)
+
+
+def _take_parameters(node: Node, copy: Node) -> None:
+    for theirs, ours in zip(node.params, copy.params):
+        if ours.data.element is theirs.data.element:
+            ours.data = theirs.data
+        else:
+            Blob._of(ours).data[...] = theirs.data.peek().reshape(ours.shape)

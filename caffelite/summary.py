@@ -1,0 +1,127 @@
+"""A net's shapes, parameters, FLOPs, memory and engines, as a table or in one line."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from . import ops
+from .devices import cuda
+from .devices.formats import PRECISIONS, Shape
+from .devices.mode import gpu_mode
+from .net import Net
+from .plan.node import Node
+from .proto import caffe_pb2
+from .subnet import written_nodes
+
+WIDTH = 80
+_BLOBS_NAMED = 4
+_MOVES = {
+    *("Split", "Flatten", "Reshape", "Concat", "Slice", "Crop", "CropCenter", "Tile", "Im2col", "Permute", "Transpose"),
+    *("Reverse", "Reorg", "ShuffleChannel", "BatchReindex", "Filter", "Upsample", "PriorBox", "Parameter", "Silence"),
+}
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shape_text(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def heading(net: Net) -> str:
+    device = f"GPU ({cuda.chip().name})" if gpu_mode() else "CPU"
+    name, phase = printable(net._net_name or "net"), caffe_pb2.Phase.Name(net._phase)
+    return f"{name}: {phase}, {device}, {net._plan.selector.precision}"
+
+
+def named_rows(names: Sequence[tuple[str, str]], rests: Sequence[str]) -> list[str]:
+    """Each line starts with a name and a type, which share a column. A name that does not fit gets its own line."""
+    pairs = [(printable(name), printable(kind)) for name, kind in names]
+    room = min(max(len(name) + 1 + len(kind) for name, kind in pairs) + 1, WIDTH - max(map(len, rests)) - 1)
+    lines = []
+    for (name, kind), rest in zip(pairs, rests):
+        if name and len(name) + 1 + len(kind) > room:
+            lines.append(name)
+            name = ""
+        lines.append(f"{name}{kind:>{max(room - len(name), 0)}} {rest}".rstrip())
+    return lines
+
+
+def _short(count: float, units: Sequence[str] = ("", "k", "M", "G", "T", "P")) -> str:
+    """Three digits at most."""
+    for unit in units:
+        if count < 999.5 or unit == units[-1]:
+            break
+        count /= 1000
+    return f"{count:.{int(count < 9.95 and unit != units[0])}f}{unit}" if count else "-"
+
+
+def _bytes(count: int) -> str:
+    return _short(count, ("B", "kB", "MB", "GB", "TB"))
+
+
+def flops(node: Node) -> int:
+    """Of a forward pass. A multiply-add is two; other layers count one for each value of their largest blob."""
+    op = node.op()
+    gemm = op.gemm if isinstance(op, ops.ProjectedLoss) else op
+    if isinstance(gemm, ops.Gemm):
+        return 2 * gemm.rows * gemm.inputs * gemm.outputs
+    if isinstance(op, ops.Conv):
+        return 2 * len(node.top) * op.batch * math.prod(op.window.output) * node.params[0].count
+    if isinstance(op, ops.Pool):
+        return node.top[0].count * math.prod(op.window.kernel)
+    if not (node.builtin and node.bottom) or node.layer.type in _MOVES or op == ops.Sum((1.0,)):
+        return 0
+    if node.layer.type in ("LSTM", "RNN"):
+        return 2 * node.bottom[1].count * sum(value.count for value in node.params if len(value.shape) == 2)
+    return max(value.count for value in node.bottom + node.top)
+
+
+def _top_bytes(net: Net, node: Node) -> int:
+    element = PRECISIONS[net._plan.selector.precision]
+    size = (element if gpu_mode() and node.planned and not node.exact else element.wide).size
+    new = (value for at, value in enumerate(node.top) if at not in node.replaces and node.traits.role != "fork")
+    return size * sum(value.count for value in new)
+
+
+def _parameter_count(net: Net) -> int:
+    return sum(parameter.value.count for parameter in net._plan.graph.parameters.distinct)
+
+
+def summary(net: Net) -> str:
+    graph, choices = net._plan.graph, net._plan.choices()
+    nodes = written_nodes(graph)
+    names, rows = [("layer", "type")], [("output", "params", "FLOPs", "memory", "engine")]
+    for node in nodes:
+        owned = sum(value.count for value, own in zip(node.params, graph.parameters.owned(node)) if own)
+        first, *others = [shape_text(value.shape) for value in node.top] or ["-"]
+        engine = "-" if node.traits.role == "input" else choices[node].engine + "!" * bool(choices[node].fallback)
+        names += [(node.name, node.layer.type), *((f"  {name}", "") for name in node.top_names[1:])]
+        rows.append((first, _short(owned), _short(flops(node)), _bytes(_top_bytes(net, node)), engine))
+        rows += [(shape, "", "", "", "") for shape in others]
+    parameters, blobs = _parameter_count(net), sum(_top_bytes(net, node) for node in nodes)
+    work = sum(map(flops, nodes))
+    names.append(("total", ""))
+    rows.append(("", _short(parameters), _short(work), _bytes(blobs), ""))
+
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    rests = [" " + " ".join([a.ljust(widths[0]), *map(str.rjust, row[:3], widths[1:]), row[3]]) for a, *row in rows]
+    header, *lines, total = named_rows(names, rests)
+    rule, weights = "-" * len(header), _bytes(parameters * graph.parameters.data.element.size)
+    notes = [f"{len(nodes)} layers, {parameters:,} parameters" + f" ({weights})" * bool(parameters)]
+    if any(choice.fallback for choice in choices.values()):
+        notes.append("! in place of the engine that was asked for; net.explain() says why")
+    return "\n".join([heading(net), header, rule, *lines, rule, total, *notes])
+
+
+def one_line(net: Net) -> str:
+    def listed(names: Iterable[str]) -> str:
+        items = [f"{printable(name)} {shape_text(net.blobs[name].shape)}" for name in names]
+        return ", ".join(items[:_BLOBS_NAMED] + ["..."] * (len(items) > _BLOBS_NAMED)) or "nothing"
+
+    nodes = written_nodes(net._plan.graph)
+    sources = (name for node in nodes if not node.bottom and not node.params for name in node.top_names)
+    return (
+        f"<{type(net).__name__} {net._net_name!r}, {caffe_pb2.Phase.Name(net._phase)}, {net._plan.selector.precision}: "
+        f"{len(nodes)} layers, {_parameter_count(net):,} parameters; {listed(sources)} -> {listed(net.outputs)}>"
+    )
