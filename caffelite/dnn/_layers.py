@@ -80,9 +80,10 @@ class Model:
     def _name_layers(self) -> None:
         """OpenCV numbers repeated names, and makes a layer of each top of a Convolution, under the top's name."""
         seen, own_names = Counter[str](), {}
-        for index, (param, place, _) in enumerate(self._specs):
+        for index, spec in enumerate(self._specs):
+            param = spec.param
             if param.type == "Python" and param.type not in _custom.registered():
-                raise ModelError(f"{place}: caffelite.dnn runs no code that a model names; use caffelite.Net")
+                raise ModelError(f"{spec.place}: caffelite.dnn runs no code that a model names; use caffelite.Net")
             if param.type == "Input":
                 continue
             name = f"{param.name}_{seen[param.name]}" if seen[param.name] else param.name
@@ -113,7 +114,7 @@ class Model:
         stored, classes, foreign = {layer.name: layer for layer in self._stored or ()}, _custom.registered(), {}
         net = Net.__new__(Net)
         with _custom.building():
-            for index, (param, _, _) in enumerate(select_layers(prototxt, TEST, 0, ())):
+            for index, param in enumerate(spec.param for spec in select_layers(prototxt, TEST, 0, ())):
                 drop_weight_fillers(param)
                 if param.type == "Input" and not param.input_param.shape:
                     for name in param.top:

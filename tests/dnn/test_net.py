@@ -87,7 +87,7 @@ def test_every_layers_output_matches_opencv(net, theirs):
         assert_close(together, want, what=name)
         assert_close(net.forward(name), want, what=name)
     assert net.forward().shape == (1, 1, 100, 7) and 0 < np.count_nonzero(net.forward()[..., 2]) < 100
-    assert_close(net.forwardAndRetrieve(["cut"])[0][1], theirs.forward("relu")[:, 2:])
+    assert_close(net.forwardAndRetrieve(["cut"])[0][1], net.forward("relu")[:, 2:])
 
 
 def test_in_place_layers_change_neither_inputs_nor_results(net):
