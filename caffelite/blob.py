@@ -15,6 +15,16 @@ MOST_AXES = 32
 MOST_ELEMENTS = 2**40
 
 
+def shape_fault(shape: Shape) -> str:
+    """Why no blob can have this shape; empty if one can."""
+    if len(shape) <= MOST_AXES and min(shape, default=0) >= 0 and math.prod(filter(None, shape)) <= MOST_ELEMENTS:
+        return ""
+    found = f"shape {shape}" if len(shape) <= 2 * MOST_AXES else f"{len(shape)} axes"
+    return (
+        f"a blob cannot have {found}: the limits are {MOST_AXES} axes, no negative size, and {MOST_ELEMENTS} elements"
+    )
+
+
 class Value:
     """What the plan and the engines see of a blob. A blob that is computed in place has several."""
 
@@ -26,17 +36,13 @@ class Value:
         self.reshape(shape)
 
     def reshape(self, shape: Shape) -> None:
-        count = math.prod(shape)
-        if shape == self.shape and count == self.data.count == self.diff.count:
+        if shape == self.shape and self.count == self.data.count == self.diff.count:
             return
-        if len(shape) > MOST_AXES or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MOST_ELEMENTS:
-            raise ModelError(
-                f"a blob cannot have shape {shape}: the limits are {MOST_AXES} axes, no negative size, "
-                f"and {MOST_ELEMENTS} elements"
-            )
-        self.shape, self.count = shape, count
-        self.data.resize(count)
-        self.diff.resize(count)
+        if fault := shape_fault(shape):
+            raise ModelError(fault)
+        self.shape, self.count = shape, math.prod(shape)
+        self.data.resize(self.count)
+        self.diff.resize(self.count)
 
 
 class Blob:

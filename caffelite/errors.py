@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 logger = logging.getLogger("caffelite")
 
+_LONGEST_WORD = 200  # comparing two words takes time in the square of their length
+
 
 class CaffeliteError(RuntimeError):
     """The base of every error that caffelite raises itself."""
@@ -13,6 +15,10 @@ class CaffeliteError(RuntimeError):
 
 class ModelError(CaffeliteError):
     """A prototxt, weight file, setting or shape cannot be used."""
+
+
+class OutOfMemoryError(ModelError, MemoryError):
+    """A layer needs more memory than the host has."""
 
 
 class DataError(CaffeliteError):
@@ -30,5 +36,5 @@ class GradientError(CaffeliteError):
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """The end of a message about a misspelt word; empty if nothing is close."""
     by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    close = difflib.get_close_matches(word[:_LONGEST_WORD].lower(), by_lower_case, n=1)
     return f"; did you mean {by_lower_case[close[0]]!r}?" if close else ""

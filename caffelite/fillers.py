@@ -6,19 +6,33 @@ from typing import Any
 
 import numpy as np
 
-from .devices.formats import Array
+from .devices.formats import Array, Shape
 from .errors import ModelError, did_you_mean
 from .proto.schema import enum_name
 from .randomness import generator as generator
 
 
-def fill(array: Array, filler: Any) -> None:
+def check_filler(filler: Any, shape: Shape) -> None:
     if filler.type not in _FILLERS:
         raise ModelError(f"unknown filler type {filler.type!r}{did_you_mean(filler.type, _FILLERS)}")
     if filler.sparse != -1 and filler.type != "gaussian":
         raise ModelError(f"only the gaussian filler takes `sparse`, not {filler.type!r}")
+    for name in {"uniform": ("min", "max"), "gaussian": ("mean", "std")}.get(filler.type, ()):
+        if not math.isfinite(value := getattr(filler, name)):
+            raise ModelError(f"the {filler.type} filler's {name} is {value}; it must be finite")
+    if filler.type == "uniform" and filler.min > filler.max:
+        raise ModelError(f"the uniform filler's min {filler.min:g} is above its max {filler.max:g}")
+    if filler.type == "gaussian" and filler.std < 0:
+        raise ModelError(f"the gaussian filler's std is {filler.std:g}; it cannot be negative")
+    if filler.type == "bilinear" and (len(shape) != 4 or shape[2] != shape[3]):
+        raise ModelError(f"the bilinear filler needs 4-D weights with a square kernel, not shape {shape}")
+
+
+def fill(array: Array, filler: Any) -> None:
+    check_filler(filler, array.shape)
     if array.size:
-        _FILLERS[filler.type](array, filler)
+        with np.errstate(all="ignore"):
+            _FILLERS[filler.type](array, filler)
 
 
 def _uniform_between(array: Array, low: float, high: float) -> None:
@@ -30,7 +44,8 @@ def _uniform_between(array: Array, low: float, high: float) -> None:
 def _normal(array: Array, mean: float, deviation: float) -> None:
     generator().standard_normal(dtype=array.dtype, out=array)
     array *= deviation
-    array += mean
+    if mean:
+        array += mean
 
 
 def _fan(array: Array, filler: Any) -> float:
@@ -45,15 +60,11 @@ def _constant(array: Array, filler: Any) -> None:
 
 
 def _uniform(array: Array, filler: Any) -> None:
-    if not filler.min <= filler.max:
-        raise ModelError(f"the uniform filler's min {filler.min:g} is above its max {filler.max:g}")
     _uniform_between(array, filler.min, filler.max)
 
 
 def _gaussian(array: Array, filler: Any) -> None:
     """With `sparse`, each input keeps that many nonzero weights on average."""
-    if not filler.std >= 0:
-        raise ModelError(f"the gaussian filler's std is {filler.std:g}; it cannot be negative")
     _normal(array, filler.mean, filler.std)
     if filler.sparse >= 0:
         array *= generator().random(array.shape) < filler.sparse / (*array.shape, 1)[0]
@@ -76,8 +87,6 @@ def _msra(array: Array, filler: Any) -> None:
 
 def _bilinear(array: Array, filler: Any) -> None:
     """The kernel that makes a deconvolution upsample."""
-    if array.ndim != 4 or array.shape[2] != array.shape[3]:
-        raise ModelError(f"the bilinear filler needs 4-D weights with a square kernel, not shape {array.shape}")
     size = array.shape[3]
     ramp = 1 - np.abs(np.arange(size) - (size - 1) / 2) / math.ceil(size / 2)
     array[...] = np.outer(ramp, ramp)

@@ -67,10 +67,17 @@ def layer_type_list() -> list[str]:
     return sorted(_registry)
 
 
+def _respelt(type_name: str) -> str:
+    """As in MyCaffe, case and underscores do not count, unless that leaves a choice or a fork means another layer."""
+    if known := explain_type(type_name):
+        raise ModelError(f"unknown layer type {type_name!r}. {known}")
+    matches = [name for name in _registry if name.replace("_", "").lower() == type_name.replace("_", "").lower()]
+    if len(matches) != 1:
+        raise ModelError(f"unknown layer type {type_name!r}{did_you_mean(type_name, _registry)}")
+    return matches[0]
+
+
 def create_layer(param: Any, allow_python: bool) -> Layer:
     if param.type not in _registry:
-        known = explain_type(param.type)
-        raise ModelError(
-            f"unknown layer type {param.type!r}{f'. {known}' if known else did_you_mean(param.type, _registry)}"
-        )
+        param.type = _respelt(param.type)
     return _registry[param.type]._for_net(param, allow_python)

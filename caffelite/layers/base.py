@@ -9,10 +9,11 @@ import numpy as np
 from ..blob import Blob, Value
 from ..devices.formats import Array, Shape
 from ..errors import ModelError
-from ..fillers import fill
+from ..fillers import check_filler, fill
 from ..layer import Blobs, Layer
 from ..ops import Op
 from ..proto import caffe_pb2
+from ..proto.blobs import StoredBlob
 from ..proto.schema import enum_name
 
 ANY = 2**31
@@ -53,6 +54,7 @@ class BuiltinLayer(Layer):
     _settings_field = ""  # the LayerParameter field that holds this type's settings
     _xp: Any = np
     _on_gpu = False  # for the placement "either"
+    _fills = True  # whether the fillers run
     _params: Blobs = ()
     _state: Blobs = ()
     _memory: Blobs = ()
@@ -77,8 +79,14 @@ class BuiltinLayer(Layer):
     def _add_param(self, shape: Shape, filler: Any = None, default: float = 0.0) -> None:
         self.blobs.add_blob(shape)
         filler = caffe_pb2.FillerParameter(value=default) if filler is None else filler
-        if filler.type != "constant" or filler.value or filler.sparse != -1:  # untouched zeros take no memory
+        check_filler(filler, shape)
+        np.empty(shape, self.blobs._element.storage)  # fails now, under this layer's name, if it could never be held
+        if self._fills and (filler.type != "constant" or filler.value):  # untouched zeros take no memory
             fill(self.blobs[-1].data, filler)
+
+    def _adopt(self, stored: Sequence[StoredBlob | None]) -> Sequence[StoredBlob | None]:
+        """A weight file's blobs as this layer's parameters, for a layer that forks store in other ways."""
+        return stored
 
     def _save_for_backward(self, *shapes: Shape) -> None:
         self._saved = self._saved or [Value(self.blobs._element) for _ in shapes]

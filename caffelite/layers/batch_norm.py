@@ -1,11 +1,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from .. import ops
 from ..devices.formats import Array
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from ..proto import caffe_pb2
+from ..proto.blobs import StoredBlob
 from ..proto.schema import optional
 from .base import BuiltinLayer, Traits
 
@@ -35,6 +38,18 @@ class BatchNormLayer(BuiltinLayer):
             self._add_param((channels,), optional(settings, "scale_filler"), default=1.0)
             self._add_param((channels,), settings.bias_filler)
             self._traits = replace(self._traits, backward_reads="neither", learnt=(3, 4))
+
+    def _adopt(self, stored: Sequence[StoredBlob | None]) -> Sequence[StoredBlob | None]:
+        """NVCaffe may store (1, C, 1, 1). Its old order is factor, bias, mean, variance and one unused value."""
+        shape = self.blobs[0].shape
+        spellings = {(1, *shape, 1, 1): shape, (1, 1, 1, 1): (1,)}
+        blobs = [
+            replace(blob, shape=spellings[blob.shape], legacy=False) if blob and blob.shape in spellings else blob
+            for blob in stored
+        ]
+        if shape != (1,) and [blob and blob.shape for blob in blobs] == [shape] * 4 + [(1,)]:
+            return [*blobs[2:4], StoredBlob((1,), False, lambda: np.ones(1)), *blobs[:2]]
+        return blobs
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         shape, settings = bottom[0].shape, self._settings

@@ -10,6 +10,8 @@ from ..layer import Blobs, register_layer
 from ..proto.schema import enum_name
 from .base import BuiltinLayer, Traits, image_shape
 
+_LARGEST_REGION = 2**16
+
 
 @register_layer("LRN")
 class LRNLayer(BuiltinLayer):
@@ -23,8 +25,8 @@ class LRNLayer(BuiltinLayer):
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         settings = self._settings
-        if settings.local_size % 2 == 0:
-            raise ModelError(f"local_size is {settings.local_size}; it must be odd")
+        if settings.local_size % 2 == 0 or settings.local_size > _LARGEST_REGION:
+            raise ModelError(f"local_size is {settings.local_size}; it must be odd, and below {_LARGEST_REGION}")
         self._across = enum_name(settings, "norm_region") == "ACROSS_CHANNELS"
         self._axes = [1] if self._across else [2, 3]
         self._k = settings.k if self._across else 1

@@ -11,6 +11,7 @@ from ..randomness import generator
 from .windows import taps
 
 _NO_WINNER = -1
+_MOST_OVERHANG = 256  # a window's work grows with its area, however little of it lies on the image
 
 
 def pooling_window(sizes: Shape, kernel: Shape, pad: Shape, stride: Shape, round_up: bool = True) -> Window:
@@ -25,6 +26,8 @@ def pooling_window(sizes: Shape, kernel: Shape, pad: Shape, stride: Shape, round
     output = tuple(map(output_size, sizes, kernel, pad, stride))
     if min(output) < 1:
         raise ModelError(f"kernel {kernel} is larger than the input {sizes} with pad {pad}")
+    if any(span > size + _MOST_OVERHANG for span, size in zip(kernel, sizes)):
+        raise ModelError(f"kernel {kernel} exceeds the input {sizes} by more than the limit of {_MOST_OVERHANG}")
     return Window(sizes, output, kernel, pad, stride, (1, 1))
 
 

@@ -25,6 +25,10 @@ class PythonLayer(Layer):
         try:
             module = importlib.import_module(module_name)
         except ModuleNotFoundError as error:
+            if error.name == "caffe":
+                raise ModelError(
+                    f"its Python module {module_name!r} needs `caffe`; call caffelite.install_as_caffe() first"
+                ) from None
             if not f"{module_name}.".startswith(f"{error.name}."):  # the module is there, but lacks one of its own
                 raise
             if (module_name, class_name) != _FASTER_RCNN_PROPOSAL:

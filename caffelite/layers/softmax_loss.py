@@ -96,6 +96,17 @@ class SoftmaxCrossEntropyLossLayer(DistributionLoss):
         return loss_divisor(self.layer_param.loss_param, extent, default="BATCH_SIZE")
 
 
+@register_layer("SoftmaxCrossEntropy2Loss")
+class SoftmaxCrossEntropy2LossLayer(DistributionLoss):
+    """MyCaffe's SoftmaxWithLoss. With no `loss_param` at all, it divides by the batch size."""
+
+    _traits = replace(DistributionLoss._traits, labels=(1,))
+
+    def _divisor(self, extent: Extent) -> int | None:
+        default = "VALID" if self.layer_param.HasField("loss_param") else "BATCH_SIZE"
+        return loss_divisor(self.layer_param.loss_param, extent, default)
+
+
 @register_layer("KLDivLoss")
 class KLDivLossLayer(DistributionLoss):
     """loss = sum(t * (log t - x) where t > 0) / divisor, for log-probabilities x; dx = -t / divisor."""

@@ -10,6 +10,7 @@ from ..errors import ModelError
 from ..ops import Window
 
 Slices = tuple[Any, ...]
+_LARGEST_SETTING = 2**24  # so that no kernel's index arithmetic overflows
 
 
 def per_axis(settings: Any, field: str, values: Sequence[int], axes: int, default: int | None) -> Shape:
@@ -30,6 +31,8 @@ def per_axis(settings: Any, field: str, values: Sequence[int], axes: int, defaul
         raise ModelError(f"give {field} once, or once for each of the {axes} spatial axes, not {list(values)}")
     if default != 0 and 0 in values:
         raise ModelError(f"{field} must be above 0 on every axis, not {list(values)}")
+    if max(values) > _LARGEST_SETTING:
+        raise ModelError(f"{field} is {max(values)}; the limit is {_LARGEST_SETTING}")
     return tuple(values) * axes if len(values) == 1 else tuple(values)
 
 
@@ -84,14 +87,19 @@ def taps(window: Window) -> Iterator[tuple[int, Slices, Slices]]:
     Leaving out what falls in the padding means that no padded copy is needed.
     """
     axes = zip(window.input, window.output, window.kernel, window.pad, window.stride, window.dilation)
-    for number, spans in enumerate(itertools.product(*(list(_spans(*axis)) for axis in axes))):
-        if all(spans):
-            yield number, (..., *(span[0] for span in spans)), (..., *(span[1] for span in spans))
+    for spans in itertools.product(*(list(_spans(*axis)) for axis in axes)):
+        number = 0
+        for span, size in zip(spans, window.kernel):
+            number = number * size + span[0]
+        yield number, (..., *(span[1] for span in spans)), (..., *(span[2] for span in spans))
 
 
-def _spans(size: int, outputs: int, kernel: int, pad: int, stride: int, dilation: int) -> Iterator[tuple[slice, ...]]:
-    for position in range(kernel):
+def _spans(size: int, outputs: int, kernel: int, pad: int, stride: int, dilation: int) -> Iterator[Slices]:
+    """On one axis, each position that meets the input at all."""
+    earliest = max(0, -(((outputs - 1) * stride - pad) // dilation))
+    for position in range(earliest, min(kernel, (size - 1 + pad) // dilation + 1)):
         shift = position * dilation - pad
         first, end = max(0, -(shift // stride)), min(outputs, (size - 1 - shift) // stride + 1)
         inputs = slice(first * stride + shift, (end - 1) * stride + shift + 1, stride)
-        yield (slice(first, end), inputs) if first < end else ()
+        if first < end:
+            yield position, slice(first, end), inputs

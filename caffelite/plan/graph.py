@@ -83,6 +83,16 @@ class Graph:
                     raise ModelError(f"its top {name!r} is already a top of layer {earlier.name!r}")
                 node.replaces[position] = self.named[name]
             self.named[name], self.name_of[value], self.producer[value] = value, name, node
-        node.setup()
+        try:
+            node.setup()
+        except ModelError as error:
+            if len(node.bottom) > 1 and str(node.bottom[0].shape) in str(error):
+                error.args = (f"{error}; the bottoms come from layers {', '.join(map(self._maker, node.bottom))}",)
+            raise
         self.parameters.add(node)
         self.nodes.append(node)
+
+    def _maker(self, value: Value) -> str:
+        while (node := self.producer[value]).param.type == "Split":
+            value = node.bottom[0]
+        return repr(node.name)

@@ -6,10 +6,11 @@ from typing import Any
 
 from ..blob import Blob, BlobVec, Value
 from ..devices.formats import Element, Shape
-from ..errors import CaffeliteError, ModelError
+from ..errors import CaffeliteError, ModelError, OutOfMemoryError
 from ..layer import create_layer
 from ..layers.base import ANY, BuiltinLayer, Traits
 from ..ops import Op
+from ..proto.checks import check_settings
 from ..proto.schema import enum_name, optional
 from .rewrite import LayerSpec
 
@@ -26,6 +27,8 @@ def blame(place: str) -> Iterator[None]:
         if not str(error).startswith(place):
             error.args = (f"{place}: {error}",)
         raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"{place}: out of memory. {error}".rstrip(". ")) from error
     except Exception as error:
         error.add_note(f"in {place}")
         raise
@@ -42,6 +45,8 @@ class Node:
         layer.phase = optional(spec.param, "phase", phase)
         layer.param_str = layer.param_str_ = spec.param.python_param.param_str
         self.builtin = layer if isinstance(layer, BuiltinLayer) else None
+        if self.builtin:
+            self.builtin._fills = spec.fills
 
         self.bottom_names: list[str] = list(spec.param.bottom)
         self.top_names: list[str] = list(spec.param.top) or [AUTOMATIC_TOP] * self.traits.is_loss
@@ -100,6 +105,7 @@ class Node:
             if (given := len(getattr(self.param, field))) not in (0, count):
                 raise ModelError(f"has {given} {field} values for {count} {kind}s; give one for each, or none")
         self.layer.setup(*self.blobs())
+        check_settings(self.param)
         self.params = [blob._value for blob in self.layer.blobs]
         self._param_shapes = [value.shape for value in self.params]
         self.reshape()

@@ -89,5 +89,5 @@ def check_fit(node: Node, stored: Sequence[StoredBlob | None], source: str, owne
 def assign(node: Node, stored: Sequence[StoredBlob | None]) -> None:
     for value, blob in zip(node.params, stored):
         if blob:
-            with np.errstate(over="ignore"):
+            with np.errstate(all="ignore"):
                 Blob._of(value).data[...] = blob.read().reshape(value.shape)

@@ -9,6 +9,7 @@ from ..proto.weights import SavedLayer, StoredLayer
 from .graph import Graph
 from .node import Node, blame
 from .parameters import assign, check_fit
+from .rewrite import LayerSpec
 
 _NAMES_SHOWN = 8
 
@@ -39,6 +40,12 @@ def _matches(graph: Graph, sources: Sequence[Source]) -> list[tuple[Node, Source
     return [(node, next(queues[node.name]) if node.name in queues else by_name[node.name][-1]) for node in nodes]
 
 
+def without_fillers(specs: Sequence[LayerSpec], stored: Sequence[StoredLayer]) -> list[LayerSpec]:
+    """For a net that `load` will fill: drawing the numbers that it overwrites would take longer than loading."""
+    names = {layer.name for layer in stored}
+    return [spec._replace(fills=spec.param.name not in names) for spec in specs]
+
+
 def load(graph: Graph, stored: Sequence[StoredLayer], path: str) -> CopyReport:
     matches, learners = _matches(graph, stored), [node for node in graph.nodes if node.params]
     if learners and not matches:
@@ -46,11 +53,15 @@ def load(graph: Graph, stored: Sequence[StoredLayer], path: str) -> CopyReport:
         raise ModelError(
             f"{path}: has no weights for this net's layers ({_listed([n.name for n in learners])}), {found}"
         )
+    matches = [(n, layer._replace(blobs=n.builtin._adopt(layer.blobs)) if n.builtin else layer) for n, layer in matches]
     for node, layer in matches:
         with blame(node.place):
             check_fit(node, layer.blobs, path, graph.parameters.owned(node))
+            for blob in filter(None, layer.blobs):
+                blob.read()  # damage in an HDF5 file shows only now, and must find the net unchanged
     for node, layer in matches:
-        assign(node, layer.blobs)
+        with blame(node.place):
+            assign(node, layer.blobs)
 
     written = {value.data for node, layer in matches for value, blob in zip(node.params, layer.blobs) if blob}
     reached = {node: any(value.data in written for value in node.params) for node in learners}

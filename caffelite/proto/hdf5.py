@@ -1,5 +1,6 @@
 """HDF5 files of weights and solver states. h5py is imported on first use."""
 
+import functools
 import io
 import os
 from collections import defaultdict
@@ -15,6 +16,7 @@ from .files import FilePath, write_file
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SLASH = "%2F"  # a slash in a layer's name would start a subgroup
+_DOT = "%2E"  # and a lone dot would name the parent
 _MOST_BLOBS = 1024  # of one layer
 
 
@@ -26,7 +28,7 @@ def is_hdf5(path: FilePath) -> bool:
 
 
 def group_name(layer: str) -> str:
-    return layer.replace("/", _SLASH)
+    return _DOT if layer == "." else layer.replace("/", _SLASH)
 
 
 @contextmanager
@@ -35,7 +37,7 @@ def _damage_named(path: FilePath) -> Iterator[None]:
         yield
     except ModelError:
         raise
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise ModelError(f"{path}: is a truncated or damaged HDF5 file, or not one of Caffe's: {error}") from None
 
 
@@ -63,10 +65,13 @@ def writing(path: FilePath) -> Iterator[Any]:
 
 def stored_dataset(path: FilePath, dataset: Any) -> StoredBlob:
     """Its values are read only once the caller has checked the shape, which a small file may claim is huge."""
-    name = dataset.name
-    if dataset.shape is None or dataset.dtype.kind not in "fiu" or dataset.external or dataset.is_virtual:
+    import h5py
+
+    name, is_array = dataset.name, isinstance(dataset, h5py.Dataset) and dataset.shape is not None
+    if not is_array or dataset.dtype.kind not in "fiu" or dataset.external or dataset.is_virtual:
         raise ModelError(f"{path}: {name} is not an array of numbers stored in this file")
 
+    @functools.cache
     def read() -> Any:
         with reading(path) as file:
             return np.asarray(file[name]).reshape(-1)
@@ -81,10 +86,11 @@ def read_layers(path: FilePath) -> list[tuple[str, list[StoredBlob | None]]]:
     def visit(name: str, item: Any) -> None:
         layer, _, number = name.rpartition("/")
         if hasattr(item, "dtype") and number.isdecimal() and int(number) < _MOST_BLOBS:
-            layers[layer.replace(_SLASH, "/")][int(number)] = stored_dataset(path, item)
+            layers["." if layer == _DOT else layer.replace(_SLASH, "/")][int(number)] = stored_dataset(path, item)
 
     with reading(path) as file:
-        if not hasattr(file.get("data"), "visititems"):
+        is_link = hasattr(file.get("data", getlink=True), "path")  # it could lead to any other file
+        if is_link or not hasattr(file.get("data"), "visititems"):
             raise ModelError(f"{path}: is an HDF5 file with no group `data` of weights, only {list(file)[:5]}")
         file["data"].visititems(visit)
     return [(name, [blobs.get(at) for at in range(max(blobs) + 1)]) for name, blobs in layers.items()]

@@ -57,7 +57,10 @@ def upgrade_layers(prototxt: Prototxt) -> None:
             continue
         if old.HasField("layer"):
             _absorb_padding(old, paddings, place)
-            _v0_to_v1(old, place)
+            try:
+                _v0_to_v1(old, place)
+            except ValueError as error:  # V0 had signed fields where later forms have none
+                raise ModelError(f"{place}: {error}") from None
         _v1_to_current(old, net.layer.add())
         lines.append(prototxt.layer_lines[index])
     prototxt.layer_lines[:] = lines

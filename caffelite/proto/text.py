@@ -21,7 +21,10 @@ MOST_LAYERS = 100_000
 _LAYER_START = re.compile(r"""[^#"']*\blayers?\s*(?:[:{<#]|$)""")
 _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(\w+)"')
 _UNKNOWN_VALUE = re.compile(r'Enum type "([\w.]+)" has no value named (\w+)')
-_CURLY_QUOTE = re.compile("[\u2018-\u201f]")
+_CURLY_QUOTE = re.compile("[\u2018-\u201f]|:\\s*\ufffd")  # the second is how Windows-1252's are decoded
+_PATH_FIELDS = "source|mean_file|file_name|root_folder|net|train_net|test_net|snapshot_prefix|weights"
+# A backslash that is no escape which protobuf itself writes: it would read `data\train` with a tab in it.
+_WINDOWS_PATH = re.compile(rf"""[^#]*?\b({_PATH_FIELDS})\s*:\s*["'](?:[^"'\\]|\\[\\']|\\[23][0-7][0-7])*+\\""")
 _PLACEHOLDER = re.compile(r"\$\{?\w+\}?|\{\{.*?\}\}|%\(?\w*\)?[sdf]|\{\w*\}(?=\s*$)|:\s*<\w+>|@\w+@")
 _LONGEST_QUOTE = 200
 
@@ -83,6 +86,11 @@ def parse_message(text: str, source: str, message: Any) -> list[int]:
         start = 0
         for number, line in enumerate(text_lines, 1):
             start = number if _LAYER_START.match(line) else start
+            if "\\" in line and (found := _WINDOWS_PATH.match(line)):
+                raise ModelError(
+                    f"{source}:{number}: {found[1]} is a Windows path, and in a prototxt a backslash starts an escape; "
+                    "write / or \\\\ instead"
+                )
             yield line
             layer_lines.extend([start or number] * (len(layers) + len(old_layers) - len(layer_lines)))
             if len(layer_lines) > MOST_LAYERS:
@@ -99,13 +107,21 @@ def parse_message(text: str, source: str, message: Any) -> list[int]:
     return layer_lines
 
 
+def _other_kind_of_file(message: str, field: str) -> str:
+    if message == "caffe.NetParameter" and field in caffe_pb2.SolverParameter.DESCRIPTOR.fields_by_name:
+        return "That is a solver's setting: is this a solver file, where a net is needed?"
+    if message == "caffe.SolverParameter" and field in caffe_pb2.NetParameter.DESCRIPTOR.fields_by_name:
+        return "That belongs in a net: is this a net's prototxt, where a solver file is needed?"
+    return ""
+
+
 def _cause(complaint: str, line: str, layer_type: str) -> str:
-    cause = re.sub(r"^\d+:\d+ : ", "", complaint).removesuffix(".")
+    cause = re.sub(r"^\d+:\d+ : ", "", complaint).removesuffix(".").replace(f"'{line}': ", "")
     if len(cause) > 2 * _LONGEST_QUOTE:
         cause = f"{cause[:_LONGEST_QUOTE]} ... {cause[-_LONGEST_QUOTE:]}"
     code = line[:_LONGEST_QUOTE].partition("#")[0]
     if found := _UNKNOWN_FIELD.search(complaint):
-        known = explain_field(found[2]) or explain_type(layer_type)
+        known = explain_field(found[2]) or explain_type(layer_type) or _other_kind_of_file(found[1], found[2])
         fields = POOL.FindMessageTypeByName(found[1]).fields_by_name
         return f"{found[1].removeprefix('caffe.')} has no field {found[2]!r}" + (
             f". {known}" if known else did_you_mean(found[2], fields)
@@ -119,7 +135,7 @@ def _cause(complaint: str, line: str, layer_type: str) -> str:
         return cause + (
             f". {known}" if known else did_you_mean(found[2], POOL.FindEnumTypeByName(found[1]).values_by_name)
         )
-    if "Couldn't parse" in cause and re.search(r":\s*[A-Za-z_]\w*\s*$", code):
+    if re.search(r"Couldn't parse \w+: [A-Za-z_]\w*$", cause):
         return f"{cause}; is this a template that was never filled in?"
     if re.search(r'Expected "[}>]"', cause):
         return f"the file ends inside a block: a closing brace is missing, or it is truncated ({cause})"

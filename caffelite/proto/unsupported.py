@@ -49,7 +49,7 @@ _LAYERS = {
         "SeLu",
         "SeLuDropout",
     ),
-    "a mark for Netscope's drawings, and no Caffe can run it": ("implicit", "data"),
+    "a mark for Netscope's drawings, and no Caffe can run it": ("implicit",),
 }
 
 # Fields that a fork adds to the solver, or to a layer that we do have.

@@ -1,19 +1,23 @@
 """Reading and writing weight files: `.caffemodel`, and Caffe's HDF5 layout."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from ..errors import ModelError
+from ..errors import ModelError, logger
 from . import caffe_pb2, hdf5
-from .blobs import StoredBlob, add_blob, stored_blob
+from .blobs import StoredBlob, add_blob, read_blob
 from .blobs import read_blob_file as read_blob_file
 from .diagnose import why_unreadable
 from .files import LARGEST_MESSAGE, FilePath, read_file, write_file
 from .schema import message_class
+from .wire import split
 
-_Net = message_class("caffelite.weights.Net")
+_Net, _Layer, _V1Layer, _V0Layer = (
+    message_class(f"caffelite.weights.{name}") for name in ("Net", "Layer", "V1Layer", "V0Layer")
+)
 
 
 class StoredLayer(NamedTuple):
@@ -34,15 +38,19 @@ def read_weights(path: FilePath) -> list[StoredLayer]:
         return [StoredLayer(*layer) for layer in hdf5.read_layers(path)]
     content = read_file(path)
     try:
-        net = _Net.FromString(content)
-        layers = [*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)]
+        _, net = split(memoryview(content), _Net, "layer", "layers")
+        layers = [*(split(layer, _Layer, "blobs") for layer in net["layer"]), *map(_old_layer, net["layers"])]
         if not layers:
             raise DecodeError
-        content = content[:4096]  # enough for a diagnosis, and frees the rest
-        named = ((layer.name.decode(errors="replace"), layer.blobs) for layer in layers if layer.blobs)
-        return [StoredLayer(name, [stored_blob(b, f"{path}: layer {name!r}") for b in blobs]) for name, blobs in named]
+        named = ((layer.name.decode(errors="replace"), views["blobs"]) for layer, views in layers if views["blobs"])
+        return [StoredLayer(name, [read_blob(b, f"{path}: layer {name!r}") for b in blobs]) for name, blobs in named]
     except DecodeError:
         raise ModelError(f"{path}: {why_unreadable(content, 'Caffe weight file')}") from None
+
+
+def _old_layer(content: memoryview) -> tuple[Any, dict[str, list[memoryview]]]:
+    layer, views = split(content, _V1Layer, "blobs", "layer")
+    return split(views["layer"][-1], _V0Layer, "blobs") if views["layer"] else (layer, views)
 
 
 def check_size(path: FilePath, size: int) -> None:
@@ -69,10 +77,11 @@ def write_weights(path: FilePath, name: str, layers: Sequence[SavedLayer], doubl
 
 def write_hdf5_weights(path: FilePath, layers: Sequence[SavedLayer], double: bool = False) -> None:
     dtype = "<f8" if double else "<f4"
-    names = [layer.param.name for layer in layers if layer.data]
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise ModelError(f"{path}: HDF5 stores weights by layer name, and several layers are named {twice!r}")
+    names = Counter(layer.param.name for layer in layers if layer.data)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise ModelError(f"{path}: HDF5 stores weights by layer name, and several layers are named {twice[0]!r}")
+    if escaped := [name for name in names if hdf5.group_name(name) != name]:
+        logger.warning("%s: caffelite reads it whole, but Caffe would skip layers with names like %r", path, escaped[0])
     with hdf5.writing(path) as file:
         file.create_group("data")
         for layer in layers:

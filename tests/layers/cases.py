@@ -118,6 +118,7 @@ CASES = [
     against_targets("SoftmaxCrossEntropyLoss", "rows", (4, 70)),
     against_targets("SoftmaxCrossEntropyLoss", "spatial", (2, 5, 6), "loss_weight: 2"),
     scored("SoftmaxCrossEntropyLoss", "labels", (4, 5)),
+    scored("SoftmaxCrossEntropy2Loss", "spatial", (2, 5, 3)),
     against_targets("KLDivLoss", "rows", (4, 70)),
     against_targets("KLDivLoss", "vector", (9,), "kl_div_loss_param { size_average: false }"),
     against_targets("KLDivLoss", "spatial", (2, 5, 6), "kl_div_loss_param { size_average: true }"),

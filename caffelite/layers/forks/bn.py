@@ -72,7 +72,8 @@ class BNLayer(BuiltinLayer):
 
     @staticmethod
     def _mean(values: Array) -> Array:
-        return values.mean(axis=(0, 2), dtype=float).astype(values.dtype)[:, None]
+        count = max(values.shape[0] * values.shape[2], 1)
+        return (values.sum(axis=(0, 2), dtype=float) / count).astype(values.dtype)[:, None]
 
     def _statistics(self, x: Array) -> tuple[Array, Array, Array]:
         """The mean, the variance and the deviation; `x` is read only if they come from the batch."""
