@@ -13,6 +13,7 @@ from .blob import Blob
 from .classifier import Classifier
 from .detector import Detector
 from .devices.mode import set_device, set_mode_cpu, set_mode_gpu, synchronize
+from .engines.numba.threads import set_num_threads
 from .errors import CaffeliteError, DataError, EngineError, GradientError, ModelError
 from .export import export_onnx
 from .glog import init_log, log
@@ -86,6 +87,7 @@ __all__ = [
     "set_mode_cpu",
     "set_mode_gpu",
     "set_multiprocess",
+    "set_num_threads",
     "set_phase_test",
     "set_phase_train",
     "set_random_seed",

@@ -209,6 +209,13 @@ class Join(AxisOp):
 
 
 @dataclass(frozen=True)
+class ChannelsLast(Op):
+    """The top is the bottom, of this shape, with axis 1 moved to the end."""
+
+    shape: Shape
+
+
+@dataclass(frozen=True)
 class Dropout(Op):
     """Carries the process's count of masks, and saves it to draw the same mask again. See `randomness.mask_bits`."""
 

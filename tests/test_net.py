@@ -159,12 +159,12 @@ def test_set_engine_is_strict_and_a_refusal_changes_nothing():
     net.set_engine("prob", "NUMPY")
     for name, engine, reason in (
         ("prob", "CUDNN", "set_mode_gpu"),
-        ("fc", "NUMBA", "no kernel"),
+        ("input", "NUMBA", "no kernel"),
         ("fc", "cudnn", "'CUDNN'"),
     ):
         with pytest.raises(EngineError, match=reason):
             net.set_engine(name, engine)
-    assert net.engines["prob"] == net.engines["fc"] == "NUMPY"
+    assert net.engines == {"input": "NUMPY", "fc": "NUMBA", "prob": "NUMPY"}
     net.set_engine("prob", "DEFAULT")
     assert net.engines["prob"] == "NUMBA"
 

@@ -1,28 +1,36 @@
 """Changing the number type or the layout of values on one device."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
-from .formats import Array, Format
+from .formats import FLOAT32, Array, Format
 from .launch import THREADS, Function, Launch, blocks_for
 
 _TILE = 32
 _MOST_TILES = 1 << 20
+_MOST_FOR_NUMPY = 1 << 14  # values: it transposes these in less time than a kernel takes to bind
+
+# Of (source, target, outer, rows, columns). The engine that makes channels-last copies on the host sets it.
+host_transpose: Callable[[Array, Array, int, int, int], Launch] | None = None
 
 
 def _as_planes(array: Array, count: int, format: Format, other: Format) -> Array:
-    """A view in Caffe's order."""
+    """A view in Caffe's order. A channels-last copy keeps its extent when its blob is reshaped."""
     outer, channels, inner = format.channels_last or other.channels_last or (1, 1, count)
     if format.channels_last:
-        return array[:count].reshape(outer, inner, channels).swapaxes(1, 2)
-    return array[:count].reshape(outer, channels, inner)
+        return array[: outer * channels * inner].reshape(outer, inner, channels).swapaxes(1, 2)
+    return array[: outer * channels * inner].reshape(outer, channels, inner)
 
 
 def converter(count: int, source: Array, old: Format, target: Array, new: Format, *, add: bool = False) -> Launch:
     """Copy, or add, `source` to `target`. If their layouts differ, one of them must be plain."""
     if not new.gpu:
         assert not add
+        extent = None if old.channels_last == new.channels_last else old.channels_last or new.channels_last
+        if host_transpose and extent and extent.size > _MOST_FOR_NUMPY and old.element is new.element is FLOAT32:
+            return host_transpose(source, target, extent.outer, *extent[1:][:: -1 if old.channels_last else 1])
         return functools.partial(
             np.copyto, _as_planes(target, count, new, old), _as_planes(source, count, old, new), "unsafe"
         )

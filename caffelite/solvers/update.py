@@ -7,7 +7,8 @@ import numpy as np
 from .. import ops
 from ..blob import Blob, Value
 from ..devices import cuda
-from ..devices.formats import FLOAT64, PRECISIONS, Array, Format
+from ..devices.formats import FLOAT32, FLOAT64, PRECISIONS, Array, Format
+from ..devices.launch import Launch
 from ..devices.mode import gpu_mode
 from ..devices.tensor import Arena, Tensor
 from ..engines.caffe import update as kernels
@@ -88,6 +89,12 @@ class Update(Task):
         rates = io.read(state.rates.data, state.rates.data.plain(gpu))
         arrays = [self._arrays(io, at, parameter, gpu) for at, parameter in self._learnt]
         specs = [parameter.spec for _, parameter in self._learnt]
+        if (
+            not gpu
+            and state.graph.parameters.data.element is FLOAT32
+            and any(n.engine != "NUMPY" for n in state.graph.nodes)
+        ):
+            return Step(io, self._on_threads(rates, specs, arrays), False)
         if not gpu:
             return Step(
                 io, [lambda: self._on_host(ops.Rates(*rates[: state.rates.count].tolist()), specs, arrays)], False
@@ -106,6 +113,23 @@ class Update(Task):
         return Step(
             io, kernels.update(io, self._op, narrow.element, learnt, arenas, rates, status) if learnt else [], True
         )
+
+    def _on_threads(self, rates: Array, specs: Sequence[Array], arrays: Sequence[Sequence[Array]]) -> list[Launch]:
+        """By the NUMBA engine."""
+        from ..engines.numba.update import update
+
+        clipped = np.zeros(len(ops.Rates._fields))
+
+        @np.errstate(all="ignore")
+        def clip() -> None:
+            given = ops.Rates(*rates[: len(clipped)].tolist())
+            factor = clipping_factor([own[1] for own in arrays], given.clip) if self._op.clips else 1
+            clipped[...] = given._replace(share=given.share * factor)
+
+        return [
+            clip,
+            *(update(self._op, clipped, spec.lr_mult, spec.decay_mult, *own) for spec, own in zip(specs, arrays)),
+        ]
 
     def _on_host(self, rates: ops.Rates, specs: Sequence[Array], arrays: Sequence[Sequence[Array]]) -> None:
         with np.errstate(all="ignore"):

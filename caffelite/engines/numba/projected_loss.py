@@ -6,7 +6,7 @@ from ...devices.formats import Array, Extent
 from ...devices.launch import Launch
 from ..kernel import Operands
 from ..projected import ProjectedKernel
-from .job import INPUT_GRADIENT, LABELS, LOSS, Job
+from .kernels.job import INPUT_GRADIENT, LABELS, LOSS, Job
 from .walk import Walk
 
 MOST_LOGITS = 1 << 24

@@ -6,7 +6,17 @@ from ... import ops
 from ...devices.formats import Array
 from ...devices.launch import Launch
 from ..kernel import AxisKernel, Operands, Setting, Unsupported
-from .job import DENSE, DIVERGENCE, INPUT_GRADIENT, LABELS, LOSS, SOFTMAX, SOFTMAX_GRADIENT, TARGET_GRADIENT, Job
+from .kernels.job import (
+    DENSE,
+    DIVERGENCE,
+    INPUT_GRADIENT,
+    LABELS,
+    LOSS,
+    SOFTMAX,
+    SOFTMAX_GRADIENT,
+    TARGET_GRADIENT,
+    Job,
+)
 from .walk import Walk
 
 

@@ -1,30 +1,32 @@
 """Running a job of the softmax family over a blob, split among threads."""
 
-import functools
 import math
 
 import numpy as np
 
 from ... import ops
 from ...devices.formats import Array, Extent
+from ...devices.launch import Launch
 from ...devices.memory import aligned_zeros
 from ...errors import DataError
-from .job import Job
-from .threads import run_all, split
+from .kernels.arguments import LANES, REPORT, Columns, Distributions
+from .kernels.job import CHUNK, Job, column_scratch, row_scratch
+from .threads import launch, thread_count
 
+_LEAST_VALUES_PER_UNIT = 1 << 14
 _SHORTEST_ROW = 48
 _TURNED_VALUES = 1 << 11  # two such tiles fit an L1 cache
 _LARGEST_TILE, _WIDEST_TILE = 1 << 18, 1024
 _STREAMED_BYTES = 16 << 20  # a larger output would not stay in the cache anyway
 
 
-def _way(extent: Extent, chunk: int) -> tuple[str, int]:
-    """The traversal, and the width of its tiles in whole vectors."""
+def _way(extent: Extent) -> tuple[bool, int]:
+    """Whether rows are long or are turned into columns, and the width of a tile of columns in whole vectors."""
     if extent.inner > 1:
-        return "columns", max(1, min(_LARGEST_TILE // extent.channels, _WIDEST_TILE, extent.inner + 15) // 16) * 16
+        return False, max(1, min(_LARGEST_TILE // extent.channels, _WIDEST_TILE, extent.inner + 15) // 16) * 16
     if extent.channels < _SHORTEST_ROW:
-        return "tiny rows", _TURNED_VALUES // extent.channels // 16 * 16
-    return "short rows" if extent.channels <= chunk else "long rows", 0
+        return True, _TURNED_VALUES // extent.channels // 16 * 16
+    return extent.channels > CHUNK, 0
 
 
 class Walk:
@@ -38,37 +40,33 @@ class Walk:
         labels: ops.Labels | None = None,
     ) -> None:
         """With `labels`, `second` holds them."""
-        from . import columns, rows
-        from .operands import Arguments
-        from .reduction import compiled
-
         outer, channels, inner = extent
-        way, width = _way(extent, rows.CHUNK)
-        self._function, self._dtype, self._labels = compiled(job, way), first.dtype, labels
+        special, width = _way(extent)
         weights = np.asarray(labels.class_weights or np.ones(channels), first.dtype) if labels else first
         ignored = math.nan if labels is None or labels.ignored is None else float(labels.ignored)
         # Streaming saves reading the output's lines, which a job in place has done already.
         streams = extent.size * first.itemsize >= _STREAMED_BYTES and output is not first and output is not second
-        second, output = (first if array is None else array for array in (second, output))  # Numba wants one type
-        smoothing = labels.smoothing if labels else 0.0
-        self._given = Arguments(first, second, output, weights, ignored, smoothing, channels, inner, width, streams)
-        self._ranges = split(outer * inner, extent.size)
-        self._scratch_size = columns.scratch_size(channels, width) if width else rows.scratch_size(channels)
+        second, output = (first if array is None else array for array in (second, output))  # one type, one kernel
+        smoothing = float(labels.smoothing if labels else 0)
+        size = column_scratch(channels, width) if width else row_scratch(channels)
+        self._labels, self._most_units = labels, max(1, min(outer * inner, extent.size // _LEAST_VALUES_PER_UNIT))
+        self._given = Distributions(
+            *(job, special, first, second, output, weights, ignored, smoothing, channels, inner, width, streams),
+            *(1.0, outer * inner, 0, None, size + -size % LANES, None),
+        )
+        self._launch: Launch = int
 
     def run(self, factor: float = 1.0) -> tuple[float, int]:
         """`factor` scales a loss's gradients. Returns the sum of the losses, and how many labels counted."""
-        from .operands import Scratch
-
-        own = [Scratch(aligned_zeros(self._scratch_size, self._dtype), np.zeros(4)) for _ in self._ranges]
-        scale = self._dtype.type(factor)
-        run_all(
-            [
-                functools.partial(self._function, self._given, mine, *span, scale)
-                for mine, span in zip(own, self._ranges)
-            ]
-        )
+        given, units = self._given, min(self._most_units, thread_count()) if self._most_units > 1 else 1
+        if (units, factor) != (given.units, given.factor):
+            scratch, reports = aligned_zeros(units * given.scratch_size, given.first.dtype), np.zeros((units, REPORT))
+            self._given = given = given._replace(factor=factor, units=units, scratch=scratch, reports=reports)
+            self._launch = launch(Columns(given) if given.width else given, units)
+        given.reports.fill(0)
+        self._launch()
         loss, counted = 0.0, 0
-        for its_loss, its_count, bad, label in (scratch.report.tolist() for scratch in own):
+        for its_loss, its_count, bad, label in given.reports[:, :4].tolist():
             if bad and self._labels:
                 raise DataError(self._labels.complaint(label))
             loss, counted = loss + its_loss, counted + int(its_count)

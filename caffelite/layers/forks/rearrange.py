@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ... import ops
 from ...devices.formats import Shape
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
@@ -39,6 +40,9 @@ class PermuteLayer(_Transposition):
         if len(self._order) != len(self._view):
             raise ModelError(f"order {order} must name axes of the bottom of shape {self._view}, none of them twice")
         top[0].reshape(self._transposed_shape())
+
+    def _op(self) -> ops.Op | None:
+        return ops.ChannelsLast(self._view) if self._order == (0, *range(2, len(self._view)), 1) else None
 
 
 @register_layer("Transpose")

@@ -6,37 +6,31 @@ too, and avoids the cache conflicts of a long stride. While one tile is worked o
 
 from typing import Any
 
-import numpy as np
-
-from .formulas import dense_target, finish, inlined, keeps_powers, output, terms
-from .job import LABELS, LOSS, SOFTMAX_GRADIENT, Job
-from .memory import ACROSS, load, load_across, prefetch, store, store_across
-from .operands import Arguments, Scratch, lowest, stream_lead, take_label, write
+from .arguments import Distributions
+from .compiler import inlined
+from .formulas import dense_target, finish, keeps_powers, output, terms
+from .job import GAP, LABELS, LOSS, SOFTMAX_GRADIENT, Job
+from .memory import ACROSS, load, load_across, prefetch, skip, store, store_across
+from .operands import Scratch, lowest, stream_lead, take_label, write
 from .vectors import full, lanes, maximum, sum_of_lanes, where
 
 _CHANNELS_PER_SUM = 256  # adding in two levels keeps a long column's sum accurate
-_GAP = 16  # after each channel of a tile, so that its stride is no power of two
-
-
-def scratch_size(channels: int, width: int) -> int:
-    """A tile of each input, then room for one vector."""
-    return (2 * channels + 1) * (width + _GAP)
 
 
 @inlined
-def _copy_in(given: Arguments, array: Any, start: int, count: int, tile: Any) -> None:
+def _copy_in(given: Distributions, array: Any, start: int, count: int, tile: Any) -> None:
     for c in range(given.channels):
         for j in range(0, count, lanes(tile)):
             store(
-                tile, c * (given.width + _GAP) + j, lanes(tile), load(array, start + c * given.inner + j, count - j, 0)
+                tile, c * (given.width + GAP) + j, lanes(tile), load(array, start + c * given.inner + j, count - j, 0)
             )
 
 
 @inlined
-def _copy_out(given: Arguments, start: int, count: int, tile: Any) -> None:
+def _copy_out(given: Distributions, start: int, count: int, tile: Any) -> None:
     step = lanes(tile)
     for c in range(given.channels):
-        row, stored = c * (given.width + _GAP), start + c * given.inner
+        row, stored = c * (given.width + GAP), start + c * given.inner
         lead = stream_lead(given, stored, count)
         head = step - lead if lead > 0 else 0
         if head:
@@ -46,9 +40,9 @@ def _copy_out(given: Arguments, start: int, count: int, tile: Any) -> None:
 
 
 @inlined
-def _turn(given: Arguments, rows: Any, start: int, count: int, tile: Any, to_tile: bool) -> None:
+def _turn(given: Distributions, rows: Any, start: int, count: int, tile: Any, to_tile: bool) -> None:
     """Copy `count` rows into the columns of a tile, or back."""
-    step, channels, pitch = lanes(rows), given.channels, given.width + _GAP
+    step, channels, pitch = lanes(rows), given.channels, given.width + GAP
     whole = count - count % step if channels >= ACROSS else 0
     for j in range(0, whole, step):
         for block in range(0, channels, ACROSS):
@@ -68,7 +62,7 @@ def _turn(given: Arguments, rows: Any, start: int, count: int, tile: Any, to_til
                 )
     for c in range(channels if whole < count else 0):
         for j in range(whole, count):
-            in_tile, in_rows = np.uint64(c * pitch + j), np.uint64(start + j * channels + c)
+            in_tile, in_rows = c * pitch + j, start + j * channels + c
             if to_tile:
                 tile[in_tile] = rows[in_rows]
             else:
@@ -76,16 +70,16 @@ def _turn(given: Arguments, rows: Any, start: int, count: int, tile: Any, to_til
 
 
 @inlined
-def _labels(given: Arguments, own: Scratch, first: int, count: int) -> Any:
+def _labels(given: Distributions, own: Scratch, first: int, count: int) -> Any:
     """A vector of labels, and one that is 1 where the label counts and 0 elsewhere."""
-    spare = 2 * given.channels * (given.width + _GAP)
+    spare = 2 * given.channels * (given.width + GAP)
     for j in range(count):
         own.values[spare + j] = take_label(given, own, first + j)[0]
     return load(given.second, first, count, 0), load(own.values, spare, count, 0)
 
 
 @inlined
-def _target(job: Job, given: Arguments, ts: Any, at: int, channel: int, labels: Any) -> Any:
+def _target(job: Job, given: Distributions, ts: Any, at: int, channel: int, labels: Any) -> Any:
     if job.targets != LABELS:
         return dense_target(job, load(ts, at, lanes(ts), 0)) if job.targets > LABELS else full(ts, 0)
     spread = given.smoothing / given.channels
@@ -93,10 +87,12 @@ def _target(job: Job, given: Arguments, ts: Any, at: int, channel: int, labels: 
 
 
 @inlined
-def _work_on_tile(job: Job, given: Arguments, own: Scratch, first: int, count: int, factor: Any, upcoming: int) -> None:
+def _work_on_tile(
+    job: Job, given: Distributions, own: Scratch, first: int, count: int, factor: Any, upcoming: int
+) -> None:
     """Results replace the first input. `upcoming` is where the next tile starts in memory."""
-    channels, pitch, step, xs = given.channels, given.width + _GAP, lanes(own.values), own.values
-    ts, zero = xs[channels * pitch :], full(xs, 0)
+    channels, pitch, step, xs = given.channels, given.width + GAP, lanes(own.values), own.values
+    ts, zero = skip(xs, channels * pitch), full(xs, 0)
     next_channel, next_lanes = (step, channels) if given.inner == 1 else (given.inner, 1)
     for j in range(0, count, step):
         labels, counted = zero, full(xs, 1)
@@ -130,7 +126,7 @@ def _work_on_tile(job: Job, given: Arguments, own: Scratch, first: int, count: i
 
 
 @inlined
-def _gradient_without_tiles(job: Job, given: Arguments, sums: Any, start: int, count: int, upcoming: int) -> None:
+def _gradient_without_tiles(job: Job, given: Distributions, sums: Any, start: int, count: int, upcoming: int) -> None:
     """Softmax's gradient has so little arithmetic that copying its inputs costs more than reading them twice."""
     ys, dys, step, zero = given.first, given.second, lanes(sums), full(sums, 0)
     for c in range(given.channels):
@@ -151,10 +147,12 @@ def _gradient_without_tiles(job: Job, given: Arguments, sums: Any, start: int, c
 
 
 @inlined
-def across_columns(job: Job, turns: bool, given: Arguments, own: Scratch, first: int, end: int, factor: Any) -> None:
+def across_columns(
+    job: Job, turns: bool, given: Distributions, own: Scratch, first: int, end: int, factor: Any
+) -> None:
     """It `turns` rows, which are so short that they would leave lanes idle, into columns."""
     channels, inner, xs = given.channels, given.inner, own.values
-    ts = xs[channels * (given.width + _GAP) :]
+    ts = skip(xs, channels * (given.width + GAP))
     while first < end:
         outer, position = divmod(first, inner)
         start, count = outer * channels * inner + position, min(given.width, end - first)

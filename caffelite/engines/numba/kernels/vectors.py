@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -79,6 +80,8 @@ _define(operator.mul, lambda builder, a, b: builder.fmul(a, b))
 _define(operator.truediv, lambda builder, a, b: builder.fdiv(a, b))
 _define(operator.eq, lambda builder, a, b: builder.fcmp_ordered("==", a, b), gives_mask=True)
 _define(operator.le, lambda builder, a, b: builder.fcmp_ordered("<=", a, b), gives_mask=True)
+_define(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), gives_mask=True)
+_define(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), gives_mask=True)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -92,6 +95,21 @@ def maximum(_: Any, so_far: Any, x: Any) -> Any:
 
 
 @intrinsic
+def multiply_add(_: Any, x: Any, factor: Any, addend: Any) -> Any:
+    return x(x, factor, addend), _lanewise(lambda builder, *values: call(builder, "fmuladd", x.llvm, *values))
+
+
+@intrinsic
+def square_root(_: Any, x: Any) -> Any:
+    return x(x), _lanewise(lambda builder, value: call(builder, "sqrt", x.llvm, value))
+
+
+@intrinsic
+def is_nan(_: Any, x: Any) -> Any:
+    return Vector(x.dtype, is_mask=True)(x), _lanewise(lambda builder, a: builder.fcmp_unordered("uno", a, a))
+
+
+@intrinsic
 def where(_: Any, mask: Any, then: Any, otherwise: Any) -> Any:
     return Vector(mask.dtype)(mask, then, otherwise), _lanewise(lambda builder, *values: builder.select(*values))
 
@@ -102,6 +120,19 @@ def full(_: Any, like: Any, value: Any) -> Any:
     vector = Vector(like.dtype)
     return vector(like, value), lambda context, builder, _, values: as_vector(
         context, builder, values[1], value, vector
+    )
+
+
+@intrinsic
+def lowest_finite(_: Any, like: Any) -> Any:
+    vector = Vector(like.dtype)
+    return vector(like), lambda *_: vector.llvm([float(np.finfo(str(like.dtype)).min)] * vector.lanes)
+
+
+@intrinsic
+def as_element(_: Any, like: Any, value: Any) -> Any:
+    return like.dtype(like, value), lambda context, builder, _, values: context.cast(
+        builder, values[1], value, like.dtype
     )
 
 

@@ -4,24 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from .formulas import dense_target, finish, inlined, keeps_powers, output, padding, terms
-from .job import LABELS, LOSS, NO_TARGETS, Job
+from .arguments import Distributions
+from .compiler import inlined
+from .formulas import dense_target, finish, keeps_powers, output, padding, terms
+from .job import CHUNK, LABELS, LOSS, NO_TARGETS, STAGED, Job
 from .maths import exp
 from .memory import load, prefetch, store
-from .operands import Arguments, Scratch, lowest, stream_lead, take_label, write
+from .operands import Scratch, lowest, stream_lead, take_label, write
 from .vectors import full, lane_numbers, lanes, max_of_lanes, maximum, sum_of_lanes, where
-
-CHUNK = 2048  # values of a row that stay in the L1 cache, and whose float32 sum is still accurate
-STAGED = 128 * CHUNK  # values of a row whose powers are kept; past these, a second `exp` is cheaper than the traffic
-
-
-def scratch_size(channels: int) -> int:
-    """The kept powers, then the maximum that each chunk of them was taken from."""
-    return min(channels, STAGED) + 32 + STAGED // CHUNK
 
 
 @inlined
-def _row_target(job: Job, given: Arguments, start: int, channel: int, count: int, label: Any) -> Any:
+def _row_target(job: Job, given: Distributions, start: int, channel: int, count: int, label: Any) -> Any:
     if job.targets == NO_TARGETS:
         return full(given.first, 0)
     if job.targets != LABELS:
@@ -32,9 +26,9 @@ def _row_target(job: Job, given: Arguments, start: int, channel: int, count: int
 
 
 @inlined
-def along_rows(job: Job, is_long: bool, given: Arguments, own: Scratch, first: int, end: int, factor: Any) -> None:
+def along_rows(job: Job, is_long: bool, given: Distributions, own: Scratch, first: int, end: int, factor: Any) -> None:
     real, xs, channels, step, kept = type(factor), given.first, given.channels, lanes(given.first), own.values
-    chunks, chunk_maxima = (channels + CHUNK - 1) // CHUNK if is_long else 1, len(kept) - STAGED // CHUNK
+    chunks, chunk_maxima = (channels + CHUNK - 1) // CHUNK if is_long else 1, given.scratch_size - STAGED // CHUNK
     ahead = CHUNK if is_long else max(channels, 512)
     for row in range(first, end):
         start, counted, label = row * channels, True, (0, real(0), real(0))

@@ -7,19 +7,16 @@ A traversal finds each distribution's maximum and three sums of `terms`, hands t
 import math
 from typing import Any
 
-import numba
-
+from .compiler import inlined
 from .job import DIVERGENCE, INPUT_GRADIENT, LOSS, SOFTMAX, SOFTMAX_GRADIENT, Job
 from .maths import exp, log
 from .vectors import full, where
 
-inlined = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
-
 
 @inlined
-def read_label(label: Any, class_weights: Any, ignored: Any, smoothing: Any) -> Any:
+def read_label(label: Any, class_weights: Any, classes: int, ignored: Any, smoothing: Any) -> Any:
     """Returns whether the label counts, whether it is bad, the target at it, and the share that every class gets."""
-    real, classes = type(label), len(class_weights)
+    real = type(label)
     if label == ignored or not (0 <= label < classes and label == int(label)):
         return False, label != ignored, real(0), real(0)
     return True, False, real(1 - smoothing) * class_weights[int(label)], real(smoothing / classes)

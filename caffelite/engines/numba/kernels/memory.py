@@ -1,9 +1,10 @@
-"""Moving vectors to and from flat arrays. Nothing here checks bounds."""
+"""Moving vectors to and from flat arrays, which are pointers. Nothing here checks bounds."""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .vectors import INT, LINE, Vector, as_vector, call, pick, repeat
@@ -11,9 +12,89 @@ from .vectors import INT, LINE, Vector, as_vector, call, pick, repeat
 ACROSS = 4  # neighbours in a row that `load_across` and `store_across` move at once
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, at: Any) -> Any:
-    first = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(first, [at]), Vector(array_type.dtype).llvm.as_pointer())
+def _address(builder: Any, array_type: Any, array: Any, at: Any) -> Any:
+    return builder.bitcast(builder.gep(array, [at]), Vector(array_type.dtype).llvm.as_pointer())
+
+
+@intrinsic
+def skip(_: Any, array: Any, count: Any) -> Any:
+    """The array from `count` on."""
+    return array(array, types.int64), lambda _, builder, __, values: builder.gep(values[0], values[1:])
+
+
+@intrinsic
+def present(_: Any, array: Any) -> Any:
+    return types.boolean(array), lambda _, builder, __, values: cgutils.is_not_null(builder, values[0])
+
+
+@intrinsic
+def position(_: Any, array: Any) -> Any:
+    """Its address, in elements."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        address = builder.ptrtoint(values[0], ir.IntType(64))
+        return builder.udiv(address, address.type(array.dtype.bitwidth // 8))
+
+    return types.int64(array), generate
+
+
+@intrinsic
+def entry(_: Any, table: Any, at: Any) -> Any:
+    """From a table that no kernel writes, so that the load may be moved out of a loop."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        value = builder.load(builder.gep(values[0], values[1:]))
+        value.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return value
+
+    return table.dtype(table, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(_: Any, count: Any) -> Any:
+    """A constant number of float32 values, as junk."""
+
+    def generate(_: Any, builder: Any, *__: Any) -> Any:
+        array = cgutils.alloca_once(builder, ir.ArrayType(ir.FloatType(), count.literal_value))
+        array.align = LINE
+        return builder.bitcast(array, ir.FloatType().as_pointer())
+
+    return types.CPointer(types.float32)(count), generate
+
+
+@intrinsic
+def fetch(_: Any, array: Any, at: Any) -> Any:
+    """A whole vector, whose lanes past the end of a row or of the array are junk."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.load(_address(builder, array, *values), align=array.dtype.bitwidth // 8)
+
+    return Vector(array.dtype)(array, types.int64), generate
+
+
+@intrinsic
+def put(_: Any, array: Any, at: Any, count: Any, x: Any) -> Any:
+    """As `store`, but part of a vector goes in halves, quarters and so on: without AVX-512 a masked store is slow."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        first, at, wanted, rest = values
+
+        def write(offset: Any, piece: Any) -> None:
+            address = builder.bitcast(builder.gep(first, [builder.add(at, offset)]), piece.type.as_pointer())
+            builder.store(piece, address, align=array.dtype.bitwidth // 8)
+
+        with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(x.lanes)), likely=True) as branches:
+            with branches[0]:
+                write(at.type(0), rest)
+            with branches[1]:
+                while half := rest.type.count // 2:
+                    lower, upper = (pick(builder, rest, rest, range(start, start + half)) for start in (0, half))
+                    takes = builder.icmp_signed("!=", builder.and_(wanted, wanted.type(half)), wanted.type(0))
+                    with builder.if_then(takes):
+                        write(builder.and_(wanted, wanted.type(-2 * half)), lower)
+                    rest = builder.select(takes, upper, lower)
+
+    return types.none(array, types.int64, types.int64, x), generate
 
 
 def _first_lanes(builder: Any, count: Any, vector: Vector) -> Any:
@@ -27,7 +108,7 @@ def load(_: Any, array: Any, at: Any, count: Any, padding: Any) -> Any:
     vector, size = Vector(array.dtype), array.dtype.bitwidth // 8
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        address, wanted = _address(context, builder, array, *values[:2]), values[2]
+        address, wanted = _address(builder, array, *values[:2]), values[2]
         with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(vector.lanes)), likely=True) as branches:
             with branches[0]:
                 whole = builder.load(address, align=size), builder.block
@@ -48,7 +129,7 @@ def store(_: Any, array: Any, at: Any, count: Any, x: Any) -> Any:
     size = array.dtype.bitwidth // 8
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        address, wanted = _address(context, builder, array, *values[:2]), values[2]
+        address, wanted = _address(builder, array, *values[:2]), values[2]
         with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(x.lanes)), likely=True) as branches:
             with branches[0]:
                 builder.store(values[3], address, align=size)
@@ -71,7 +152,7 @@ def stream(_: Any, array: Any, at: Any, x: Any) -> Any:
     """Write a whole, aligned line past the caches, so that it is not read first. Call `fence` after the last."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        written = builder.store(values[2], _address(context, builder, array, *values[:2]), align=LINE)
+        written = builder.store(values[2], _address(builder, array, *values[:2]), align=LINE)
         written.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
 
     return types.none(array, types.int64, x), generate
@@ -90,18 +171,18 @@ def prefetch(_: Any, array: Any, at: Any) -> Any:
     """Harmless at any index."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        address = builder.bitcast(_address(context, builder, array, *values), ir.IntType(8).as_pointer())
+        address = builder.bitcast(_address(builder, array, *values), ir.IntType(8).as_pointer())
         call(builder, "prefetch", ir.VoidType(), address, INT(0), INT(2), INT(1))  # to read, into L2, data
 
     return types.none(array, types.int64), generate
 
 
-def _row_pieces(context: Any, builder: Any, array: Any, values: Any) -> list[Any]:
+def _row_pieces(builder: Any, array: Any, values: Any) -> list[Any]:
     """Pointers to ACROSS values at `at`, `at + stride` and so on, one for each lane."""
     vector, (data, at, stride) = Vector(array.dtype), values[:3]
     places = (builder.add(at, builder.mul(stride, stride.type(lane))) for lane in range(vector.lanes))
     piece = ir.VectorType(vector.llvm.element, ACROSS).as_pointer()
-    return [builder.bitcast(_address(context, builder, array, data, place), piece) for place in places]
+    return [builder.bitcast(_address(builder, array, data, place), piece) for place in places]
 
 
 def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
@@ -121,10 +202,7 @@ def load_across(_: Any, array: Any, at: Any, stride: Any) -> Any:
     result = types.UniTuple(Vector(array.dtype), ACROSS)
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        pieces = [
-            builder.load(piece, align=array.dtype.bitwidth // 8)
-            for piece in _row_pieces(context, builder, array, values)
-        ]
+        pieces = [builder.load(piece, align=array.dtype.bitwidth // 8) for piece in _row_pieces(builder, array, values)]
         while len(pieces) > ACROSS:  # join each piece to the one that is four rows on
             pairs = [
                 (pieces[first + k], pieces[first + ACROSS + k])
@@ -143,7 +221,7 @@ def store_across(_: Any, array: Any, at: Any, stride: Any, vectors: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         rows = _transposed(builder, [builder.extract_value(values[3], k) for k in range(ACROSS)])
-        for lane, piece in enumerate(_row_pieces(context, builder, array, values)):
+        for lane, piece in enumerate(_row_pieces(builder, array, values)):
             square, row = divmod(lane, ACROSS)
             part = pick(builder, rows[row], rows[row], range(square * ACROSS, (square + 1) * ACROSS))
             builder.store(part, piece, align=array.dtype.bitwidth // 8)

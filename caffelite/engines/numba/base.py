@@ -1,0 +1,59 @@
+"""What the engine's kernels share."""
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from ...devices.formats import FLOAT32, Array, Format, Shape
+from ...devices.launch import blocks_for
+from ...devices.memory import allocate
+from ..kernel import Kernel, Operands, Setting, Unsupported
+from .kernels.arguments import LANES
+
+Axis = tuple[int, int]  # a size, and the step from one index to the next
+
+_tables: "weakref.WeakValueDictionary[tuple[Axis, ...], Array]" = weakref.WeakValueDictionary()
+
+
+class HostKernel(Kernel):
+    """A float32 kernel that follows the layout in which its first bottom arrives, unless it says otherwise."""
+
+    gpu = False
+    replayable = False
+
+    def __init__(self, op: Any, setting: Setting) -> None:
+        super().__init__(op, setting)
+        if self.element is not FLOAT32:
+            raise Unsupported("its kernel for this layer is for float32")
+        self.channels_last = setting.channels_last
+
+    def rows_of(self, shape: Shape, axis: int = 1) -> Format:
+        return self.plain.with_channels_last(shape, axis)
+
+
+def floats(count: int) -> Array:
+    return allocate(count, Format(False, FLOAT32))
+
+
+def scratch(io: Operands, count: int) -> Array:
+    return io.scratch(count, "float32", gpu=False)
+
+
+def whole_vectors(count: int) -> int:
+    return blocks_for(count, LANES) * LANES
+
+
+def offsets(*axes: Axis) -> Array:
+    """Of each index into these axes, the last fastest. Layers with equal tables share one."""
+    if (table := _tables.get(axes)) is None:
+        table = np.zeros(1, np.int64)
+        for size, step in axes:
+            table = np.add.outer(table, np.arange(size, dtype=np.int64) * step).ravel()
+        _tables[axes] = table
+    return table
+
+
+def steps_of(sizes: Shape, last: int) -> list[int]:
+    return [last * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]

@@ -1,0 +1,44 @@
+"""A kernel with its arguments, as words in memory that any thread can run."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from . import native
+
+_UNIT_WORK = 1 << 14  # values that one thread moves in a few microseconds
+
+
+def _flatten(given: Any, words: list[Any], kinds: list[Any]) -> None:
+    fixed = getattr(given, "fixed", ())
+    kinds += [getattr(given, name) for name in fixed]
+    for field in given:
+        if isinstance(field, np.ndarray):
+            words.append(field.ctypes.data)
+            kinds.append(field.dtype.char)
+        elif isinstance(field, tuple):
+            _flatten(field, words, kinds)
+        elif isinstance(field, float):
+            words += struct.unpack("q", struct.pack("d", field))
+            kinds.append("float")
+        else:
+            words.append(field or 0)
+            kinds.append("f" if field is None else type(field).__name__)
+
+
+class Call:
+    """Its words are the kernel's address, the number of units, and then the arguments."""
+
+    def __init__(self, arguments: Any, units: int) -> None:
+        words: list[Any] = []
+        kinds = [arguments.kernel]
+        _flatten(arguments, words, kinds)
+        self.arguments, self.units = arguments, units  # which keeps the arrays alive
+        self.words = np.array([native.address_of(arguments, tuple(kinds)), units, *words], np.int64)
+        self.address = self.words.ctypes.data
+
+
+def per_unit(values_each: int) -> int:
+    """How many items make a unit of work that is worth handing to another thread."""
+    return max(_UNIT_WORK // max(values_each, 1), 1)

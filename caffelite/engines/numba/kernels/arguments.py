@@ -1,0 +1,312 @@
+"""What each kernel is given. Arrays arrive as pointers, and None as a null pointer. This module does not need Numba.
+
+Offsets, steps and lengths count elements. Images are channels-last.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from .job import Job
+
+Floats = Any
+Offsets = Any  # of int64
+
+LANES = 16  # float32 values in a vector
+
+_Class = TypeVar("_Class")
+
+
+def _for(kernel: str, fixed: tuple[str, ...] = ()) -> Callable[[_Class], _Class]:
+    """Name the function that takes a tuple, and the fields that are constants when it is compiled."""
+
+    def mark(arguments: Any) -> Any:
+        arguments.kernel, arguments.fixed = kernel, fixed
+        return arguments
+
+    return mark
+
+
+@_for("team.take_part")
+class Board(NamedTuple):
+    """Where a team's threads meet."""
+
+    words: Offsets
+    seats: int
+    give_way: int  # the address of a C function that offers the core to another thread
+    patience: int  # how many times a helper gives way before it goes to sleep
+
+
+DISMISSED, CURSORS, WORDS_APART = 2, 48, 16  # places on a board
+
+
+class Finish(NamedTuple):
+    """What happens to each result before it is stored, in this order. The tables have a value for each channel."""
+
+    factors: Floats = None
+    biases: Floats = None  # given whenever the factors are
+    addend: Floats = None  # laid out as the output is
+    slopes: Floats = None  # for negative values
+    lowest: float = -math.inf
+    highest: float = math.inf
+
+
+@_for("product.multiply")
+class Product(NamedTuple):
+    """y[y_rows[m] + n] = sum over k of a[a_rows[m] + a_depths[k]] * b[k, n], for each group and each span of k."""
+
+    a: Floats
+    a_rows: Offsets
+    a_depths: Offsets
+    a_group: int
+    b: Floats
+    b_step: int  # from one k to the next
+    b_panel: int  # from one tile's columns to the next tile's
+    b_group: int
+    y: Floats
+    y_rows: Offsets
+    y_group: int
+    y_span: int
+    rows: int
+    depth: int
+    columns: int
+    groups: int
+    span: int  # each so many values of k give a result of their own
+    block: int  # so many are summed in registers
+    unit_rows: int
+    unit_columns: int
+    adds: bool
+    finish: Finish
+
+
+@_for("product.pack")
+class Pack(NamedTuple):
+    """y[group, panel, k, j] = x[group * x_group + depths[k] + across[panel * width + j]]."""
+
+    x: Floats
+    depths: Offsets
+    across: Offsets
+    x_group: int
+    y: Floats
+    depth: int
+    columns: int
+    width: int
+    contiguous: bool  # `across` counts up in ones
+
+
+@_for("product.dots")
+class Dots(NamedTuple):
+    """y = x @ weights.T, for so few rows that packing the weights would not pay."""
+
+    x: Floats
+    weights: Floats
+    y: Floats
+    rows: int
+    depth: int
+    columns: int
+    unit_columns: int
+
+
+class Taps(NamedTuple):
+    """Along one axis, result i draws on the entries from starts[i] to starts[i + 1] of the other tables."""
+
+    starts: Offsets
+    sources: Offsets
+    numbers: Offsets  # the place in the kernel, or in the weights
+    shares: Floats
+    results: int
+
+
+SHARED, WEIGHTED, LARGEST, LARGEST_AND_WINNER, WON = range(5)
+
+
+@_for("windows.combine", fixed=("way",))
+class Windows(NamedTuple):
+    """Each pixel of y from some pixels of x, channel by channel. `way` says how they are combined."""
+
+    way: int
+    x: Floats
+    x_image: int
+    x_group: int
+    y: Floats
+    extra: Floats  # the weights, or the winners
+    down: Taps
+    across: Taps
+    groups: int
+    channels: int  # of a group
+    rows: int  # of all images
+    unit_rows: int
+    finish: Finish
+
+
+TILE_INPUTS, TILE_OUTPUTS = 6, 4  # along each axis, in Winograd's F(4 x 4, 3 x 3)
+NEAR, FAR = math.sqrt(0.5), math.sqrt(2)  # it samples at 0, these and their negatives, and infinity
+
+
+@_for("tiles.transform", fixed=("back",))
+class Tiles(NamedTuple):
+    """Winograd's transform from images to (36, tiles, channels), or the one `back`."""
+
+    back: bool
+    images: Floats
+    height: int
+    width: int
+    channels: int
+    top: int  # padding
+    left: int
+    tiles: Floats
+    tile_step: int
+    point_step: int
+    down: int  # tiles in an image
+    across: int
+    first: int
+    size: int
+    unit_tiles: int
+    finish: Finish
+
+
+@_for("channels.affine")
+class Affine(NamedTuple):
+    """y = finish(x - centres) + others * other_factors, where the tables repeat after `period`, a multiple of LANES."""
+
+    x: Floats
+    y: Floats
+    centres: Floats
+    others: Floats
+    other_factors: Floats
+    finish: Finish
+    period: int
+    size: int
+    unit_size: int
+
+
+@_for("channels.gate")
+class Gate(NamedTuple):
+    """The gradient of a ReLU of any kind. It is 0 from `highest` on, which may be NaN for never."""
+
+    signed: Floats
+    dy: Floats
+    dx: Floats
+    slopes: Floats
+    highest: float
+    period: int
+    size: int
+    unit_size: int
+
+
+@_for("channels.sums")
+class Sums(NamedTuple):
+    """partials[unit, tap] = the sums over a unit's rows of b and of b * min(a, highest), both less any centres."""
+
+    a: Floats
+    a_rows: Offsets
+    a_taps: Offsets
+    b: Floats
+    centres: Floats
+    highest: float
+    partials: Floats
+    rows: int
+    taps: int
+    channels: int
+    unit_rows: int
+
+
+NORMALISE, SPLIT_GRADIENT, JOIN_GRADIENT = range(3)
+
+
+@_for("channels.neighbours", fixed=("step",))
+class Neighbours(NamedTuple):
+    """LRN, or one of the two steps of its gradient, which hand `ratios` from one to the other."""
+
+    step: int
+    x: Floats
+    y: Floats  # or dx
+    dy: Floats
+    ratios: Floats
+    reach: int
+    weight: float
+    beta: float
+    k: float
+    rows: int
+    channels: int
+    unit_rows: int
+
+
+@_for("moves.copy_rows")
+class Rows(NamedTuple):
+    """Each row of y takes `lead` zeros, `length` values and `lead` zeros. It is all zeros if its source is negative."""
+
+    x: Floats
+    x_rows: Offsets
+    y: Floats
+    y_step: int
+    lead: int
+    length: int
+    rows: int
+    unit_rows: int
+
+
+@_for("moves.transpose")
+class Transposition(NamedTuple):
+    """From (outer, rows, columns) to (outer, columns, rows). With `terms`, so many such arrays are added to y."""
+
+    x: Floats
+    y: Floats
+    outer: int
+    rows: int
+    columns: int
+    terms: int
+    unit_rows: int
+    unit_columns: int
+
+
+SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM = range(6)
+
+
+@_for("update.step")
+class Step(NamedTuple):
+    """A solver's update of one parameter."""
+
+    rule: int
+    l1: bool
+    weights: Floats
+    diff: Floats
+    history: Floats
+    second_history: Floats
+    rates: Floats  # ops.Rates, in float64
+    rate_factor: float
+    decay_factor: float
+    size: int
+    unit_size: int
+
+
+@_for("reduction.by_rows", fixed=("job", "special"))
+class Distributions(NamedTuple):
+    """A job of the softmax family. Each unit takes an equal share of the `size` distributions."""
+
+    job: Job
+    special: bool  # long rows, or columns that are turned rows
+    first: Floats
+    second: Floats  # dy, dense targets or labels
+    output: Floats
+    class_weights: Floats
+    ignored: float
+    smoothing: float
+    channels: int
+    inner: int
+    width: int  # of a tile of columns
+    streams: bool
+    factor: float  # on a loss's gradients
+    size: int
+    units: int
+    scratch: Floats
+    scratch_size: int  # of one unit
+    reports: Floats
+
+
+@_for("reduction.by_columns")
+class Columns(NamedTuple):
+    given: Distributions
+
+
+REPORT = 16  # float64 values for each unit, of which four are used: more keeps the threads off each other's lines

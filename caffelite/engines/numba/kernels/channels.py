@@ -1,0 +1,93 @@
+"""Maps and sums over rows of channels."""
+
+from typing import Any
+
+import numpy as np
+
+from .arguments import JOIN_GRADIENT, LANES, NORMALISE, Affine, Gate, Neighbours, Sums
+from .compiler import inlined
+from .finish import finished
+from .maths import exp, log
+from .memory import entry, fetch, present, put, skip
+from .vectors import full, lane_numbers, multiply_add, square_root, where
+
+
+@inlined
+def affine(given: Affine, unit: int) -> None:
+    first = unit * given.unit_size
+    c = first % given.period
+    for at in range(first, min(first + given.unit_size, given.size), LANES):
+        x = fetch(given.x, at)
+        if present(given.centres):
+            x = x - fetch(given.centres, c)
+        x = finished(given.finish, x, c, at)
+        if present(given.others):
+            x = multiply_add(fetch(given.others, at), fetch(given.other_factors, c), x)
+        put(given.y, at, given.size - at, x)
+        c = c + LANES if c + LANES < given.period else 0
+
+
+@inlined
+def gate(given: Gate, unit: int) -> None:
+    first = unit * given.unit_size
+    c = first % given.period
+    for at in range(first, min(first + given.unit_size, given.size), LANES):
+        signed, dy = fetch(given.signed, at), fetch(given.dy, at)
+        dx = where(signed > 0, where(given.highest <= signed, 0, dy), dy * fetch(given.slopes, c))
+        put(given.dx, at, given.size - at, dx)
+        c = c + LANES if c + LANES < given.period else 0
+
+
+@inlined
+def sums(given: Sums, unit: int) -> None:
+    channels = given.channels
+    for tap in range(given.taps):
+        partials = skip(given.partials, (unit * given.taps + tap) * 2 * channels)
+        for c in range(0, channels, LANES):
+            plain = products = centre = full(partials, 0)
+            if present(given.centres):
+                centre = fetch(given.centres, c)
+            for m in range(unit * given.unit_rows, min((unit + 1) * given.unit_rows, given.rows)):
+                a = fetch(given.a, entry(given.a_rows, m) + entry(given.a_taps, tap) + c) - centre
+                b = fetch(given.b, m * channels + c) - centre
+                plain, products = plain + b, multiply_add(b, where(a > given.highest, given.highest, a), products)
+            put(partials, c, channels - c, plain)
+            put(partials, channels + c, channels - c, products)
+
+
+@inlined
+def _region_sum(given: Neighbours, row: Any, c: int, squares: bool) -> Any:
+    total, is_edge = full(row, 0), c < given.reach or c + LANES + given.reach > given.channels
+    for start in range(c - given.reach, c + given.reach + 1):
+        x = fetch(row, start)
+        if is_edge:
+            x = where(lane_numbers(x) < -start, 0, where(lane_numbers(x) < given.channels - start, x, 0))
+        total = multiply_add(x, x, total) if squares else total + x
+    return total
+
+
+@inlined
+def neighbours(given: Neighbours, unit: int) -> None:
+    channels = given.channels
+    for row in range(unit * given.unit_rows, min((unit + 1) * given.unit_rows, given.rows)):
+        for c in range(0, channels, LANES):
+            at = row * channels + c
+            x = fetch(given.x, at)
+            if given.step == JOIN_GRADIENT:
+                around = _region_sum(given, skip(given.ratios, row * channels), c, np.bool_(False))
+                put(given.y, at, channels - c, fetch(given.y, at) - 2 * given.weight * given.beta * x * around)
+                continue
+            scale = multiply_add(
+                _region_sum(given, skip(given.x, row * channels), c, np.bool_(True)), given.weight, given.k
+            )
+            if given.beta == 0.75:  # nearly every net's
+                root = square_root(scale)
+                power = 1 / (root * square_root(root))
+            else:
+                power = exp(log(scale) * -given.beta)
+            if given.step == NORMALISE:
+                put(given.y, at, channels - c, x * power)
+            else:
+                direct = fetch(given.dy, at) * power
+                put(given.y, at, channels - c, direct)
+                put(given.ratios, at, channels - c, direct * x / scale)

@@ -1,0 +1,94 @@
+"""From a kernel to machine code that needs neither Numba nor Python."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+# Numba's wrapper calls this first if a function has raised. No kernel does, so that whole path can go.
+_NOTHING_RAISES = "define void @numba_gil_ensure(i8* %state) { unreachable }"
+inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+def _type_of(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return types.BaseTuple.from_types([_type_of(field) for field in value], type(value))
+    if isinstance(value, int | float):
+        return types.boolean if isinstance(value, bool) else types.int64 if isinstance(value, int) else types.float64
+    return types.CPointer(types.float32 if value is None else numba.from_dtype(value.dtype))
+
+
+def _unpacked(context: Any, builder: Any, value: Any, words: Iterator[Any], fixed: bool = False) -> Any:
+    """The inverse of `calls._flatten`: a word for each field."""
+    kind = _type_of(value)
+    if isinstance(value, tuple):
+        constants, fields = getattr(value, "fixed", ()), value._asdict().items()  # type: ignore[attr-defined]
+        members = [_unpacked(context, builder, field, words, fixed or name in constants) for name, field in fields]
+        return context.make_tuple(builder, kind, members)
+    word, wanted = next(words), context.get_value_type(kind)
+    if fixed:
+        return context.get_constant(kind, value)
+    if kind == types.boolean:
+        return builder.trunc(word, wanted)
+    return builder.inttoptr(word, wanted) if isinstance(kind, types.CPointer) else builder.bitcast(word, wanted)
+
+
+@contextlib.contextmanager
+def _unoptimised() -> Iterator[None]:
+    """Numba would optimise each function again in each of its callers, and unroll loops at great length."""
+    with global_compiler_lock:
+        numba.config.reload_config()
+        numba.core.registry.cpu_target.target_context.codegen()  # made now, it has the user's settings
+        before, numba.config.OPT = numba.config.OPT, type(numba.config.OPT)(0)
+        try:
+            yield
+        finally:
+            numba.config.OPT = before
+
+
+def compile_kernel(arguments: Any, entry: str, machine: Any) -> bytes:
+    """An object file whose one function takes the address of such arguments' words, and a unit."""
+    module_name, name = arguments.kernel.split(".")
+    kernel = getattr(importlib.import_module(f"{__package__}.{module_name}"), name)
+
+    @intrinsic
+    def unpack(_: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            def words() -> Iterator[Any]:
+                pointer = builder.inttoptr(values[0], values[0].type.as_pointer())
+                while True:
+                    yield builder.load(pointer)
+                    pointer = builder.gep(pointer, [ir.IntType(32)(1)])
+
+            return _unpacked(context, builder, arguments, words())
+
+        return _type_of(arguments)(address), generate
+
+    with _unoptimised():
+        compiled = numba.cfunc("void(int64, int64)", **_OPTIONS)(lambda address, unit: kernel(unpack(address), unit))
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module.link_in(llvm.parse_assembly(_NOTHING_RAISES))
+    for symbol in *module.functions, *module.global_variables:
+        if symbol.name == compiled.native_name:
+            symbol.name = entry
+        elif not symbol.is_declaration:
+            symbol.linkage = "internal"
+    for function in module.functions:
+        if function.name.startswith("_Z") and not function.is_declaration:
+            function.add_function_attribute("alwaysinline")
+    # Tuned for no processor in particular, LLVM unrolls only loops of a constant length.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+    passes = llvm.create_pass_builder(llvm.Target.from_triple(machine.triple).create_target_machine(), options)
+    passes.getModulePassManager().run(module, passes)
+    needed = [each.name for each in module.functions if each.is_declaration and not each.name.startswith("llvm.")]
+    assert not needed, f"{arguments.kernel} calls {needed}, which a process without Numba lacks"
+    return machine.target().emit_object(module)

@@ -1,0 +1,43 @@
+"""Kernels that only move values."""
+
+from .arguments import LANES, Rows, Transposition
+from .compiler import inlined
+from .memory import ACROSS, entry, fetch, load_across, put, skip
+from .vectors import full
+
+
+@inlined
+def copy_rows(given: Rows, unit: int) -> None:
+    lead, length, zero = given.lead, given.length, full(given.y, 0)
+    for row in range(unit * given.unit_rows, min((unit + 1) * given.unit_rows, given.rows)):
+        y, source = skip(given.y, row * given.y_step), entry(given.x_rows, row)
+        for j in range(0, lead, LANES):
+            put(y, j, lead - j, zero)
+            put(y, lead + length + j, lead - j, zero)
+        for j in range(0, length, LANES):
+            put(y, lead + j, length - j, zero if source < 0 else fetch(given.x, source + j))
+
+
+@inlined
+def transpose(given: Transposition, unit: int) -> None:
+    rows, columns = given.rows, given.columns
+    unit, column_unit = divmod(unit, (columns - 1) // given.unit_columns + 1)
+    outer, row_unit = divmod(unit, (rows - 1) // given.unit_rows + 1)
+    x, y = skip(given.x, outer * rows * columns), skip(given.y, outer * rows * columns)
+    first_column, end_row = column_unit * given.unit_columns, min((row_unit + 1) * given.unit_rows, rows)
+    end_column = min(first_column + given.unit_columns, columns)
+    for r in range(row_unit * given.unit_rows, end_row, LANES):
+        if given.terms or end_row < LANES:
+            for c in range(first_column, end_column):
+                for i in range(r, min(r + LANES, end_row)):
+                    total = y[c * rows + i] if given.terms else x[i * columns + c]
+                    for term in range(given.terms):
+                        total += x[(term * given.outer * rows + i) * columns + c]
+                    y[c * rows + i] = total
+            continue
+        top = min(r, end_row - LANES)  # the last block overlaps the one before
+        for c in range(first_column, end_column, ACROSS):
+            vectors = load_across(x, top * columns + c, columns)
+            for k in range(ACROSS):
+                if c + k < end_column:
+                    put(y, (c + k) * rows + top, LANES, vectors[k])

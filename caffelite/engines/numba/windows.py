@@ -1,0 +1,92 @@
+"""Binding the kernel that combines windows of pixels, for pooling and for convolutions."""
+
+import functools
+import math
+
+import numpy as np
+
+from ... import ops
+from ...devices.formats import Array
+from ...devices.launch import Launch, blocks_for
+from ..kernel import Operands, Setting
+from .base import HostKernel, steps_of
+from .calls import per_unit
+from .kernels.arguments import LARGEST, LARGEST_AND_WINNER, SHARED, WON, Finish, Taps, Windows
+from .threads import launch
+
+
+@functools.lru_cache(256)
+def _taps(window: ops.Window, axes: range, back: bool, pixel: int, tap: int, number: int, averages: bool) -> Taps:
+    """For some axes taken as one. Going `back`, each input draws on the outputs whose windows hold it.
+
+    In the source a pixel takes `pixel` values, and each place in the kernel is `tap` further on.
+    """
+    results, sources = (window.input, window.output) if back else (window.output, window.input)
+    owners, places, numbers, shares = *np.zeros((3, 1), np.int64), np.ones(1)
+    for axis in axes:
+        size, kernel, pad = window.input[axis], window.kernel[axis], window.pad[axis]
+        starts = np.arange(window.output[axis]) * window.stride[axis] - pad
+        reached = np.add.outer(starts, np.arange(kernel) * window.dilation[axis])
+        outputs, taps = np.nonzero((reached >= 0) & (reached < size))
+        mine, theirs = (reached[outputs, taps], outputs)[:: 1 if back else -1]
+        owners = np.add.outer(owners * results[axis], mine).ravel()
+        places = np.add.outer(places, theirs * steps_of(sources, pixel)[axis]).ravel()
+        numbers = np.add.outer(numbers, taps * steps_of(window.kernel, 1)[axis]).ravel()
+        shares = np.outer(shares, 1 / (size + pad - starts[outputs]).clip(1, kernel if averages else 1)).ravel()
+    order, count = np.argsort(owners, kind="stable"), math.prod(results[axis] for axis in axes)
+    starts = np.searchsorted(owners[order], np.arange(count + 1)).astype(np.int64)
+    return Taps(starts, (places + numbers * tap)[order], numbers[order] * number, shares[order].astype("f"), count)
+
+
+def combine(
+    way: int,
+    window: ops.Window,
+    planes: tuple[int, ...],
+    x: Array,
+    y: Array,
+    *,
+    back: bool = False,
+    extra: Array = None,
+    finish: Finish | None = None,
+    averages: bool = False,
+    folded_groups: int = 0,
+) -> Launch:
+    """With `folded_groups`, each pixel of x is (groups, kernel, channels of a group)."""
+    (batch, channels), groups, last = planes, folded_groups or 1, max(len(window.kernel) - 1, 0)
+    depth, area = channels // groups, math.prod(window.kernel)
+    pixel, tap = (channels * area, depth) if folded_groups else (channels, 0)
+    number = 1 if way >= LARGEST else channels
+    down, across = (
+        _taps(window, axes, back, pixel, tap, number, averages)
+        for axes in (range(last), range(last, len(window.kernel)))
+    )
+    rows, image = batch * down.results, pixel * math.prod(window.output if back else window.input)
+    each = per_unit(len(across.sources) * len(down.sources) // down.results * channels // 4)
+    given = Windows(way, x, image, depth * area, y, extra, down, across, groups, depth, rows, each, finish or Finish())
+    return launch(given, blocks_for(rows, each))
+
+
+class PoolKernel(HostKernel):
+    op: ops.Pool
+
+    def __init__(self, op: ops.Pool, setting: Setting) -> None:
+        super().__init__(op, setting)
+        self.channels_last = True
+        self._averages = op.method == "AVE"
+        self._combine = functools.partial(combine, averages=self._averages)
+
+    def forward(self, io: Operands) -> list[Launch]:
+        (bottom,), (top,), op = io.bottom, io.top, self.op
+        x, y = io.read(bottom.data, self.activation(bottom)), io.write(top.data, self.activation(top))
+        if self._averages or not self.setting.backward:
+            return [self._combine(SHARED if self._averages else LARGEST, op.window, op.planes, x, y)]
+        winners = io.write(io.saved[0].data, self.activation(top))
+        return [self._combine(LARGEST_AND_WINNER, op.window, op.planes, x, y, extra=winners)]
+
+    def backward(self, io: Operands) -> list[Launch]:
+        (bottom,), (top,), op = io.bottom, io.top, self.op
+        dy, dx = io.read(top.diff, self.activation(top)), io.write(bottom.diff, self.activation(bottom))
+        winners = None if self._averages else io.read(io.saved[0].data, self.activation(top))
+        return [
+            self._combine(SHARED if self._averages else WON, op.window, op.planes, dy, dx, back=True, extra=winners)
+        ]

@@ -1,0 +1,163 @@
+"""The NUMBA engine's threads, and its cache of machine code."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+import caffelite
+from caffelite.engines.numba import native, threads
+
+from ..nets import ROOT, build, conv, inputs, layer, noise
+
+# Prints whether it had to compile.
+RELU = """
+import sys
+from tests.nets import *
+assert build(inputs(x=(2,)), layer("y", "ReLU", "x", "y")).forward(x=[-1, 2])["y"].tolist() == [0, 2]
+print("numba" in sys.modules)
+"""
+
+
+@pytest.fixture(autouse=True)
+def default_threads(monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", None)
+    with threadpoolctl.threadpool_limits():
+        yield
+    if threads._team:
+        threads._team.dismiss()
+    threads._forget_team()
+
+
+def both_passes(seed=0):
+    pool = layer("p", "Pooling", "a", "p", "pooling_param { kernel_size: 2 }")
+    net = build(inputs(x=(4, 8, 30, 30)), conv("a", "x", 40), pool, conv("y", "p", 24))
+    for blobs in net.params.values():
+        blobs[0].data[...] = noise(*blobs[0].shape)
+    for _ in range(5):
+        y = net.forward(x=noise(4, 8, 30, 30, seed=seed) / 3)["y"]
+        dx = net.backward(y=y)["x"]
+    return np.concatenate([y.ravel(), dx.ravel(), net.params["a"][0].diff.ravel()]).tobytes()
+
+
+def helpers():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("caffelite-")]
+
+
+def test_any_number_of_threads_gives_the_same_bits():
+    found = set()
+    for count in 1, 2, 5:
+        before = helpers()
+        caffelite.set_num_threads(count)
+        found.add(both_passes())
+        assert len(set(helpers()) - set(before)) == count - 1
+        assert all(
+            pool["num_threads"] <= count for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"
+        )
+    assert len(found) == 1
+
+
+def test_helpers_sleep_when_idle_and_leave_when_dismissed():
+    before = helpers()
+    caffelite.set_num_threads(3)
+    both_passes()
+    ours, deadline = set(helpers()) - set(before), time.monotonic() + 30
+    while len(threads._team.sleepers) < 2 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert len(threads._team.sleepers) == 2
+    caffelite.set_num_threads(1)
+    for thread in ours:
+        thread.join(30)
+        assert not thread.is_alive()
+
+
+def test_separate_nets_run_in_separate_threads():
+    caffelite.set_num_threads(3)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(both_passes, range(8))) == list(map(both_passes, range(8)))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork here")
+def test_a_forked_worker_starts_threads_of_its_own():
+    caffelite.set_num_threads(2)
+    expected = both_passes()
+    with warnings.catch_warnings(action="ignore"), multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(both_passes).get(timeout=60) == expected
+        assert pool.apply_async(threading.active_count).get(timeout=60) == 2
+
+
+@pytest.mark.parametrize(
+    ("variables", "count"),
+    [
+        ({"NUMBA_NUM_THREADS": "3", "OMP_NUM_THREADS": "5"}, 3),
+        ({"OMP_NUM_THREADS": " 5,2"}, 5),
+        ({"NUMBA_NUM_THREADS": "", "OMP_NUM_THREADS": "0", "OPENBLAS_NUM_THREADS": "7"}, 7),
+    ],
+)
+def test_the_environment_sets_the_count_unless_the_program_does(monkeypatch, variables, count):
+    monkeypatch.setattr(os, "environ", variables)
+    assert threads.thread_count() == count
+    caffelite.set_num_threads(1)
+    assert threads.thread_count() == 1
+
+
+def test_bad_counts_are_refused(monkeypatch):
+    for count in 0, -1, 10**6:
+        with pytest.raises(caffelite.EngineError, match=f"from 1 to 1024, not {count}"):
+            caffelite.set_num_threads(count)
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "many")
+    with pytest.raises(caffelite.EngineError, match="NUMBA_NUM_THREADS is 'many'"):
+        threads.thread_count()
+
+
+def python(code, cache):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache), "GLOG_minloglevel": "0", "CAFFELITE_ENGINE": ""}
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_the_first_run_says_that_it_compiles_and_the_next_does_without_numba(tmp_path):
+    first, second = python(RELU, tmp_path), python(RELU, tmp_path)
+    assert (first.stdout, first.stderr.count("compiling CPU kernels")) == ("True\n", 1)
+    assert (second.stdout, second.stderr) == ("False\n", "")
+
+
+def test_damaged_code_is_not_loaded(tmp_path):
+    native._store(path := tmp_path / "kernel.bin", b"code")
+    assert native._stored(path) == b"code"
+    for damaged in path.read_bytes()[:-1], b"":
+        path.write_bytes(damaged)
+        assert native._stored(path) is None
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_notice(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    native._store(path := tmp_path / "file" / "kernel.bin", b"code")
+    assert native._stored(path) is None
+    assert "cannot be written" in caplog.text
+
+
+@pytest.mark.parametrize(("lanes", "tile"), [(16, (7, 32)), (8, (6, 16)), (4, (5, 16))], ids=["AVX-512", "AVX", "NEON"])
+def test_the_tiles_of_other_processors(lanes, tile):
+    """LLVM splits or joins their registers to suit this one."""
+    if native.machine().tile == tile:
+        pytest.skip("all the other tests use this tile")
+    code = f"""
+from caffelite.engines.numba.native import Machine
+Machine.lanes, Machine.tile = {lanes}, {tile}
+from tests.engines.test_numba_layers import *
+for width in 1, 16, 17, 32, 33, 70:
+    for rows in 5, 7, 15:
+        own = f"inner_product_param {{{{ num_output: {{width}} }}}}"
+        assert_same_outputs(*twins(inputs(x=(rows, 800)), layer("y", "InnerProduct", "x", "y", own)), x=noise(rows, 800))
+"""
+    python(code, native.cache_folder().parent)
