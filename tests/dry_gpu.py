@@ -17,7 +17,7 @@ from caffelite.blob import Value
 from caffelite.devices import cuda, faults, launch, mode
 from caffelite.devices.formats import FLOAT64
 from caffelite.engines import cudnn, tuning
-from caffelite.engines.caffe import gemm, matmul
+from caffelite.engines.caffe import gemm, head, matmul
 
 
 @functools.cache
@@ -74,7 +74,7 @@ class DryGpu:
             "pinned_bytes": lambda count: np.zeros(count, np.uint8),
             "record_event": lambda: types.SimpleNamespace(synchronize=lambda: None),
             "upload_ahead": self._counted("uploads ahead", lambda to, pinned, _: np.copyto(to[: pinned.size], pinned)),
-            "clear": lambda array: array.fill(0),
+            "fill_bytes": lambda array, byte: array.view(np.uint8).fill(byte),
             "new_fault": lambda describe: faults.Fault(np.zeros(2), describe, lambda: None),
             "compile_function": self._function,
             "Lanes": lambda: self,
@@ -90,6 +90,7 @@ class DryGpu:
         monkeypatch.setattr(matmul, "_handle", MagicMock)
         monkeypatch.setattr(matmul, "_suggestions", lambda product: [matmul._Suggestion()])
         monkeypatch.setattr(randomness, "_masks", Value(FLOAT64, (1,)))
+        monkeypatch.setattr(head, "_keeps_nan", {})
         monkeypatch.setattr(tuning, "SMALLEST_TIMED", np.inf)
         launch._compiled.cache_clear()
         yield self

@@ -1,7 +1,8 @@
 """One block of memory for many tensors, of which only some are in use at any time."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -34,31 +35,31 @@ class SharedMemory:
     """
 
     def __init__(self, lives: Mapping["Tensor", tuple[int, int]], size_on_gpu: int) -> None:
-        self._lives, self._size_on_gpu = lives, size_on_gpu
-        self._places: dict[tuple[Tensor, bool], Array | None] = {}  # None once it has been taken
+        # The tensors hold this object, and their memory must go with them and not wait for the garbage collector.
+        self._lives, self._size_on_gpu = WeakKeyDictionary(lives), size_on_gpu
+        self._places = [WeakKeyDictionary[Any, Any]() for _ in ("host", "gpu")]  # None once it has been taken
         for tensor in lives:
             tensor.share(self)
 
     def release(self, tensor: "Tensor") -> None:
-        for gpu in False, True:
-            self._places.pop((tensor, gpu), None)
+        for places in self._places:
+            places.pop(tensor, None)
 
     def take(self, tensor: "Tensor", format: Format) -> Array | None:
         """None if this copy needs memory of its own."""
-        key = tensor, format.gpu
-        if key not in self._places:
+        places = self._places[format.gpu]
+        if tensor not in places:
             self._lay_out(format.gpu)
-        place = self._places[key]
-        if place is None or format.element.size != self._element_size(tensor, format.gpu):
+        if places[tensor] is None or format.element.size != self._element_size(tensor, format.gpu):
             return None
-        self._places[key] = None
+        place, places[tensor] = places[tensor], None
         return place.view(format.element.storage)
 
     def _element_size(self, tensor: "Tensor", gpu: bool) -> int:
         return self._size_on_gpu if gpu else tensor.element.size
 
     def _lay_out(self, gpu: bool) -> None:
-        sizes = {t: t.capacity * self._element_size(t, gpu) for t in self._lives if (t, gpu) not in self._places}
+        sizes = {t: t.capacity * self._element_size(t, gpu) for t in self._lives if t not in self._places[gpu]}
         padded = {t: size + -size % _ALIGNMENT for t, size in sizes.items() if size >= (SMALLEST_ON_GPU if gpu else 1)}
         places: dict[Tensor, Array | None] = dict.fromkeys(sizes)
         if padded:
@@ -66,4 +67,4 @@ class SharedMemory:
             offsets = pack(lengths, *np.array([self._lives[tensor] for tensor in padded]).T)
             block = allocate(int((offsets + lengths).max()), Format(gpu, BYTE))
             places |= {t: block[offset : offset + size] for (t, size), offset in zip(padded.items(), offsets.tolist())}
-        self._places |= {(tensor, gpu): place for tensor, place in places.items()}
+        self._places[gpu].update(places)

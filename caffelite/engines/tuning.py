@@ -19,13 +19,14 @@ SMALLEST_TIMED = 10**6  # multiplications; below this every way takes as long as
 _SHAPES_TIMED = 8  # of one layer in one process, so that a net that meets a new size in every picture does not stall
 _LONG_MS = 0.2  # one run of this length hides the host's time to launch it
 _REPEATS = 4
+_METHODS_VERSION = 1  # raise it when a kernel gains methods, or its speed changes
 
 _shapes_met: dict[Hashable, set[Hashable]] = defaultdict(set)
 
 
 def cache_path() -> Path:
     folder = os.environ.get("CAFFELITE_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "caffelite")
-    versions = cuda.chip().name, libraries.cudnn_version(), libraries.cublas_version()
+    versions = _METHODS_VERSION, cuda.chip().name, libraries.cudnn_version(), libraries.cublas_version()
     return Path(os.path.expanduser(folder), f"timings-{hashlib.sha256(repr(versions).encode()).hexdigest()[:16]}.json")
 
 

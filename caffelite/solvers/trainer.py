@@ -38,7 +38,7 @@ class Trainer:
         self._update(replace(self._op, clips=rates.clip >= 0))
 
     def _update(self, op: ops.Update) -> None:
-        self._net._plan.run((self, op), lambda: [Update(self.state, op)])
+        self._net._plan.run((self.state, op), lambda: [Update(self.state, op)])
 
     def _gradients(self, op: ops.Update, clears: bool, updates: bool) -> None:
         net, plan = self._net, self._net._plan
@@ -52,11 +52,11 @@ class Trainer:
 
         if net._callbacks:
             net.forward_pass()
-            plan.run((self, op, "between", clears), between_passes)
+            plan.run((self.state, op, "between", clears), between_passes)
             net.backward_pass()
-            plan.run((self, op, "afterwards"), afterwards)
+            plan.run((self.state, op, "afterwards"), afterwards)
         else:
             plan.train(
-                (self, op, clears, updates),
+                (self.state, op, clears, updates),
                 lambda: [*plan.forward_tasks(), *between_passes(), *plan.backward_tasks(refill=False), *afterwards()],
             )

@@ -21,6 +21,7 @@ CASES = [
     convolution("wide-stride", (2, 3, 27, 31), "num_output: 8 kernel_size: 11 stride: 4"),
     convolution("grey", (2, 1, 9, 8), "num_output: 20 kernel_size: 3 pad_h: 1 pad_w: 0"),
     convolution("pointwise", (3, 40, 7, 5), "num_output: 24 kernel_size: 1"),
+    convolution("halves", (2, 16, 9, 7), "num_output: 32 kernel_size: 5 pad: 2 group: 2"),
     convolution("dense", (2, 16, 9, 7), "num_output: 32 kernel_size: 3 pad: 1"),
     *(
         convolution(f"depthwise-{size}-{step}-{pad}", (2, depth, 17, 10), f"num_output: {depth} group: {depth} {own}")
@@ -63,7 +64,7 @@ def test_every_method_matches_float64(gpu, case, engine, precision, monkeypatch)
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("engine", ["CUDNN", "CAFFE"])
-@pytest.mark.parametrize("name", ["basic", "depthwise"])
+@pytest.mark.parametrize("name", ["basic", "depthwise", "inception"])
 def test_every_method_folds_and_keeps_nan(gpu, name, engine, precision, monkeypatch):
     twin = BLOCKS[name].twin(caffelite.TEST)
     twin.blobs["x"].data[1, 0, 6, 5] = np.nan

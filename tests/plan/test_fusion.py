@@ -10,11 +10,10 @@ from caffelite import TEST, TRAIN
 from caffelite.devices import reuse
 from caffelite.engines import ENGINES
 
-from ..nets import assert_close
 from .blocks import BLOCKS
 
-# Through a dozen layers, and through ReLUs that rounding may flip.
-TOLERANCE = {"fp64": 1e-10, "fp32": 1e-4, "tf32": 0.1, "fp16": 0.1, "bf16": 0.4}
+# Through a dozen layers, whose BatchNorms cancel most of each gradient. fp16 holds the same kernels to more digits.
+TOLERANCE = {"fp64": 1e-10, "fp32": 1e-4, "tf32": 0.1, "fp16": 0.1, "bf16": 0.7}
 
 
 @pytest.fixture(autouse=True)
@@ -31,14 +30,18 @@ def both_passes(net, phase):
 
 
 def assert_same(net, twin, tolerance, blobs=()):
+    def compare(got, want, what, floor=0.0):
+        """By the norm, since rounding may flip one ReLU, and with it one value of a gradient."""
+        assert np.linalg.norm(got - want) <= tolerance * max(np.linalg.norm(want), floor), what
+
     for name in [*net.outputs, *blobs]:
-        assert_close(net.blobs[name].data, twin.blobs[name].data, tolerance, name)
+        compare(net.blobs[name].data, twin.blobs[name].data, name)
     for name in blobs:
-        assert_close(net.blobs[name].diff, twin.blobs[name].diff, tolerance, f"{name} diff", scale=1e-3)
+        compare(net.blobs[name].diff, twin.blobs[name].diff, f"{name} diff")
     for name, theirs in twin.params.items():
         for ours, expected in zip(net.params[name], theirs):
-            assert_close(ours.data, expected.data, tolerance, f"{name} values")
-            assert_close(ours.diff, expected.diff, tolerance, f"{name} gradient", scale=0.05)
+            compare(ours.data, expected.data, f"{name} values")
+            compare(ours.diff, expected.diff, f"{name} gradient", floor=0.1)  # a bias before a BatchNorm has none
 
 
 def runs(net):

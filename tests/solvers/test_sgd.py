@@ -3,6 +3,7 @@ import pytest
 
 import caffelite
 from caffelite.devices import cuda
+from caffelite.engines import tuning
 
 from ..nets import ROOT, assert_close, build, copy_params, dense, inputs, layer, noise, on_numpy
 
@@ -79,6 +80,7 @@ def test_residual_block_trains_on_the_cpu():
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.03), ("fp16", 0.01), ("tf32", 0.01), ("fp32", 1e-3)])
 def test_residual_block_trains_on_cudnn_as_one_graph(gpu, monkeypatch, precision, tolerance):
+    monkeypatch.setattr(tuning, "SMALLEST_TIMED", np.inf)  # timing captures graphs of its own
     net, twin = (caffelite.Net(RESIDUAL, caffelite.TRAIN, precision=each) for each in (precision, "fp64"))
     copy_params(net, twin)
     replays, capture = [], cuda.capture

@@ -1,5 +1,5 @@
 // Depthwise convolution, channels-last. A thread takes N channels of R rows in one column, so it loads each row of
-// the source once, and keeps its weights in registers.
+// the source once, and it keeps its channels, and so their weights, from strip to strip.
 #include "channels.cuh"
 
 struct Plane {
@@ -18,43 +18,53 @@ template <int R> struct Strip {
     const Index line = quotient(at, plane.width), strips = (plane.height + R - 1) / R;
     image = quotient(line, strips), row = (line - image * strips) * R, column = at - line * plane.width;
   }
-  DEVICE Index position(Plane plane, int down, int across) const {
-    return (image * plane.height + down) * plane.width + across;
+};
+
+// Some channels of one image, in which offsets fit 32 bits.
+template <class T> struct View {
+  T* first;
+  Plane plane;
+  int channels;
+  DEVICE View(T* all, Index image, int channel, Plane plane, int channels)
+      : first(all + image * (plane.height * plane.width * channels) + channel), plane(plane), channels(channels) {}
+  DEVICE T* at(int row, int column) const { return first + (row * plane.width + column) * channels; }
+  // Zeros outside the plane.
+  template <int N, class W> DEVICE void fetch(W (&to)[N], int row, int column) const {
+    decltype(load<N>(first)) values = {};
+    if (unsigned(row) < unsigned(plane.height) && unsigned(column) < unsigned(plane.width))
+      values = load<N>(at(row, column));
+    UNROLL for (int k = 0; k < N; ++k) to[k] = values.at[k];
   }
 };
 
-// Zeros outside the plane.
-template <int N, class T, int R>
-DEVICE void fetch(Wide<T>* to, const T* from, const Strip<R>& strip, Plane plane, int channels, int row, int column) {
-  const bool inside = unsigned(row) < unsigned(plane.height) && unsigned(column) < unsigned(plane.width);
-  Pack<T, N> values = {};
-  if (inside) values = load<N>(from + strip.position(plane, row, column) * channels);
-  UNROLL for (int k = 0; k < N; ++k) to[k] = values.at[k];
-}
-
 // With BACK the source is dy and the target dx, and R is a multiple of the stride S.
 template <class T, int N, int K, int S, int PAD, int R, bool BACK, Rectifier ACT>
-__global__ void __launch_bounds__(256)
-    depthwise(Index threads, const Geometry g, const Coefficients<Wide<T>> coefficients, double slope, const T* source,
+__global__ void __launch_bounds__(256, 2)
+    depthwise(Index strips, const Geometry g, const Coefficients<Wide<T>> coefficients, double slope, const T* source,
               const T* weights, T* target) {
   using W = Wide<T>;
   constexpr int FIRST = BACK ? -((K - 1 - PAD) / S) : -PAD, LAST = BACK ? (R - 1 + PAD) / S : (R - 1) * S + K - 1 - PAD;
-  FOR_EACH(thread, threads) {
-    const Index place = quotient(thread, g.channels / N), channel = thread * N - place * g.channels;
+  const unsigned across_channels = g.channels / N, thread = blockIdx.x * 256 + threadIdx.x;
+  const int channel = thread % across_channels * N, step = gridDim.x * 256 / across_channels;
+  if (thread / across_channels >= step) return;
+  W w[N * K * K];
+  UNROLL for (int pack = 0; pack < K * K; ++pack) {
+    const auto loaded = load<N>(weights + channel * K * K + pack * N);
+    UNROLL for (int k = 0; k < N; ++k) w[pack * N + k] = loaded.at[k];
+  }
+  const Epilogue<W, N, true, ACT> after(coefficients, channel, slope);
+  for (Index place = thread / across_channels; place < strips; place += step) {
     const Strip<R> strip(place, g.target);
-    W w[N * K * K], sums[R][N] = {};
-    UNROLL for (int pack = 0; pack < K * K; ++pack) {
-      const auto loaded = load<N>(weights + channel * K * K + pack * N);
-      UNROLL for (int k = 0; k < N; ++k) w[pack * N + k] = loaded.at[k];
-    }
+    const View<const T> from(source, strip.image, channel, g.source, g.channels);
+    const View<T> to(target, strip.image, channel, g.target, g.channels);
+    W sums[R][N] = {};
     UNROLL for (int across = 0; across < K; ++across) {
       const int shifted = strip.column + PAD - across;
       if (BACK && shifted % S) continue;
       const int column = BACK ? shifted / S : strip.column * S - PAD + across;
       UNROLL for (int row = FIRST; row <= LAST; ++row) {
         W values[N];
-        fetch<N>(values, source + channel, strip, g.source, g.channels, (BACK ? strip.row / S : strip.row * S) + row,
-                 column);
+        from.fetch(values, (BACK ? strip.row / S : strip.row * S) + row, column);
         UNROLL for (int r = 0; r < R; ++r) {
           const int down = BACK ? r + PAD - row * S : row + PAD - r * S;
           UNROLL for (int k = 0; k < N; ++k) if (down >= 0 && down < K) sums[r][k] +=
@@ -62,19 +72,18 @@ __global__ void __launch_bounds__(256)
         }
       }
     }
-    const Epilogue<W, N, true, ACT> after(coefficients, channel, slope);
     UNROLL for (int r = 0; r < R; ++r) if (strip.row + r < g.target.height) {
       Pack<T, N> result;
       UNROLL for (int k = 0; k < N; ++k) result.at[k] = T(after.activate(sums[r][k] + after.bias[k], k));
-      store(target + strip.position(g.target, strip.row + r, strip.column) * g.channels + channel, result);
+      store(to.at(strip.row + r, strip.column), result);
     }
   }
 }
 
 // Block (split, tile) covers `lanes` packs of channels, and writes its share of their gradient to partials[split].
 template <class T, int N, int K, int S, int PAD, int R>
-__global__ void __launch_bounds__(256) depthwise_weights(Index strips, const Geometry g, Index lanes, Index splits,
-                                                         const T* x, const T* dy, Wide<T>* partials) {
+__global__ void __launch_bounds__(256, 2) depthwise_weights(Index strips, const Geometry g, Index lanes, Index splits,
+                                                            const T* x, const T* dy, Wide<T>* partials) {
   using W = Wide<T>;
   const int down = 256 / int(lanes), line = threadIdx.x / int(lanes), tiles = gridDim.x / int(splits);
   const int split = blockIdx.x / tiles, first = blockIdx.x % tiles * lanes * N;
@@ -82,13 +91,13 @@ __global__ void __launch_bounds__(256) depthwise_weights(Index strips, const Geo
   W sums[K][K][N] = {};
   for (Index at = split * down + line; at < strips && line < down && channel < g.channels; at += splits * down) {
     const Strip<R> strip(at, g.target);
+    const View<const T> below(x, strip.image, channel, g.source, g.channels);
+    const View<const T> above(dy, strip.image, channel, g.target, g.channels);
     W diffs[R][N];
-    UNROLL for (int r = 0; r < R; ++r)
-        fetch<N>(diffs[r], dy + channel, strip, g.target, g.channels, strip.row + r, strip.column);
+    UNROLL for (int r = 0; r < R; ++r) above.fetch(diffs[r], strip.row + r, strip.column);
     UNROLL for (int across = 0; across < K; ++across) UNROLL for (int row = 0; row < (R - 1) * S + K; ++row) {
       W values[N];
-      fetch<N>(values, x + channel, strip, g.source, g.channels, strip.row * S - PAD + row,
-               strip.column * S - PAD + across);
+      below.fetch(values, strip.row * S - PAD + row, strip.column * S - PAD + across);
       UNROLL for (int r = 0; r < R; ++r) UNROLL for (int k = 0; k < N; ++k) if (row >= r * S && row < r * S + K)
           sums[row - r * S][across][k] += values[k] * diffs[r][k];
     }

@@ -20,7 +20,7 @@ def is_depthwise(op: ops.Conv) -> bool:
     if not op.channels == op.filters == op.groups > 1 or op.transposed or window.kernel not in ((3, 3), (5, 5)):
         return False
     square = window.stride in ((1, 1), (2, 2)) and window.pad[0] == window.pad[1] < window.kernel[0]
-    return square and window.dilation == (1, 1) and max(*window.input, op.channels) < 2**29
+    return square and window.dilation == (1, 1) and op.channels * math.prod(size + 32 for size in window.input) < 2**30
 
 
 class DepthwiseKernel(HeadKernel):
@@ -44,7 +44,9 @@ class DepthwiseKernel(HeadKernel):
         strips, geometry = self._geometry(*(sizes[::-1] if back else sizes), rows)
         function = Function(__file__, "depthwise", *self._variant, rows, back, given.rectifier)
         arguments = geometry, *given.arguments, *((y, weights, x) if back else (x, weights, y))
-        return [function.over(strips * self.op.channels // self._pack, *arguments)]
+        across = self.op.channels // self._pack
+        blocks = max(min(blocks_for(strips * across), 6 * cuda.chip().multiprocessors), blocks_for(across))
+        return [function.bind(blocks, THREADS, strips, *arguments)]
 
     def _weights(self, rows: int, io: Operands, arrays: Arrays) -> list[Launch]:
         strips, geometry = self._geometry(self.op.window.input, self.op.window.output, rows)
@@ -68,4 +70,4 @@ class DepthwiseKernel(HeadKernel):
 
     def candidates(self, direction: Direction) -> Iterator[Candidate]:
         for rows in (4, 8) if direction == "data" and self.op.window.stride[0] == 2 else (4, 7, 2):
-            yield f"depthwise #{rows}", functools.partial(self._method, direction, rows)
+            yield Candidate(f"depthwise #{rows}", functools.partial(self._method, direction, rows))

@@ -1,8 +1,11 @@
 """What the GPU's convolutions and matrix products share: folding, the epilogue, and choosing methods by timing."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple, get_args
+
+import numpy as np
 
 from ... import ops
 from ...blob import Value
@@ -19,7 +22,7 @@ from .channels import Channels, Coefficients
 from .folding import fold_channels, fold_weights
 
 Direction = Literal["forward", "weights", "data"]
-_FILLING = 0x3C  # in every byte, this makes an ordinary number of any type
+_ORDINARY, _NAN = 0x3C, 0xFF  # in every byte, these make such a number of any type
 
 
 class Arrays(NamedTuple):
@@ -35,7 +38,16 @@ class Arrays(NamedTuple):
 
 
 Method = Callable[[Operands, Arrays], list[Launch]]
-Candidate = tuple[str, Callable[[], Method]]  # a name, and what builds the method or raises Unsupported
+
+
+class Candidate(NamedTuple):
+    name: str
+    build: Callable[[], Method]  # may raise Unsupported
+    by_library: bool = False  # the library applies the epilogue
+
+
+# Some of the libraries' ReLUs turn NaN into 0, which would hide a net that has diverged.
+_keeps_nan: dict[tuple[str, str], bool] = {}
 
 
 def as_convolution(op: ops.Conv | ops.Gemm) -> ops.Conv:
@@ -92,16 +104,29 @@ class HeadKernel(Kernel):
         return epilogue.activation in (None, ops.Pointwise("ReLU")) and (self.has_bias or epilogue != ops.Epilogue())
 
     def _built(self, direction: Direction, only: str | None = None) -> Iterator[tuple[str, Method]]:
-        for name, build in self.candidates(direction):
+        for name, build, by_library in self.candidates(direction):
+            if only not in (None, name):
+                continue
             try:
-                if only in (None, name):
-                    yield name, build()
+                method = build()
             except Unsupported:
                 continue
+            if only or not (by_library and self.op.epilogue.activation) or self._passes_nan(name, method):
+                yield name, method
+
+    def _passes_nan(self, name: str, method: Method) -> bool:
+        if (key := (self._job("forward"), name)) not in _keeps_nan:
+            io, arrays, first = Operands(Workspace()), self._samples("forward", _NAN), np.zeros(1, self.element.storage)
+            cuda.clear(arrays.above)
+            for launch in method(io, arrays):
+                launch()
+            cuda.download(first, arrays.above[:1])
+            _keeps_nan[key] = bool(first[0])
+        return _keeps_nan[key]
 
     def _choose(self, direction: Direction) -> tuple[str, Method, float | None]:
         conv, setting = self.conv, self.setting
-        job = f"{type(self).__name__} {direction} {self.element.name} {setting.tf32} {self._job(direction)}"
+        job = self._job(direction)
         work = self.weight_count * conv.batch * math.prod(conv.window.output)
         if self.by_default and not setting.deterministic and work >= tuning.SMALLEST_TIMED:
             if (known := tuning.recall(job)) and (found := next(self._built(direction, known[0]), None)):
@@ -116,7 +141,7 @@ class HeadKernel(Kernel):
         raise Unsupported("it has no method for this shape at this precision")
 
     def _job(self, direction: Direction) -> str:
-        """All that the time depends on, apart from the precision."""
+        """All that a method's time depends on."""
         conv, epilogue = self.conv, self.op.epilogue
         sizes = conv.batch, conv.channels, conv.filters, conv.groups, *vars(conv.window).values(), self.op.transposed
         after = (
@@ -125,27 +150,29 @@ class HeadKernel(Kernel):
             Coefficients(activation=epilogue.activation).rectifier,
             self.libraries_can_fuse,
         )
-        return str(sizes + after * (direction == "forward"))
+        precision = "tf32" if self.setting.tf32 else self.element.name
+        return f"{type(self).__name__} {direction} {precision} {sizes + after * (direction == 'forward')}"
 
-    def _time(self, direction: Direction) -> list[tuple[str, Method, float]]:
+    def _samples(self, direction: Direction, byte: int) -> Arrays:
         def filled(count: int, format: Format) -> Array:
-            cuda.fill_bytes(array := allocate(count, format), _FILLING)
+            cuda.fill_bytes(array := allocate(count, format), byte)
             return array
 
-        times, epilogue = [], self.op.epilogue
         below = filled(self._below.size, self.wide if self.reads_plain_input else self.plain)
         weights = filled(self.weight_count, self.wide if direction == "weights" else self.plain)
         arrays = Arrays(below, weights, filled(self._above.size, self.plain))
-        if direction == "forward":
-            bias, addend = filled(self._above.channels, self.wide), filled(self._above.size * epilogue.add, self.plain)
-            narrow_bias = filled(self._above.channels, self.plain)
-            arrays = Arrays(*arrays[:3], bias if self.has_bias else None, narrow_bias, addend if epilogue.add else None)
+        if direction != "forward":
+            return arrays
+        per_channel, narrow_bias = (filled(self._above.channels, format) for format in (self.wide, self.plain))
+        addend = filled(self._above.size, self.plain) if self.op.epilogue.add else None
+        return Arrays(*arrays[:3], per_channel if self.has_bias else None, narrow_bias, addend, per_channel)
+
+    def _time(self, direction: Direction) -> list[tuple[str, Method, float]]:
+        times, arrays = [], self._samples(direction, _ORDINARY)
         for name, method in self._built(direction):
             io = Operands(Workspace())
-            try:
+            with contextlib.suppress(EngineError):  # such as no room for its workspace
                 times.append((name, method, tuning.milliseconds(method(io, arrays))))
-            except EngineError:  # such as no room for its workspace
-                continue
         return times
 
     def activation(self, value: Value) -> Format:

@@ -148,4 +148,5 @@ class MatmulKernel(HeadKernel):
             products = {"cuBLASLt with its epilogue": fused} | products
         for name, product in products.items():
             for number, way in enumerate(_suggestions(product)):
-                yield f"{name} #{number}", functools.partial(self._method, direction, product, way)
+                build = functools.partial(self._method, direction, product, way)
+                yield Candidate(f"{name} #{number}", build, by_library=product.epilogue != _NO_EPILOGUE)

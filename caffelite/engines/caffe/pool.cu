@@ -29,6 +29,22 @@ struct Place {
   }
 };
 
+// Two 16-bit maxima in one instruction; a 3 x 3 window is otherwise bound by arithmetic.
+#if __CUDA_ARCH__ >= 800
+template <class T, int N> constexpr bool PAIRED = sizeof(T) == 2 && N % 2 == 0;
+#else
+template <class T, int N> constexpr bool PAIRED = false;
+#endif
+DEVICE void raise(unsigned& pair, unsigned other, Half) { asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other)); }
+DEVICE void raise(unsigned& pair, unsigned other, BFloat16) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+}
+
+template <class T, int N> union Pairs {
+  Pack<T, N> pack;
+  unsigned words[(N + 1) / 2];
+};
+
 enum Pooling { AVERAGE, MAX, MAX_WITH_WINNERS };
 
 template <class T, int N, int K, int S, Pooling METHOD, class Winner>
@@ -42,8 +58,16 @@ __global__ void pool(Index packs, Geometry g, const T* x, T* y, Winner* winners)
     W result[N];
     int winner[N];
     UNROLL for (int k = 0; k < N; ++k) result[k] = METHOD == AVERAGE ? 0 : lowest<W>(), winner[k] = -1;
+    Pairs<T, N> best;
+    UNROLL for (int k = 0; k < N; ++k) best.pack.at[k] = T(lowest<W>());
+    const T* corner = plane + (Index(top) * g.across.input + left) * g.depth;
     const auto take = [&](int down, int across) {
-      const auto values = load<N>(plane + (Index(top + down) * g.across.input + left + across) * g.depth);
+      const auto values = load<N>(corner + (down * g.across.input + across) * g.depth);
+      if constexpr (METHOD == MAX && PAIRED<T, N>) {
+        const Pairs<T, N> others = {values};
+        UNROLL for (int k = 0; k < N / 2; ++k) raise(best.words[k], others.words[k], T());
+        return;
+      }
       UNROLL for (int k = 0; k < N; ++k) {
         const W value = values.at[k];
         if (METHOD == AVERAGE)
@@ -68,7 +92,7 @@ __global__ void pool(Index packs, Geometry g, const T* x, T* y, Winner* winners)
     Pack<Winner, N> taps;
     UNROLL for (int k = 0; k < N; ++k) pooled.at[k] = T(METHOD == AVERAGE ? result[k] / area : result[k]);
     UNROLL for (int k = 0; k < N; ++k) taps.at[k] = winner[k];
-    store(y + pack * N, pooled);
+    store(y + pack * N, METHOD == MAX && PAIRED<T, N> ? best.pack : pooled);
     if (METHOD == MAX_WITH_WINNERS) store(winners + pack * N, taps);
   }
 }

@@ -20,7 +20,12 @@ class PoolKernel(Kernel):
     def __init__(self, op: ops.Pool, setting: Setting) -> None:
         super().__init__(op, setting)
         self._axes = list(zip(op.window.input, op.window.output, op.window.kernel, op.window.pad, op.window.stride))
-        if max(*map(max, self._axes), op.planes[1], math.prod(op.window.kernel)) >= 2**29:
+        reach = (
+            op.window.kernel[0]
+            * (op.window.input[1] + op.window.kernel[1])
+            * (op.planes[1] if self.channels_last else 1)
+        )
+        if max(*map(max, self._axes), reach) >= 2**29:
             raise Unsupported("a plane is too large for its 32-bit coordinates")
         self._has_winners = op.method == "MAX" and setting.backward
         self._winner = BYTE if math.prod(op.window.kernel) <= 128 else self.element.wide

@@ -92,7 +92,8 @@ _HEURISTICS_MODES = 3, 2  # A, then the fallback list
 _CONFIGS_TRIED = 64
 _MOST_NOTES = 32
 _MOST_WORKSPACE = 1 << 29
-_TENSOR_CORE, _NARROWED_INPUTS, _NARROW_REDUCTION, _FFT, _NONDETERMINISTIC = range(5)
+TENSOR_CORE, _NARROWED_INPUTS, _NARROW_REDUCTION, _FFT, NONDETERMINISTIC = range(5)
+WINOGRAD = 5, 6, 7, 8  # the transform, and its three sizes of tile
 _RUNTIME_COMPILATION = 0
 
 Attributes = Mapping[int, tuple[Any, ...]]  # each value is (Type, *items)
@@ -121,11 +122,13 @@ def _c_array(type: Type, items: Sequence[Any]) -> Any:
     return (_C_TYPES.get(type, c_int) * len(values))(*values)
 
 
-def tensor(name: str, element: Element, shape: Sequence[int], channels_last: bool, virtual: bool = False) -> Descriptor:
-    """`name` is the one letter by which `ExecutionPlan.bind` knows it."""
+def tensor(
+    name: str, element: Element, shape: Sequence[int], channels_last: bool, virtual: bool = False, of_groups: int = 1
+) -> Descriptor:
+    """`name` is the one letter by which `ExecutionPlan.bind` knows it. It may be one of several groups of channels."""
     strides, stride = [0] * len(shape), 1
     for axis in reversed([0, *range(2, len(shape)), 1] if channels_last else range(len(shape))):
-        strides[axis], stride = stride, stride * shape[axis]
+        strides[axis], stride = stride, stride * shape[axis] * (of_groups if axis == 1 else 1)
     attributes: Attributes = {
         Attribute.TENSOR_DATA_TYPE: (Type.DATA_TYPE, DATA_TYPES[element.name]),
         Attribute.TENSOR_DIMENSIONS: (Type.INT64, *shape),
@@ -140,11 +143,8 @@ def tensor(name: str, element: Element, shape: Sequence[int], channels_last: boo
 class OperationGraph:
     """The engines that cuDNN suggests for some operations, among those that keep the precision asked for."""
 
-    def __init__(
-        self, operations: Sequence[Descriptor], tensor_cores: bool, deterministic: bool, may_compile: bool
-    ) -> None:
-        refused = {_NARROWED_INPUTS, _NARROW_REDUCTION, _FFT} | (set() if tensor_cores else {_TENSOR_CORE})
-        refused |= {_NONDETERMINISTIC} if deterministic else set()
+    def __init__(self, operations: Sequence[Descriptor], refused_notes: set[int], may_compile: bool) -> None:
+        refused = refused_notes | {_NARROWED_INPUTS, _NARROW_REDUCTION, _FFT}
         attributes: Attributes = {
             Attribute.GRAPH_HANDLE: (Type.HANDLE, handle()),
             Attribute.GRAPH_OPERATIONS: (Type.DESCRIPTOR, *operations),

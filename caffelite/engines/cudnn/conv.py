@@ -1,8 +1,10 @@
 """Convolution, Deconvolution and their gradients on cuDNN's graph API."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from ... import ops
 from ...devices.launch import Launch
@@ -15,6 +17,16 @@ from .packing import Packing, block_shapes
 
 _ENGINES_TRIED = 8
 _FEW = 3  # of a kind of candidate that rarely wins
+_MOST_SEPARATE_GROUPS = 8
+
+
+class _Form(NamedTuple):
+    """The convolution as cuDNN is given it."""
+
+    suffix: str
+    op: ops.Conv
+    packing: Packing | None = None
+    groups: int = 1  # how many launches, each on its own channels
 
 
 class ConvKernel(HeadKernel):
@@ -39,7 +51,10 @@ class ConvKernel(HeadKernel):
             else Kind.CONVOLUTION_BACKWARD_DATA
         )
 
-    def _launches(self, direction: Direction, plan: ExecutionPlan, packing: Packing | None, fused: bool) -> Method:
+    def _launches(self, direction: Direction, plan: ExecutionPlan, form: _Form, fused: bool) -> Method:
+        packing, op = form.packing, self.op
+        group_sizes = {"x": op.channels, "w": self.weight_count, "y": op.filters, "z": op.filters, "b": op.filters}
+
         def run(io: Operands, arrays: Arrays) -> list[Launch]:
             (below, weights, above), before, after = arrays[:3], [], []
             if packing:
@@ -51,31 +66,50 @@ class ConvKernel(HeadKernel):
             elif packing:
                 weights, launch = packing.weights(io, weights)
                 before.append(launch)
-            tensors = dict(zip("ywx" if self.op.transposed else "xwy", (below, weights, above)))
+            tensors = dict(zip("ywx" if op.transposed else "xwy", (below, weights, above)))
             if fused:
                 tensors |= {"b": arrays.narrow_bias} | ({} if arrays.addend is None else {"z": arrays.addend})
-            return [*before, plan.bind(io, **tensors), *after]
+            each_group = [
+                plan.bind(
+                    io, **{name: array[group_sizes[name] * at // form.groups :] for name, array in tensors.items()}
+                )
+                for at in range(form.groups)
+            ]
+            return [*before, *each_group, *after]
 
         return self.with_epilogue(run) if direction == "forward" and not fused else run
 
-    def _build(self, direction: Direction, packing: Packing | None, fused: bool, number: int) -> Method:
-        op = packing.packed if packing else self.op
-        epilogue = ops.Epilogue(add=op.epilogue.add, activation=op.epilogue.activation) if fused else ops.Epilogue()
-        settings = self.element, self.channels_last, self.setting.deterministic, fused
+    def _build(self, direction: Direction, form: _Form, fused: bool, number: int) -> Method:
+        epilogue = self.op.epilogue
+        epilogue = ops.Epilogue(add=epilogue.add, activation=epilogue.activation) if fused else ops.Epilogue()
+        settings = self.element, self.channels_last, self.setting.deterministic, fused, form.groups
         try:
-            graph = convolution_graph(self._kind(direction), replace(op, epilogue=epilogue, biased=False), *settings)
+            graph = convolution_graph(
+                self._kind(direction), replace(form.op, epilogue=epilogue, biased=False), *settings
+            )
         except StatusError as error:
             raise Unsupported(str(error)) from None
-        return self._launches(direction, graph.plan(number), packing, fused)
+        return self._launches(direction, graph.plan(number), form, fused)
+
+    def _forms(self, direction: Direction) -> Iterator[_Form]:
+        op = self.op
+        if self._blocks and direction != "data":
+            for rows, columns in self._blocks:
+                packing = Packing(op, (rows, columns), self.element)
+                yield _Form(f", on {rows} x {columns} blocks of pixels", packing.packed, packing)
+            return
+        # cuDNN's fastest engines take no groups, or only very thin ones.
+        one = replace(op, channels=op.channels // op.groups, filters=op.filters // op.groups, groups=1)
+        aligned = math.gcd(one.channels, one.filters) % self.element.per_pack == 0
+        if self.channels_last and 1 < op.groups <= _MOST_SEPARATE_GROUPS and aligned and not op.epilogue.add:
+            yield _Form(", group by group", one, groups=op.groups)
+        yield _Form("", op)
 
     def candidates(self, direction: Direction) -> Iterator[Candidate]:
-        packings = {
-            f", on {rows} x {columns} blocks of pixels": Packing(self.op, (rows, columns), self.element)
-            for rows, columns in self._blocks
-        }
         can_fuse = direction == "forward" and self.libraries_can_fuse and not self.op.transposed
         for fused in [True, False] if can_fuse else [False]:
-            for suffix, packing in packings.items() if packings and direction != "data" else [("", None)]:
+            for form in self._forms(direction):
                 name = "cuDNN with its epilogue" if fused else "cuDNN"
                 for number in range(_FEW if can_fuse and not fused else _ENGINES_TRIED):
-                    yield f"{name}{suffix} #{number}", functools.partial(self._build, direction, packing, fused, number)
+                    build = functools.partial(self._build, direction, form, fused, number)
+                    yield Candidate(f"{name}{form.suffix} #{number}", build, by_library=fused)

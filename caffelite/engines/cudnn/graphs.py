@@ -4,7 +4,7 @@ import functools
 
 from ... import ops
 from ...devices.formats import FLOAT64, Element
-from .backend import Attribute, Descriptor, Kind, OperationGraph, Type, tensor
+from .backend import NONDETERMINISTIC, TENSOR_CORE, WINOGRAD, Attribute, Descriptor, Kind, OperationGraph, Type, tensor
 from .handle import DATA_TYPES
 
 _CROSS_CORRELATION = 1
@@ -39,9 +39,12 @@ def _pointwise(mode: int, element: Element, x: Descriptor, other: Descriptor | N
 
 @functools.lru_cache(maxsize=1024)
 def convolution_graph(
-    kind: Kind, op: ops.Conv, element: Element, tensor_cores: bool, deterministic: bool, fused: bool = False
+    kind: Kind, op: ops.Conv, element: Element, tensor_cores: bool, deterministic: bool, fused: bool, of_groups: int
 ) -> OperationGraph:
-    """The tensors are w, x and y. With `fused`, y = activation(w * x + z + b), with z only if the epilogue adds."""
+    """The tensors are w, x and y. With `fused`, y = activation(w * x + z + b), with z only if the epilogue adds.
+
+    `op` may be one of several groups, whose channels lie side by side in x and y.
+    """
     window, added = op.window, max(0, 2 - len(op.window.kernel))  # cuDNN wants at least two spatial axes
 
     def lifted(sizes: tuple[int, ...], fill: int = 1) -> tuple[int, ...]:
@@ -67,14 +70,16 @@ def convolution_graph(
         "z": output,
         "b": (1, op.filters, *[1] * (len(output) - 2)),
     }
-    given = {name: tensor(name, element, shape, channels_last=tensor_cores) for name, shape in shapes.items()}
-    steps = (
-        [(_ADD, given["z"])] * op.epilogue.add + [(_ADD, given["b"])] + [(_RELU, None)] * bool(op.epilogue.activation)
-    )
-    steps = steps if fused else []
-    results = [tensor(str(at), element.wide, output, tensor_cores, virtual=True) for at in range(len(steps))] + [
-        given["y"]
-    ]
+    given = {
+        name: tensor(name, element, shape, tensor_cores, of_groups=1 if name in "wb" else of_groups)
+        for name, shape in shapes.items()
+    }
+    steps: list[tuple[int, Descriptor | None]] = []
+    if fused:
+        steps += [(_ADD, given[name]) for name in ("zb" if op.epilogue.add else "b")]
+        steps += [(_RELU, None)] if op.epilogue.activation else []
+    results = [tensor(str(at), element.wide, output, tensor_cores, virtual=True) for at in range(len(steps))]
+    results.append(given["y"])
     scalar = Type.DOUBLE if element is FLOAT64 else Type.FLOAT
     values = [
         (scalar, 1),
@@ -83,4 +88,7 @@ def convolution_graph(
     ]
     operations = [Descriptor(kind, dict(enumerate(values, _FIRST_ATTRIBUTE[kind])))]
     operations += [_pointwise(mode, element, x, other, y) for (mode, other), x, y in zip(steps, results, results[1:])]
-    return OperationGraph(operations, tensor_cores, deterministic, may_compile=not fused)
+    # Winograd's transforms for a kernel larger than 3 x 3 keep only three digits.
+    notes = {TENSOR_CORE: not tensor_cores, NONDETERMINISTIC: deterministic}
+    notes |= dict.fromkeys(WINOGRAD, max(lifted(window.kernel)) > 3)
+    return OperationGraph(operations, {note for note, refused in notes.items() if refused}, may_compile=not fused)

@@ -106,6 +106,8 @@ class LRNKernel(_LegacyKernel):
         super().__init__(op, setting)
         if not (op.size <= 16 and op.k >= 1e-5 and op.beta >= 0.01):
             raise Unsupported("it needs local_size up to 16, k from 1e-5 and beta from 0.01")
+        if self.element.name == "bfloat16":
+            raise Unsupported("its LRN takes no bfloat16")
         self.channels_last = False
         self._lrn = self._settings("LRN", cudnn().cudnnSetLRNDescriptor, op.size, op.alpha, op.beta, op.k)
         self._shape = self._tensor(op.shape)

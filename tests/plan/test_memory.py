@@ -1,0 +1,77 @@
+"""Memory is reused, given back and, when it runs out, named."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import caffelite
+from caffelite import TEST, TRAIN
+from caffelite.devices import cuda, reuse
+
+from ..nets import build, inputs, layer
+from .blocks import BLOCKS, convolve, normalise
+
+
+def used_bytes():
+    caffelite.synchronize()
+    return cuda.cupy().get_default_memory_pool().used_bytes()
+
+
+def test_a_deep_net_with_keep_needs_few_buffers(dry_gpu, monkeypatch):
+    monkeypatch.setattr(reuse, "SMALLEST_ON_GPU", 1)
+    layers = [convolve(f"c{at + 1}", f"c{at}", 8) + normalise(f"c{at + 1}") for at in range(20)]
+    net = build(inputs(c0=(2, 8, 16, 16)), *layers, phase=TEST, force_backward=False, precision="bf16", keep=())
+    net.forward_pass()
+    buffers = [buffer for node in net._plan.graph.nodes[1:] for buffer in node.top[0].data.gpu_buffers()]
+    assert len({buffer.ctypes.data for buffer in buffers}) == 3  # two in turn, and the output
+
+
+def test_a_dropped_net_frees_its_memory_at_once(mode):
+    net = BLOCKS["basic"].net(TRAIN)
+    sgd = caffelite.SGD(net, 0.1)
+    for _ in range(3):
+        sgd.step()
+    tensors = [weakref.ref(value.data) for node in net._plan.graph.nodes for value in node.top + node.params]
+    gc.disable()
+    try:
+        del net, sgd
+        assert not any(reference() for reference in tensors)
+    finally:
+        gc.enable()
+
+
+def test_device_memory_stays_flat_over_many_nets(gpu):
+    used = []
+    for _ in range(100):
+        net = BLOCKS["inception"].net(TRAIN, precision="bf16")
+        sgd = caffelite.SGD(net, 0.1)
+        for _ in range(2):
+            sgd.step()
+        used.append(used_bytes())
+    assert max(used[5:]) <= used[4]
+
+
+def test_device_memory_stays_flat_over_many_reshapes(gpu):
+    block, random, used = BLOCKS["basic"], np.random.default_rng(0), []
+    net = block.net(TEST, precision="bf16")
+    for sizes in [(40, 40), *random.integers(33, 41, (1000, 2))]:
+        block.feed(net, (4, 3, *sizes))
+        net.forward_pass()
+        used.append(used_bytes())
+    assert max(used[500:]) <= max(used[:500]) <= 2 * used[0] + (64 << 20)
+
+
+@pytest.mark.parametrize("kind", ["TanH", "AbsVal"])
+def test_running_out_names_the_layer_and_the_size(gpu, kind):
+    pool = cuda.cupy().get_default_memory_pool()
+    net = build(inputs(x=(1 << 24,)), layer("hungry", kind, "x", "y"), force_backward=False)
+    pool.free_all_blocks()
+    pool.set_limit(size=pool.total_bytes() + ((100 if kind == "TanH" else 160) << 20))
+    try:
+        with pytest.raises(caffelite.CaffeliteError, match=r"'hungry'.*67,?108,?864"):
+            net.forward()
+    finally:
+        pool.set_limit(size=0)
+    assert not net.forward()["y"].any()
