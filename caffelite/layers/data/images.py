@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...blob import shape_fault
 from ...data.databases import Database
 from ...data.image_readers import DatabaseReader, ImageList, ListReader
 from ...data.images import Colours, checked_size
@@ -22,6 +23,8 @@ class _ImageSource(PrefetchingSource):
     _retired: tuple[str, ...] = "scale", "mean_file", "crop_size", "mirror"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
+        if fault := shape_fault((crop := self.layer_param.transform_param.crop_size, crop)):
+            raise ModelError(f"crop_size is {crop}, and {fault}")
         training = self.phase == caffe_pb2.TRAIN
         self._transform = Transform(self.layer_param.transform_param, training, self.blobs._element)
         if ignored := [name for name in self._retired if self._settings.HasField(name)]:
