@@ -6,7 +6,7 @@ BIN := .venv/bin
 EXTRA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\(1[23]\)\..*/cuda\1/p' | head -n 1)
 GPU := $(if $(EXTRA),.venv/has-$(EXTRA))
 
-.PHONY: demo test lint proto
+.PHONY: demo test lint proto docs
 .NOTPARALLEL:
 
 demo: $(or $(GPU),.venv/has-base)
@@ -22,6 +22,9 @@ lint: .venv/has-lint
 
 proto: .venv/has-test
 	$(BIN)/python -m grpc_tools.protoc -Iproto --descriptor_set_out=caffelite/proto/schema.binpb caffe.proto weights.proto
+
+docs: .venv/has-test
+	$(BIN)/python -m tests.layers.table
 
 # The stem is an extra, or "base" for none.
 .venv/has-%: pyproject.toml | $(BIN)/python

@@ -4,6 +4,7 @@ import pytest
 
 import caffelite
 
+from .layers import table
 from .nets import ROOT, builtin_layer_types
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,8 +23,11 @@ def test_example_runs(mode, code, monkeypatch):
     assert isinstance(names["net"], caffelite.Net)
 
 
+def test_the_table_of_layers_is_current():
+    assert table.table() in table.PAGE.read_text(encoding="utf-8"), "run `make docs`"
+
+
 def test_every_layer_type_is_listed():
     builtin = builtin_layer_types()
-    table = (ROOT / "docs/layers.md").read_text(encoding="utf-8")
-    assert [kind for kind in builtin if f"`{kind}`" not in table] == []
+    assert [kind for kind in builtin if f"`{kind}`" not in table.table()] == []
     assert f"[{len(builtin)} layer types]" in PAGES[0].read_text(encoding="utf-8")

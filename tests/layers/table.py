@@ -1,0 +1,48 @@
+"""The table of layers by engine in docs/layers.md. `make docs` writes it, and needs no GPU."""
+
+import functools
+import importlib
+import re
+from collections import defaultdict
+
+import caffelite
+from caffelite.engines import ENGINES
+
+from ..nets import ROOT, builtin_layer_types
+from .cases import CASES
+
+PAGE = ROOT / "docs/layers.md"
+_GROUPS = {"": "", "data": "[Data](data.md): ", "forks": "[Forks](forks.md): "}
+
+
+def _cell(engine, layer_class, ops):
+    placement = layer_class._traits.placement if hasattr(layer_class, "_traits") else "host"
+    if engine == "NUMPY" or (engine, placement) == ("CAFFE", "either"):
+        return "yes"
+    kernels = importlib.import_module(f"caffelite.engines.{engine.lower()}").KERNELS
+    covered = [type(op) in kernels for op in ops]
+    if any(covered):
+        return "yes" if all(covered) else "some"
+    return "plain" if (engine, placement) == ("CAFFE", "planned") else ""
+
+
+@functools.cache
+def table():
+    """Types with the same engines share a row."""
+    ops, rows = defaultdict(list), defaultdict(list)
+    for case in CASES:
+        ops[case.kind].append(case.net("fp32")._plan.graph.nodes[-1].op())
+    for kind in sorted(builtin_layer_types(), key=str.lower):
+        layer_class = caffelite.layer._registry[kind]
+        package = layer_class.__module__.split(".")[2]
+        cells = tuple(_cell(engine, layer_class, ops[kind]) for engine in ENGINES)
+        rows[package if package in _GROUPS else "", cells].append(f"`{kind}`")
+    lines = [["Types", *ENGINES], ["---"] * (1 + len(ENGINES))]
+    for (group, cells), kinds in sorted(rows.items(), key=lambda row: (row[0][0], row[0][1].count(""))):
+        lines.append([_GROUPS[group] + ", ".join(kinds), *cells])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+if __name__ == "__main__":
+    page = re.sub(r"(?m)^\| Types .*\n(\|.*\n)*", table(), PAGE.read_text(encoding="utf-8"), count=1)
+    PAGE.write_text(page, encoding="utf-8")
