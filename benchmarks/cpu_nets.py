@@ -24,8 +24,8 @@ import numpy as np
 import torch
 
 import caffelite
+from caffelite.devices.cores import thread_count
 from caffelite.engines.numba.native import machine
-from caffelite.engines.numba.threads import thread_count
 
 CLASSIFIERS = ["alexnet", "googlenet", "resnet50", "squeezenet_v1.1", "mobilenet_v1", "mobilenet_v2"]
 DETECTORS = ["mobilenet_ssd", "res10_ssd_face", "mtcnn_pnet"]

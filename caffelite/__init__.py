@@ -5,17 +5,16 @@ internal and may change.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _caffe, classifier, coord_map, detector, io, layers, net_spec, proto, pycaffe  # noqa: F401
 from ._alias import install_as_caffe
 from .blob import Blob
 from .classifier import Classifier
 from .detector import Detector
+from .devices.cores import set_num_threads
 from .devices.mode import set_device, set_mode_cpu, set_mode_gpu, synchronize
-from .engines.numba.threads import set_num_threads
 from .errors import CaffeliteError, DataError, EngineError, GradientError, ModelError
-from .export import export_onnx
 from .glog import init_log, log
 from .gradient_check import check_gradients
 from .layer import Layer, layer_type_list, register_layer
@@ -24,18 +23,21 @@ from .net_spec import NetSpec, params, to_proto
 from .pycaffe import Timer, set_phase_test, set_phase_train
 from .randomness import set_random_seed
 from .ranks import set_solver_count, set_solver_rank, solver_count, solver_rank
-from .solvers.parallel import NCCL, has_nccl, set_multiprocess
-from .solvers.sgd import SGD
-from .solvers.solver import (
-    AdaDeltaSolver,
-    AdaGradSolver,
-    AdamSolver,
-    NesterovSolver,
-    RMSPropSolver,
-    SGDSolver,
-    Solver,
-    get_solver,
-)
+
+if TYPE_CHECKING:
+    from .export import export_onnx
+    from .solvers.parallel import NCCL, has_nccl, set_multiprocess
+    from .solvers.sgd import SGD
+    from .solvers.solver import (
+        AdaDeltaSolver,
+        AdaGradSolver,
+        AdamSolver,
+        NesterovSolver,
+        RMSPropSolver,
+        SGDSolver,
+        Solver,
+        get_solver,
+    )
 
 __version__ = "0.1.0"
 
@@ -99,8 +101,22 @@ __all__ = [
     "to_proto",
 ]
 
+# Loaded on first use, so that a program that only runs a net starts sooner.
+_LAZY = {
+    "export_onnx": "export",
+    "SGD": "solvers.sgd",
+    **dict.fromkeys(["NCCL", "has_nccl", "set_multiprocess"], "solvers.parallel"),
+    **{name: "solvers.solver" for name in __all__ if name.endswith("Solver") or name == "get_solver"},
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
+
 
 def __getattr__(name: str) -> Any:
     if name in ("dnn", "draw"):  # few programs need them, and draw loads pydot
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

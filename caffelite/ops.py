@@ -216,6 +216,24 @@ class ChannelsLast(Op):
 
 
 @dataclass(frozen=True)
+class Detection(Op):
+    """Decoding and suppression within each class. Its layer is not planned, and calls the kernel for each image.
+
+    From (priors, 4), offsets of (priors, 1 or classes, 4) and scores of (priors, classes) to rows of (label, score,
+    box), by label and falling score.
+    """
+
+    code: str  # SSD's code_type
+    clips: bool
+    background: int
+    least_score: float
+    threshold: float
+    eta: float
+    most_tried: int | None  # of each class
+    most_kept: int | None
+
+
+@dataclass(frozen=True)
 class Dropout(Op):
     """Carries the process's count of masks, and saves it to draw the same mask again. See `randomness.mask_bits`."""
 

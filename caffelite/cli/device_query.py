@@ -6,8 +6,8 @@ from collections.abc import Callable
 from importlib.metadata import version
 
 from ..devices import cuda, libraries
+from ..devices.cores import thread_count
 from ..engines import CPU_ENGINES, ENGINES
-from ..engines.numba.threads import thread_count
 from ..errors import EngineError
 from .flags import Parser
 

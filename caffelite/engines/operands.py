@@ -160,7 +160,8 @@ class Operands:
         for derived in self.derived_arrays:
             derived.refresh()
         for tensor, format in self.reads:
-            tensor.read(format)
+            if format not in tensor.current:
+                tensor.read(format)
         for tensor, format in self.writes:
             tensor.written(format)
         for tensor, format in self.mirrored:

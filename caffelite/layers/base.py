@@ -55,6 +55,7 @@ class BuiltinLayer(Layer):
     _xp: Any = np
     _on_gpu = False  # for the placement "either"
     _fills = True  # whether the fillers run
+    _kernel: Any = None  # for a layer that is not planned: what its engine offers for its op, if anything
     _params: Blobs = ()
     _state: Blobs = ()
     _memory: Blobs = ()

@@ -117,11 +117,12 @@ class Plan:
         return stages
 
     def _run_unbound(self, task: LayerTask, timer: Timer | None) -> None:
-        on_gpu = self.selector.choose([task.node], gpu_mode())[task.node].engine in GPU_ENGINES
+        choice = self.selector.choose([task.node], gpu_mode())[task.node]
+        on_gpu = choice.engine in GPU_ENGINES
         if timer:
-            timer(task.node, lambda: task.run_unbound(on_gpu))
+            timer(task.node, lambda: task.run_unbound(on_gpu, choice.kernel))
         else:
-            task.run_unbound(on_gpu)
+            task.run_unbound(on_gpu, choice.kernel)
 
     def forward(self, first: int, last: int) -> None:
         self.run(("forward", first, last), functools.partial(self.forward_tasks, first, last))

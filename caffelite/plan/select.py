@@ -144,6 +144,8 @@ def _kernel(engine: str, node: Node, setting: Setting, gpu: bool) -> Kernel | No
             raise Unsupported("a user's layer runs on the host, as it is written")
         return None
     if not node.planned:
+        if engine == "NUMBA":
+            return offer(engine, node.op(), setting)
         if engine != "NUMPY" and (engine, node.traits.placement) != ("CAFFE", "either"):
             raise Unsupported("it has no kernel for this layer")
         return None

@@ -78,13 +78,13 @@ class LayerTask(Task):
             io.skipped += [value.data for value in fusion.inner if value.data not in outer]
         return Step(io, launches, kernel.replayable, fusion.first if fusion else node)
 
-    def run_unbound(self, on_gpu: bool) -> None:
+    def run_unbound(self, on_gpu: bool, kernel: object = None) -> None:
         """A layer that is not planned may read, write and reshape anything, so it gets the blobs themselves."""
         node = self.node
         self.reshape()
         bottom, top = node.blobs()
         if node.builtin:
-            node.builtin._on_gpu, node.builtin._learns = on_gpu, node.learns
+            node.builtin._on_gpu, node.builtin._learns, node.builtin._kernel = on_gpu, node.learns, kernel
         with blame(node.place):
             if self.backward:
                 node.layer.backward(top, list(node.propagate_down), bottom)

@@ -309,3 +309,28 @@ def test_training_follows_the_plain_maths(tmp_path, monkeypatch, rule, more):
         for got, want in zip(ours.net.params[name], blobs):
             assert_close(got.data, want.data, 2e-5, name)
             assert_close(got.diff, want.diff, 1e-4, name)
+
+
+@settings(max_examples=80)
+@given(st.data())
+def test_detections(data):
+    def pick(*values):
+        return data.draw(st.sampled_from(values))
+
+    priors, classes, shared = pick(1, 2, 7, 300), pick(1, 2, 5), pick(True, False)
+    own = f"""num_classes: {classes} share_location: {shared} background_label_id: {pick(-1, 0, 1)}
+        code_type: {pick("CORNER", "CENTER_SIZE", "CORNER_SIZE")} clip: {pick(True, False)}
+        keep_top_k: {pick(-1, 0, 3, 40)} {pick("", "confidence_threshold: 0.25")}
+        nms_param {{ nms_threshold: {pick(0, 0.3, 0.7)} eta: {pick(1, 0.9)} top_k: {pick(-1, 0, 5, 100)} }}"""
+    rng = np.random.default_rng(data.draw(st.integers(0, 1000)))
+    corners = rng.random((priors, 2))
+    given = {
+        "offsets": rng.standard_normal((2, priors * 4 * (1 if shared else classes))),
+        "scores": rng.integers(32, size=(2, priors * classes)) / 32,  # with ties
+        "priors": np.stack([np.hstack([corners, corners + 0.3]).ravel(), np.full(4 * priors, 0.2)])[None],
+    }
+    shapes = {name: values.shape for name, values in given.items()}
+    detect = layer("y", "DetectionOutput", " ".join(given), "y", f"detection_output_param {{ {own} }}")
+    net, twin = twins(inputs(**shapes), detect)
+    assert net.engines["y"] == "NUMBA"
+    assert_same_outputs(net, twin, **given)

@@ -14,6 +14,7 @@ import pytest
 import threadpoolctl
 
 import caffelite
+from caffelite.devices import cores
 from caffelite.engines.numba import native, threads
 
 from ..nets import ROOT, build, conv, inputs, layer, noise
@@ -29,7 +30,7 @@ print("numba" in sys.modules)
 
 @pytest.fixture(autouse=True)
 def default_threads(monkeypatch):
-    monkeypatch.setattr(threads, "_chosen", None)
+    monkeypatch.setattr(cores, "chosen", None)
     with threadpoolctl.threadpool_limits():
         yield
     if threads._team:
@@ -74,6 +75,7 @@ def test_helpers_sleep_when_idle_and_leave_when_dismissed():
         time.sleep(0.01)
     assert len(threads._team.sleepers) == 2
     caffelite.set_num_threads(1)
+    both_passes()
     for thread in ours:
         thread.join(30)
         assert not thread.is_alive()
@@ -104,9 +106,9 @@ def test_a_forked_worker_starts_threads_of_its_own():
 )
 def test_the_environment_sets_the_count_unless_the_program_does(monkeypatch, variables, count):
     monkeypatch.setattr(os, "environ", variables)
-    assert threads.thread_count() == count
+    assert cores.thread_count() == count
     caffelite.set_num_threads(1)
-    assert threads.thread_count() == 1
+    assert cores.thread_count() == 1
 
 
 def test_bad_counts_are_refused(monkeypatch):
@@ -115,7 +117,7 @@ def test_bad_counts_are_refused(monkeypatch):
             caffelite.set_num_threads(count)
     monkeypatch.setenv("NUMBA_NUM_THREADS", "many")
     with pytest.raises(caffelite.EngineError, match="NUMBA_NUM_THREADS is 'many'"):
-        threads.thread_count()
+        cores.thread_count()
 
 
 def python(code, cache):
@@ -158,6 +160,7 @@ from tests.engines.test_numba_layers import *
 for width in 1, 16, 17, 32, 33, 70:
     for rows in 5, 7, 15:
         own = f"inner_product_param {{{{ num_output: {{width}} }}}}"
-        assert_same_outputs(*twins(inputs(x=(rows, 800)), layer("y", "InnerProduct", "x", "y", own)), x=noise(rows, 800))
+        nets = twins(inputs(x=(rows, 800)), layer("y", "InnerProduct", "x", "y", own))
+        assert_same_outputs(*nets, x=noise(rows, 800))
 """
     python(code, native.cache_folder().parent)

@@ -4,6 +4,7 @@ from ... import ops
 from ...devices import convert
 from .channels import ChainKernel, LRNKernel, NormKernel, PReLUKernel, ScaleKernel
 from .conv import ConvKernel
+from .detection import DetectionKernel
 from .linear import GemmKernel
 from .moves import ChannelsLastKernel, JoinKernel, transpose
 from .pointwise import ForkKernel, PointwiseKernel, SumKernel
@@ -15,6 +16,7 @@ KERNELS = {
     ops.Chain: ChainKernel,
     ops.ChannelsLast: ChannelsLastKernel,
     ops.Conv: ConvKernel,
+    ops.Detection: DetectionKernel,
     ops.Fork: ForkKernel,
     ops.Gemm: GemmKernel,
     ops.Join: JoinKernel,

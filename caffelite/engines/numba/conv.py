@@ -17,12 +17,13 @@ from .channels import ChannelSums
 from .kernels.arguments import SHARED, WEIGHTED, Finish
 from .linear import LinearKernel, packed_weights
 from .moves import copy_rows, transpose
-from .products import Left, Result, Right, multiply
+from .products import Left, Result, Right, multiply, pack, packed, packed_size
 from .windows import combine
 
 _MOST_PLANES = 4  # an image with so few channels is read as it arrives, plane by plane
-_COLUMN_BUDGET = 1 << 18  # values spread at a time, unless one image needs more
+_COLUMN_BUDGET = 1 << 17  # values spread at a time, unless one image needs more
 _ENOUGH_SUMS = 1 << 15  # in a weight gradient, to keep the threads busy
+_LEAST_TO_PACK = 64  # weights in a filter, each of which reads all of the maps
 _MOST_SPANS = 64
 _SHORTEST_SPAN = 256
 
@@ -159,6 +160,11 @@ class ConvKernel(LinearKernel):
         span = max(blocks_for(len(pixels), terms), _SHORTEST_SPAN)
         partials = scratch(io, count * (terms := blocks_for(len(pixels), span)))
         a, b = Left(images, taps, pixels, group), Right(maps, self._width, op.filters, self._width)
+        if size >= _LEAST_TO_PACK:
+            panels = scratch(io, packed_size(len(pixels), self._width, op.groups))
+            tables = offsets((len(pixels), op.filters)), offsets((self._width, 1))
+            launches.append(pack(maps, *tables, panels, op.groups, self._width))
+            b = packed(panels, len(pixels), self._width)
         y = Result(partials, self._by_tap() * self._width, size * self._width, count)
         return [
             *launches,

@@ -4,14 +4,16 @@ from typing import NamedTuple
 
 from ...devices.formats import Array
 from ...devices.launch import Launch, blocks_for
+from .calls import per_unit
 from .kernels.arguments import Finish, Pack, Product
 from .native import machine
 from .threads import launch
 
 _BLOCK = 768  # values of k: a block of the right operand stays near the L1 cache, and its sums stay accurate
+_SPAN_BLOCK = 256
 _UNIT_WORK = 1 << 19  # multiplications: about ten microseconds
 _FEW_ROWS = 256
-_UNIT_ROWS = 48
+_UNIT_ROWS = 96
 _ENOUGH_UNITS = 16
 
 
@@ -52,8 +54,10 @@ def packed(array: Array, depth: int, columns: int) -> Right:
 def pack(source: Array, depths: Array, across: Array, target: Array, groups: int = 1, group: int = 0) -> Launch:
     """Lay out a right operand as panels that the product reads from end to end."""
     width, contiguous = machine().tile[1], bool((across[1:] - across[:-1] == 1).all())
-    given = Pack(source, depths, across, group, target, len(depths), len(across), width, contiguous)
-    return launch(given, groups * blocks_for(len(across), width))
+    given = Pack(
+        source, depths, across, group, target, len(depths), len(across), width, each := per_unit(width), contiguous
+    )
+    return launch(given, groups * blocks_for(len(depths), each) * blocks_for(len(across), width))
 
 
 def _even(count: int, most: int, multiple: int = 1) -> int:
@@ -76,6 +80,6 @@ def multiply(
     wanted = blocks_for(4 * _ENOUGH_UNITS, batches * blocks_for(rows, unit_rows))
     unit_columns = _even(b.columns, max(least_columns, blocks_for(b.columns, wanted)), width)
     right = b.array, b.step, b.panel or width, b.group
-    cut = groups, span, _even(span, _BLOCK), unit_rows, unit_columns
+    cut = groups, span, _even(span, _BLOCK if span == depth else _SPAN_BLOCK), unit_rows, unit_columns
     given = Product(*a, *right, *y, rows, depth, b.columns, *cut, adds, finish or Finish())
     return launch(given, batches * blocks_for(rows, unit_rows) * blocks_for(b.columns, unit_columns))

@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from ... import ops
+from ...devices.cores import thread_count
 from ...devices.formats import Array, Extent
 from ...devices.launch import Launch
 from ...devices.memory import aligned_zeros
 from ...errors import DataError
 from .kernels.arguments import LANES, REPORT, Columns, Distributions
 from .kernels.job import CHUNK, Job, column_scratch, row_scratch
-from .threads import launch, thread_count
+from .threads import launch
 
 _LEAST_VALUES_PER_UNIT = 1 << 14
 _SHORTEST_ROW = 48

@@ -18,8 +18,8 @@ from .threads import launch
 _POINTS = TILE_INPUTS**2
 _LEAST_CHANNELS = 16
 _LEAST_TILES = 9  # fewer do not make up for reading four times the weights
-_BUDGET = 1 << 19  # values of the transformed images and maps at a time
-_LEAST_CHUNK = 96  # tiles
+_BUDGET = 1 << 17  # values of the transformed images and maps at a time
+_LEAST_CHUNK = 48  # tiles
 
 
 def _grid(op: ops.Conv) -> list[int]:

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 
+from ... import ops
 from ...devices.formats import Array
 from ...errors import ModelError, logger
 from ...layer import Blobs, register_layer
@@ -74,6 +75,9 @@ class DetectionOutputLayer(BuiltinLayer):
 
     def _detect(self, priors: Array, offsets: Array, scores: Array) -> Array:
         """One image's rows of (label, score, box)."""
+        if self._kernel:
+            rows = self._kernel(priors, offsets, scores)
+            return rows[np.sort(best_first(rows[:, 1], self._per_image))]
         nms, least = self._settings.nms_param, self._least_score
         found = [np.empty((0, DETECTION_COLUMNS - 1))]
         for label, column in enumerate(np.ascontiguousarray(scores.T)):
@@ -90,3 +94,8 @@ class DetectionOutputLayer(BuiltinLayer):
                 best = best_first(rows[:, 1], self._per_image)
                 found, least = [rows[np.sort(best)]], float(rows[best[-1], 1])
         return np.concatenate(found)
+
+    def _op(self) -> ops.Op:
+        settings, nms = self._settings, self._settings.nms_param
+        rules = settings.clip, settings.background_label_id, self._least_score, nms.nms_threshold, nms.eta
+        return ops.Detection(self._code_type, *rules, self._per_class, self._per_image)

@@ -91,6 +91,7 @@ class Pack(NamedTuple):
     depth: int
     columns: int
     width: int
+    unit_depth: int
     contiguous: bool  # `across` counts up in ones
 
 
@@ -258,6 +259,33 @@ class Transposition(NamedTuple):
     terms: int
     unit_rows: int
     unit_columns: int
+
+
+CORNER, CENTER_SIZE, CORNER_SIZE = range(3)
+DETECTION = 6  # values in a row: the label, the score and the box
+
+
+@_for("boxes.detect")
+class Boxes(NamedTuple):
+    """One image's detections. Each class has a heap and `most_kept` rows, of which it fills `counts`."""
+
+    priors: Floats
+    offsets: Floats
+    scores: Floats
+    heaps: Offsets
+    rows: Floats
+    counts: Offsets
+    prior_count: int
+    classes: int
+    box_classes: int
+    most_tried: int
+    most_kept: int
+    code: int
+    clips: bool
+    background: int
+    least_score: float
+    threshold: float
+    eta: float
 
 
 SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM = range(6)

@@ -22,23 +22,27 @@ def multiply(given: Product, unit: int) -> None:
     end_column, end = min(first_column + given.unit_columns, given.columns), min(k + given.span, given.depth)
     a, b = skip(given.a, group * given.a_group), skip(given.b, group * given.b_group)
     y_start, tile, adds = span * given.y_span + group * given.y_group, on_stack(_TILE), given.adds
-    pace = 4 * COLUMNS // ((end_row - first_row - 1) // ROWS + 1) + 1 if given.b_step == COLUMNS else 0
+    # In bytes. The tiles share out a packed block, whose lines follow each other.
+    is_packed = given.b_step == COLUMNS
+    pace = 4 * COLUMNS // ((end_row - first_row - 1) // ROWS + 1) + 1 if is_packed else 4 * given.b_step
     while k < end:
         depth = min(given.block, end - k)
         is_last = k + depth == end
         for n in range(first_column, end_column, COLUMNS):
             panel = n // COLUMNS * given.b_panel
-            ahead = panel + given.b_panel + (0 if is_last and n + COLUMNS >= end_column else k * COLUMNS)
+            ahead = panel + given.b_panel + (0 if is_last and n + COLUMNS >= end_column else k * given.b_step)
             if n + COLUMNS >= end_column and not is_last:
-                ahead = first_column // COLUMNS * given.b_panel + (k + depth) * COLUMNS
+                ahead = first_column // COLUMNS * given.b_panel + (k + depth) * given.b_step
             for m in range(first_row, end_row, ROWS):
+                for i in range(min(ROWS, end_row - m)):
+                    prefetch(given.y, y_start + entry(given.y_rows, m + i) + n)
                 multiply_tile(
                     tile,
                     (a, skip(given.a_rows, m), end_row - m, skip(given.a_depths, k), depth),
                     (skip(b, panel + k * given.b_step), given.b_step),
                     (skip(b, ahead), pace),
                 )
-                ahead += pace * depth >> 2
+                ahead += pace * depth >> 2 if is_packed else 0
                 for j in range(0, min(COLUMNS, end_column - n), LANES):
                     for i in range(min(ROWS, end_row - m)):
                         x, at = fetch(tile, i * COLUMNS + j), y_start + entry(given.y_rows, m + i) + n + j
@@ -52,11 +56,13 @@ def multiply(given: Product, unit: int) -> None:
 
 @inlined
 def pack(given: Pack, unit: int) -> None:
-    """A unit is a panel. Its columns past the last keep whatever they held."""
-    group, panel = divmod(unit, (given.columns - 1) // given.width + 1)
-    x, y = skip(given.x, group * given.x_group), skip(given.y, unit * given.depth * given.width)
+    """A unit is part of a panel. Columns past the last keep whatever they held."""
+    panels = (given.columns - 1) // given.width + 1
+    unit, panel = divmod(unit, panels)
+    group, part = divmod(unit, (given.depth - 1) // given.unit_depth + 1)
+    x, y = skip(given.x, group * given.x_group), skip(given.y, (group * panels + panel) * given.depth * given.width)
     across, count = skip(given.across, panel * given.width), min(given.width, given.columns - panel * given.width)
-    for k in range(given.depth):
+    for k in range(part * given.unit_depth, min((part + 1) * given.unit_depth, given.depth)):
         source, target = skip(x, entry(given.depths, k)), skip(y, k * given.width)
         for j in range(0, count, LANES):
             if given.contiguous:

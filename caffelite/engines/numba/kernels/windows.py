@@ -15,7 +15,7 @@ from .vectors import full, is_nan, lowest_finite, maximum, multiply_add, where
 def _combined(given: Windows, start: int, channel: int, top: int, height: int, left: int, width: int) -> Any:
     """One vector of results. `top` and `left` are entries of the two tables."""
     way, down, across = given.way, given.down, given.across
-    largest = way == LARGEST or way == LARGEST_AND_WINNER
+    largest = LARGEST <= way <= LARGEST_AND_WINNER
     total = lowest_finite(given.x) if largest else full(given.x, 0)
     for i in range(height):
         row, number, so_far = start + entry(down.sources, top + i), entry(down.numbers, top + i), full(total, 0)
