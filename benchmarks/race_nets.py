@@ -38,6 +38,10 @@ def weights(name):
     """A small net that holds them. One pass gives BatchNorm its statistics."""
     caffelite.set_random_seed(0)
     net = caffelite.Net.from_string(_text(name, 4, training=True), caffelite.TRAIN, keep=(), deterministic=True)
+    for layer in net.layers:
+        # With half of all ReLUs off, a fresh BatchNorm net is chaotic: rounding alone changes its gradient by 100%.
+        if layer.type == "Scale":
+            layer.blobs[1].data[...] = 1
     if any(layer.type == "BatchNorm" for layer in net.layers):
         net.forward(**dict(zip(net.inputs, pictures(net))))
     return {layer: [blob.data.copy() for blob in blobs] for layer, blobs in net.params.items()}

@@ -1,6 +1,7 @@
 """Net: a prototxt's layers, ready to run forward and backward."""
 
 import os
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -128,6 +129,8 @@ class Net:
         self._phase = phase
         self._net_name: str = prototxt.net.name
         self._plan = Plan(graph, precision, deterministic or prototxt.net.deterministic)
+        # Bound passes refer back to the plan, and would hold their memory until the garbage collector ran.
+        weakref.finalize(self, self._plan.forget).atexit = False
         self._layer_names = [node.name for node in graph.nodes]
 
         self.blobs = OrderedDict((name, graph.public_blob(name)) for name in graph.named)

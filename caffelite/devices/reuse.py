@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .tensor import Tensor
 
 _ALIGNMENT = 512
+_MOST_IN_A_BLOCK = 2048  # packing takes time in proportion to the square of this
 # Sharing would order branches that could overlap, which matters most where blobs are small.
 SMALLEST_ON_GPU = 2 << 20
 
@@ -60,11 +61,13 @@ class SharedMemory:
 
     def _lay_out(self, gpu: bool) -> None:
         sizes = {t: t.capacity * self._element_size(t, gpu) for t in self._lives if t not in self._places[gpu]}
-        padded = {t: size + -size % _ALIGNMENT for t, size in sizes.items() if size >= (SMALLEST_ON_GPU if gpu else 1)}
+        padded = [
+            (t, size + -size % _ALIGNMENT) for t, size in sizes.items() if size >= (SMALLEST_ON_GPU if gpu else 1)
+        ]
         places: dict[Tensor, Array | None] = dict.fromkeys(sizes)
-        if padded:
-            lengths = np.array(list(padded.values()))
-            offsets = pack(lengths, *np.array([self._lives[tensor] for tensor in padded]).T)
+        for first in range(0, len(padded), _MOST_IN_A_BLOCK):
+            tensors, lengths = zip(*padded[first : first + _MOST_IN_A_BLOCK])
+            offsets = pack(np.array(lengths), *np.array([self._lives[tensor] for tensor in tensors]).T)
             block = allocate(int((offsets + lengths).max()), Format(gpu, BYTE))
-            places |= {t: block[offset : offset + size] for (t, size), offset in zip(padded.items(), offsets.tolist())}
+            places |= {t: block[offset : offset + size] for t, size, offset in zip(tensors, lengths, offsets.tolist())}
         self._places[gpu].update(places)

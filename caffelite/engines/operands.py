@@ -13,6 +13,8 @@ from ..devices.launch import Launch
 from ..devices.memory import allocate
 from ..devices.tensor import Tensor
 
+_LARGEST_DOUBLED = 256 << 20
+
 Made = TypeVar("Made")
 
 
@@ -27,8 +29,9 @@ class Workspace:
     def block(self, name: Hashable, count: int, dtype: str, gpu: bool = True) -> Array:
         size, old = max(count, 1) * np.dtype(dtype).itemsize, self._blocks.get((name, gpu))
         if old is None or old.size < size:
-            # Steps that are already bound keep the old block; doubling bounds what those add up to.
-            self._blocks[name, gpu] = allocate(max(size, 0 if old is None else 2 * old.size), Format(gpu, BYTE))
+            # Steps that are already bound keep the old block; doubling bounds what the small ones add up to.
+            doubled = 0 if old is None else min(2 * old.size, _LARGEST_DOUBLED)
+            self._blocks[name, gpu] = allocate(max(size, doubled), Format(gpu, BYTE))
         return self._blocks[name, gpu].view(dtype)
 
 

@@ -19,7 +19,7 @@ SMALLEST_TIMED = 10**6  # multiplications; below this every way takes as long as
 _SHAPES_TIMED = 8  # of one layer in one process, so that a net that meets a new size in every picture does not stall
 _LONG_MS = 0.2  # one run of this length hides the host's time to launch it
 _REPEATS = 4
-_METHODS_VERSION = 1  # raise it when a kernel gains methods, or its speed changes
+_METHODS_VERSION = 3  # raise it when a kernel gains methods, or its speed changes
 
 _shapes_met: dict[Hashable, set[Hashable]] = defaultdict(set)
 
@@ -63,7 +63,7 @@ def may_time(layer: Hashable, shape: Hashable) -> bool:
     return shape in _shapes_met[layer]
 
 
-def milliseconds(launches: Sequence[Launch]) -> float:
+def milliseconds(launches: Sequence[Launch], to_beat: float) -> float:
     def run(times: int = 1) -> None:
         for launch in [*launches] * times:
             launch()
@@ -75,6 +75,6 @@ def milliseconds(launches: Sequence[Launch]) -> float:
 
     run()
     if (once := timed(run)) > _LONG_MS:
-        return min(once, timed(run))
+        return once if once > 2 * to_beat else min(once, timed(run))
     graph = cuda.capture(lambda: run(_REPEATS))
     return min(timed(graph) for _ in range(3)) / _REPEATS

@@ -3,6 +3,8 @@
 A run is fused only if nobody can see the values inside it: `keep` drops them, or an in-place layer takes their name.
 """
 
+import functools
+import itertools
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -107,8 +109,12 @@ class Wiring:
     dropped: Container[Value]
     renamed: Container[Value]  # a later value has its name
 
+    @functools.cached_property
+    def _stages(self) -> list[int]:
+        return list(itertools.accumulate(not node.planned for node in self.nodes))
+
     def planned_together(self, first: Node, last: Node) -> bool:
-        return all(self.nodes[at].planned for at in range(first.index, last.index + 1))
+        return first.planned and self._stages[first.index] == self._stages[last.index]
 
 
 def _may_follow(parts: dict[str, Node], role: str | None, node: Node, wiring: Wiring) -> bool:

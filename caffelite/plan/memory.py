@@ -11,7 +11,7 @@ from ..devices.tensor import Tensor
 from .fusion import Fusion
 from .node import Node
 
-_SLACK = 8  # layers: a weight gradient may still be running beside them
+_SLACK = 1  # a weight gradient may still be running beside the next layer; more would cost VGG a gigabyte
 
 
 def lives(

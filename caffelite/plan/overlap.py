@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .program import Step
 
 _EVERYTHING = 0, 2**62, True
+_MOST_STEPS = 2048  # between two joins of all lanes: each step is compared with all before it
 
 
 def _span(buffer: Array, written: bool) -> tuple[int, int, bool]:
@@ -32,7 +33,13 @@ def _accesses(io: Operands) -> Iterator[tuple[int, int, bool]]:
 
 
 def run_in_lanes(steps: Sequence["Step"]) -> None:
-    """During a capture. A lane keeps its order, and waits for the last step in each other lane that it clashes with."""
+    """During a capture."""
+    for first in range(0, len(steps), _MOST_STEPS):
+        _overlap(steps[first : first + _MOST_STEPS])
+
+
+def _overlap(steps: Sequence["Step"]) -> None:
+    """A lane keeps its order, and waits for the last step in each other lane that it clashes with."""
     if len({step.io.lane for step in steps}) == 1:
         for step in steps:
             step.run()

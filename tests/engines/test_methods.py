@@ -9,6 +9,7 @@ import pytest
 import caffelite
 from caffelite.engines import tuning
 from caffelite.engines.caffe.head import HeadKernel
+from caffelite.engines.cudnn import conv as cudnn_conv
 
 from ..layers.case import Case
 from ..layers.cases import convolution, deconvolution
@@ -54,11 +55,12 @@ def each_method(monkeypatch):
 @pytest.mark.parametrize("engine", ["CUDNN", "CAFFE"])
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_method_matches_float64(gpu, case, engine, precision, monkeypatch):
+    monkeypatch.setattr(cudnn_conv, "_PIECE_BYTES", 15000)  # an image at a time
     want = results(case, on_numpy(case.net("fp64")))
     for number in each_method(monkeypatch):
         net = case.net(precision)
         set_engine_or_skip(net, "op", engine)
-        for name, values in results(case, net).items():
+        for name, values in results(case, net, passes=2).items():
             assert_close(values, want[name], 2 * TOLERANCE[precision], f"{name} with method {number}")
 
 
@@ -66,6 +68,7 @@ def test_every_method_matches_float64(gpu, case, engine, precision, monkeypatch)
 @pytest.mark.parametrize("engine", ["CUDNN", "CAFFE"])
 @pytest.mark.parametrize("name", ["basic", "depthwise", "inception"])
 def test_every_method_folds_and_keeps_nan(gpu, name, engine, precision, monkeypatch):
+    monkeypatch.setattr(cudnn_conv, "_PIECE_BYTES", 15000)
     twin = BLOCKS[name].twin(caffelite.TEST)
     twin.blobs["x"].data[1, 0, 6, 5] = np.nan
     want = twin.forward()["scores"]
@@ -83,7 +86,7 @@ def test_every_method_folds_and_keeps_nan(gpu, name, engine, precision, monkeypa
 def timed(gpu, monkeypatch, tmp_path):
     calls, measure = [], tuning.milliseconds
     monkeypatch.setenv("CAFFELITE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(tuning, "milliseconds", lambda launches: calls.append(1) or measure(launches))
+    monkeypatch.setattr(tuning, "milliseconds", lambda *given: calls.append(1) or measure(*given))
 
     def run(size=32, **options):
         """As a new process would. Returns how many methods were timed."""
@@ -131,3 +134,14 @@ def test_deterministic_runs_give_the_same_bits(gpu):
         return b"".join(blob.data.tobytes() for blobs in net.params.values() for blob in blobs)
 
     assert train() == train()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_layer_whose_best_engines_want_gigabytes_stays_on_cudnn(gpu, deterministic):
+    layers = inputs(x=(128, 512, 28, 28)), conv("c", "x", 512)
+    net = build(*layers, phase=caffelite.TEST, force_backward=False, deterministic=deterministic)
+    twin = on_numpy(build(inputs(x=(1, 512, 28, 28)), layers[1], precision="fp64"))
+    twin.params["c"][0].data[...] = net.params["c"][0].data
+    net.blobs["x"].data[-1] = x = noise(1, 512, 28, 28)
+    assert net.engines["c"] == "CUDNN"
+    assert_close(net.forward()["c"][-1:], twin.forward(x=x)["c"], 5e-5)

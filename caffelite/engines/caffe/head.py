@@ -46,6 +46,15 @@ class Candidate(NamedTuple):
     by_library: bool = False  # the library applies the epilogue
 
 
+class _Timed(NamedTuple):
+    name: str
+    method: Method
+    ms: float
+    scratch: int
+
+
+_SCRATCH_WORTH_ALL = 8 << 30  # bytes: a method must be 1% faster for every 80 MB more that it takes
+
 # Some of the libraries' ReLUs turn NaN into 0, which would hide a net that has diverged.
 _keeps_nan: dict[tuple[str, str], bool] = {}
 
@@ -133,7 +142,7 @@ class HeadKernel(Kernel):
                 return *found, known[1]
             layer = self.element, conv.channels, conv.filters, conv.groups, conv.window.kernel, conv.window.stride
             if tuning.may_time(layer, (conv.batch, conv.window.input)) and (times := self._time(direction)):
-                name, method, ms = min(times, key=lambda entry: entry[2])
+                name, method, ms, _ = min(times, key=lambda entry: entry.ms * (1 + entry.scratch / _SCRATCH_WORTH_ALL))
                 tuning.remember(job, name, ms)
                 return name, method, ms
         for name, method in self._built(direction):
@@ -167,12 +176,13 @@ class HeadKernel(Kernel):
         addend = filled(self._above.size, self.plain) if self.op.epilogue.add else None
         return Arrays(*arrays[:3], per_channel if self.has_bias else None, narrow_bias, addend, per_channel)
 
-    def _time(self, direction: Direction) -> list[tuple[str, Method, float]]:
-        times, arrays = [], self._samples(direction, _ORDINARY)
+    def _time(self, direction: Direction) -> list[_Timed]:
+        times, arrays = list[_Timed](), self._samples(direction, _ORDINARY)
         for name, method in self._built(direction):
             io = Operands(Workspace())
             with contextlib.suppress(EngineError):  # such as no room for its workspace
-                times.append((name, method, tuning.milliseconds(method(io, arrays))))
+                ms = tuning.milliseconds(method(io, arrays), min((entry.ms for entry in times), default=math.inf))
+                times.append(_Timed(name, method, ms, sum(block.nbytes for block in io.owned)))
         return times
 
     def activation(self, value: Value) -> Format:
@@ -254,7 +264,7 @@ class HeadKernel(Kernel):
                     step, Arrays(step.write(source.diff, self.activation(source)), weights, dy)
                 )
             if io.learns[0]:
-                step = io.then(aside=True)
+                step = io.then(aside=wanted)  # after a first layer there is nothing left to overlap
                 x, dy = self._input(step, source), step.read(product.diff, self.activation(target))
                 step.launches += self._methods["weights"](step, Arrays(x, step.gradient(0, self.wide), dy))
         return launches

@@ -1,18 +1,14 @@
-"""cuDNN's graph API: descriptors, the search for an execution plan, and running one. Numbers are cudnn_graph.h's."""
+"""cuDNN's graph API: descriptors and their attributes. Numbers are cudnn_graph.h's."""
 
 import ctypes
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_bool, c_double, c_float, c_int, c_int64, c_void_p
 from enum import IntEnum
 from typing import Any
 
-from ...devices import cuda
-from ...devices.formats import Array, Element
-from ...devices.launch import Launch
-from ...devices.libraries import Resource, StatusError, cudnn
-from ..kernel import Operands, Unsupported
-from .handle import DATA_TYPES, handle, handle_on_stream
+from ...devices.formats import Element
+from ...devices.libraries import Resource, cudnn
+from .handle import DATA_TYPES
 
 
 class Kind(IntEnum):
@@ -88,13 +84,6 @@ class Attribute(IntEnum):
 _C_TYPES: dict[Type, Any] = {Type.BOOLEAN: c_bool, Type.INT64: c_int64, Type.FLOAT: c_float, Type.DOUBLE: c_double}
 _C_TYPES |= dict.fromkeys((Type.HANDLE, Type.POINTER, Type.DESCRIPTOR), c_void_p)
 
-_HEURISTICS_MODES = 3, 2  # A, then the fallback list
-_CONFIGS_TRIED = 64
-_MOST_NOTES = 32
-_MOST_WORKSPACE = 1 << 29
-TENSOR_CORE, _NARROWED_INPUTS, _NARROW_REDUCTION, _FFT, NONDETERMINISTIC = range(5)
-WINOGRAD = 5, 6, 7, 8  # the transform, and its three sizes of tile
-_RUNTIME_COMPILATION = 0
 
 Attributes = Mapping[int, tuple[Any, ...]]  # each value is (Type, *items)
 
@@ -138,88 +127,3 @@ def tensor(
         Attribute.TENSOR_IS_VIRTUAL: (Type.BOOLEAN, virtual),
     }
     return Descriptor(Kind.TENSOR, attributes)
-
-
-class OperationGraph:
-    """The engines that cuDNN suggests for some operations, among those that keep the precision asked for."""
-
-    def __init__(self, operations: Sequence[Descriptor], refused_notes: set[int], may_compile: bool) -> None:
-        refused = refused_notes | {_NARROWED_INPUTS, _NARROW_REDUCTION, _FFT}
-        attributes: Attributes = {
-            Attribute.GRAPH_HANDLE: (Type.HANDLE, handle()),
-            Attribute.GRAPH_OPERATIONS: (Type.DESCRIPTOR, *operations),
-        }
-        self._suggested = _suggestions(Descriptor(Kind.OPERATION_GRAPH, attributes), refused, may_compile)
-        self._configs: list[Descriptor] = []
-        self._plans: dict[int, ExecutionPlan] = {}
-
-    def plan(self, number: int) -> "ExecutionPlan":
-        self._configs += itertools.islice(self._suggested, max(number + 1 - len(self._configs), 0))
-        if number >= len(self._configs):
-            raise Unsupported("cuDNN offers no more engines")
-        if number not in self._plans:
-            self._plans[number] = ExecutionPlan(self._configs[number])
-        return self._plans[number]
-
-
-class ExecutionPlan:
-    def __init__(self, config: Descriptor) -> None:
-        attributes: Attributes = {
-            Attribute.PLAN_HANDLE: (Type.HANDLE, handle()),
-            Attribute.PLAN_CONFIG: (Type.DESCRIPTOR, config),
-        }
-        try:
-            self._plan = Descriptor(Kind.EXECUTION_PLAN, attributes)
-        except StatusError as error:  # a suggestion is no promise
-            raise Unsupported(str(error)) from None
-        self._workspace_size: int = self._plan.get(Attribute.PLAN_WORKSPACE_SIZE, Type.INT64, [0])[0]
-        if self._workspace_size > _MOST_WORKSPACE:
-            raise Unsupported("it needs too much workspace")
-
-    def bind(self, io: Operands, **arrays: Array) -> Launch:
-        pack = Descriptor(
-            Kind.VARIANT_PACK,
-            {
-                Attribute.PACK_IDS: (Type.INT64, *map(ord, arrays)),
-                Attribute.PACK_POINTERS: (Type.POINTER, *map(cuda.address, arrays.values())),
-                Attribute.PACK_WORKSPACE: (Type.POINTER, cuda.address(io.scratch(self._workspace_size))),
-            },
-        )
-
-        def launch() -> None:
-            cudnn().cudnnBackendExecute(handle_on_stream(), self._plan, pack)
-
-        return launch
-
-
-def _suggestions(graph: Descriptor, refused_notes: set[int], may_compile: bool) -> Iterator[Descriptor]:
-    """Best first. An engine that must be compiled takes about a second in every process, so it is a last resort."""
-    to_compile, found = [], False
-    for mode in _HEURISTICS_MODES:
-        if found:
-            return
-        attributes: Attributes = {
-            Attribute.HEURISTICS_GRAPH: (Type.DESCRIPTOR, graph),
-            Attribute.HEURISTICS_MODE: (Type.HEURISTICS_MODE, mode),
-        }
-        try:
-            heuristics = Descriptor(Kind.HEURISTICS, attributes)
-            room = [Descriptor(Kind.ENGINE_CONFIG) for _ in range(_CONFIGS_TRIED)]
-            configs = heuristics.get(Attribute.HEURISTICS_RESULTS, Type.DESCRIPTOR, room)
-        except StatusError:
-            continue
-        for config in configs:
-            (engine,) = config.get(Attribute.CONFIG_ENGINE, Type.DESCRIPTOR, [Descriptor(Kind.ENGINE)])
-            if refused_notes.intersection(
-                engine.get(Attribute.ENGINE_NUMERICAL_NOTES, Type.NUMERICAL_NOTE, [0] * _MOST_NOTES)
-            ):
-                continue
-            if _RUNTIME_COMPILATION in engine.get(
-                Attribute.ENGINE_BEHAVIOUR_NOTES, Type.BEHAVIOUR_NOTE, [0] * _MOST_NOTES
-            ):
-                to_compile.append(config)
-            else:
-                found = True
-                yield config
-    if may_compile and not found:
-        yield from to_compile

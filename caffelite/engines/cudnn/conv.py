@@ -7,17 +7,24 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ... import ops
+from ...devices import cuda
+from ...devices.formats import FLOAT32
 from ...devices.launch import Launch
 from ...devices.libraries import StatusError
 from ..caffe.head import Arrays, Candidate, Direction, HeadKernel, Method
 from ..kernel import Operands, Setting, Unsupported
-from .backend import ExecutionPlan, Kind
+from ..operands import Workspace
+from .backend import Kind
 from .graphs import convolution_graph
 from .packing import Packing, block_shapes
+from .plans import PLANS_TRIED, ExecutionPlan
 
-_ENGINES_TRIED = 8
 _FEW = 3  # of a kind of candidate that rarely wins
 _MOST_SEPARATE_GROUPS = 8
+_PIECE_BYTES = 128 << 20  # of input and output: Winograd's and FFT's workspaces are several times that
+_WORST_ERROR = 5e-5
+
+_is_accurate: dict[tuple[str, str], bool] = {}
 
 
 class _Form(NamedTuple):
@@ -27,6 +34,8 @@ class _Form(NamedTuple):
     op: ops.Conv
     packing: Packing | None = None
     groups: int = 1  # how many launches, each on its own channels
+    pieces: int = 1  # or each on its own images
+    roomy: bool = False  # with a workspace of gigabytes, as FFTs want
 
 
 class ConvKernel(HeadKernel):
@@ -53,7 +62,13 @@ class ConvKernel(HeadKernel):
 
     def _launches(self, direction: Direction, plan: ExecutionPlan, form: _Form, fused: bool) -> Method:
         packing, op = form.packing, self.op
-        group_sizes = {"x": op.channels, "w": self.weight_count, "y": op.filters, "z": op.filters, "b": op.filters}
+        images = {"x": op.channels * math.prod(op.window.input)} | dict.fromkeys(
+            "yz", op.filters * math.prod(op.window.output)
+        )
+        channels = {"x": op.channels, "w": self.weight_count} | dict.fromkeys("yzb", op.filters)
+
+        def offset(name: str, piece: int, group: int) -> int:
+            return images.get(name, 0) * form.op.batch * piece + channels[name] * group // form.groups
 
         def run(io: Operands, arrays: Arrays) -> list[Launch]:
             (below, weights, above), before, after = arrays[:3], [], []
@@ -69,17 +84,18 @@ class ConvKernel(HeadKernel):
             tensors = dict(zip("ywx" if op.transposed else "xwy", (below, weights, above)))
             if fused:
                 tensors |= {"b": arrays.narrow_bias} | ({} if arrays.addend is None else {"z": arrays.addend})
-            each_group = [
-                plan.bind(
-                    io, **{name: array[group_sizes[name] * at // form.groups :] for name, array in tensors.items()}
-                )
-                for at in range(form.groups)
-            ]
-            return [*before, *each_group, *after]
+            workspace, launches = plan.workspace(io), before
+            for piece in range(form.pieces):
+                for group in range(form.groups):
+                    launches.append(
+                        plan.bind(workspace, **{n: a[offset(n, piece, group) :] for n, a in tensors.items()})
+                    )
+                launches += after
+            return launches
 
         return self.with_epilogue(run) if direction == "forward" and not fused else run
 
-    def _build(self, direction: Direction, form: _Form, fused: bool, number: int) -> Method:
+    def _build(self, name: str, direction: Direction, form: _Form, fused: bool, number: int) -> Method:
         epilogue = self.op.epilogue
         epilogue = ops.Epilogue(add=epilogue.add, activation=epilogue.activation) if fused else ops.Epilogue()
         settings = self.element, self.channels_last, self.setting.deterministic, fused, form.groups
@@ -89,7 +105,27 @@ class ConvKernel(HeadKernel):
             )
         except StatusError as error:
             raise Unsupported(str(error)) from None
-        return self._launches(direction, graph.plan(number), form, fused)
+        method, window = self._launches(direction, graph.plan(number, form.roomy), form, fused), self.op.window
+        if self.element is FLOAT32 and not self.channels_last and set(window.stride) == {1} and max(window.kernel) > 3:
+            if (key := (self._job(direction), name)) not in _is_accurate:
+                _is_accurate[key] = self._error(direction, method) < _WORST_ERROR
+            if not _is_accurate[key]:
+                raise Unsupported("it is not accurate enough")
+        return method
+
+    def _error(self, direction: Direction, method: Method) -> float:
+        """Some transforms for a kernel above 3 x 3 keep only three digits, and no note of cuDNN's says so.
+
+        From ones and minus ones every result is a whole number, so no second method is needed to see the error.
+        """
+        xp, io, arrays = cuda.cupy(), Operands(Workspace()), self._samples(direction, 0)
+        result = {"forward": arrays.above, "weights": arrays.weights, "data": arrays.below}[direction]
+        for array in arrays[:3]:
+            if array is not result:
+                array[...] = xp.sign(xp.sin(xp.arange(array.size, dtype=float) ** 1.5 + 1))
+        for launch in method(io, arrays):
+            launch()
+        return float(abs(result - xp.rint(result)).max() / xp.maximum(abs(result).max(), 1))
 
     def _forms(self, direction: Direction) -> Iterator[_Form]:
         op = self.op
@@ -104,12 +140,20 @@ class ConvKernel(HeadKernel):
         if self.channels_last and 1 < op.groups <= _MOST_SEPARATE_GROUPS and aligned and not op.epilogue.add:
             yield _Form(", group by group", one, groups=op.groups)
         yield _Form("", op)
+        per_image = [op.channels * math.prod(op.window.input), op.filters * math.prod(op.window.output)]
+        most = _PIECE_BYTES // (sum(per_image) * self.element.size)
+        batch = next((size for size in range(min(most, op.batch), 0, -1) if op.batch % size == 0), op.batch)
+        transforms = not self.channels_last and set(op.window.stride) == {1} and max(op.window.kernel) > 1
+        if transforms:
+            yield _Form(", with a large workspace", op, roomy=True)
+        if transforms and batch < op.batch and batch * math.gcd(*per_image) % self.element.per_pack == 0:
+            yield _Form(f", {batch} images at a time", replace(op, batch=batch), pieces=op.batch // batch)
 
     def candidates(self, direction: Direction) -> Iterator[Candidate]:
         can_fuse = direction == "forward" and self.libraries_can_fuse and not self.op.transposed
         for fused in [True, False] if can_fuse else [False]:
             for form in self._forms(direction):
-                name = "cuDNN with its epilogue" if fused else "cuDNN"
-                for number in range(_FEW if can_fuse and not fused else _ENGINES_TRIED):
-                    build = functools.partial(self._build, direction, form, fused, number)
-                    yield Candidate(f"{name}{form.suffix} #{number}", build, by_library=fused)
+                few = (can_fuse and not fused and self.channels_last) or (fused and (form.roomy or form.pieces > 1))
+                for number in range(_FEW if few else PLANS_TRIED):
+                    name = f"cuDNN{' with its epilogue' * fused}{form.suffix} #{number}"
+                    yield Candidate(name, functools.partial(self._build, name, direction, form, fused, number), fused)

@@ -4,8 +4,9 @@ import functools
 
 from ... import ops
 from ...devices.formats import FLOAT64, Element
-from .backend import NONDETERMINISTIC, TENSOR_CORE, WINOGRAD, Attribute, Descriptor, Kind, OperationGraph, Type, tensor
+from .backend import Attribute, Descriptor, Kind, Type, tensor
 from .handle import DATA_TYPES
+from .plans import FFT, NONDETERMINISTIC, TENSOR_CORE, OperationGraph
 
 _CROSS_CORRELATION = 1
 _ADD, _RELU = 0, 100
@@ -88,7 +89,5 @@ def convolution_graph(
     ]
     operations = [Descriptor(kind, dict(enumerate(values, _FIRST_ATTRIBUTE[kind])))]
     operations += [_pointwise(mode, element, x, other, y) for (mode, other), x, y in zip(steps, results, results[1:])]
-    # Winograd's transforms for a kernel larger than 3 x 3 keep only three digits.
-    notes = {TENSOR_CORE: not tensor_cores, NONDETERMINISTIC: deterministic}
-    notes |= dict.fromkeys(WINOGRAD, max(lifted(window.kernel)) > 3)
+    notes = {TENSOR_CORE: not tensor_cores, FFT: tensor_cores, NONDETERMINISTIC: deterministic}
     return OperationGraph(operations, {note for note, refused in notes.items() if refused}, may_compile=not fused)
