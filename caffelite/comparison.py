@@ -18,8 +18,9 @@ from .plan.node import Node
 from .plan.tasks import LayerTask
 from .randomness import set_random_seed
 from .samples import noise, reads_indices, relative_error, sample
-from .subnet import Subnet, origin, written_nodes
-from .summary import heading, named_rows
+from .subnet import Subnet, origin
+from .summary import heading
+from .tables import named_rows
 
 _WARM_UPS = 2  # after the pass that is checked: to capture, and to replay
 _LARGEST_ERROR = 0.05  # of an engine that may be chosen
@@ -68,7 +69,7 @@ def compare(net: Net, iterations: int, trained: bool) -> Iterator[Comparison]:
     then it reads noise, apart from labels and the like.
     """
     graph, precision = net._plan.graph, net._plan.selector.precision
-    nodes, values = written_nodes(graph), dict[Value, Array]()
+    nodes, values = graph.written_nodes(), dict[Value, Array]()
     last_reader = {origin(graph, value): node for node in nodes for value in node.bottom}
     for node in nodes:
         if node.traits.role == "input" or node.layer.type == "MemoryData":

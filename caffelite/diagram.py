@@ -10,7 +10,7 @@ from .draw import _CONVOLUTIONS, _direction, _quoted, _render, _window
 from .errors import CaffeliteError
 from .net import Net
 from .proto.schema import enum_name
-from .subnet import origin, written_nodes
+from .subnet import origin
 from .summary import shape_text
 
 _MOST_IN_A_NOTEBOOK = 2000  # layers; beyond them Graphviz takes too long for a cell's result
@@ -36,7 +36,7 @@ def items_of(net: Net) -> list[Item]:
             [value.shape for value in node.top],
             "" if node.traits.role == "input" else choices[node].engine,
         )
-        for node in written_nodes(graph)
+        for node in graph.written_nodes()
     ]
 
 

@@ -14,7 +14,7 @@ from .proto.files import FilePath, write_file
 from .proto.schema import enum_name
 from .proto.text import Prototxt
 from .proto.upgrade import upgrade
-from .summary import printable
+from .tables import printable
 
 __all__ = ["draw_net", "draw_net_to_file", "get_pydot_graph"]
 

@@ -11,28 +11,16 @@ from .proto import caffe_pb2
 from .proto.text import Prototxt
 
 
-def is_automatic(graph: Graph, node: Node) -> bool:
-    """Whether this is a Split that the prototxt does not have."""
-    if node.layer.type != "Split":
-        return False
-    producer = graph.producer[node.bottom[0]]
-    return node.name == f"{node.bottom_names[0]}_{producer.name}_{producer.top.index(node.bottom[0])}_split"
-
-
-def written_nodes(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if not is_automatic(graph, node)]
-
-
 def origin(graph: Graph, value: Value) -> Value:
     """The top that the prototxt means, before any automatic Split."""
     producer = graph.producer[value]
-    return producer.bottom[0] if is_automatic(graph, producer) else value
+    return producer.bottom[0] if graph.is_automatic(producer) else value
 
 
 def needed_nodes(graph: Graph, wanted: Iterable[Value]) -> list[Node]:
     """The layers that these values depend on, apart from Input layers and automatic Splits."""
     values, nodes = {origin(graph, value) for value in wanted}, []
-    for node in reversed(written_nodes(graph)):
+    for node in reversed(graph.written_nodes()):
         if node.traits.role != "input" and not values.isdisjoint(node.top):
             nodes.append(node)
             values.update(origin(graph, value) for value in node.bottom)
@@ -97,7 +85,7 @@ class Subnet:
         self.net = Net.__new__(Net)
         prototxt = Prototxt(param, source._net_name or "the net", [0] * len(param.layer))
         self.net._build(prototxt, source._phase, precision=precision, keep=[self._names[value] for value in kept])
-        self.nodes = dict(zip(nodes, written_nodes(self.net._plan.graph)[len(self.inputs) :]))
+        self.nodes = dict(zip(nodes, self.net._plan.graph.written_nodes()[len(self.inputs) :]))
         for node, copy in self.nodes.items():
             copy.place = node.place
             _take_parameters(node, copy)

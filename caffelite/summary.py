@@ -10,18 +10,13 @@ from .devices.mode import gpu_mode
 from .net import Net
 from .plan.node import Node
 from .proto import caffe_pb2
-from .subnet import written_nodes
+from .tables import named_rows, printable
 
-WIDTH = 80
 _BLOBS_NAMED = 4
 _MOVES = {
     *("Split", "Flatten", "Reshape", "Concat", "Slice", "Crop", "CropCenter", "Tile", "Im2col", "Permute", "Transpose"),
     *("Reverse", "Reorg", "ShuffleChannel", "BatchReindex", "Filter", "Upsample", "PriorBox", "Parameter", "Silence"),
 }
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def shape_text(shape: Shape) -> str:
@@ -32,19 +27,6 @@ def heading(net: Net) -> str:
     device = f"GPU ({cuda.chip().name})" if gpu_mode() else "CPU"
     name, phase = printable(net._net_name or "net"), caffe_pb2.Phase.Name(net._phase)
     return f"{name}: {phase}, {device}, {net._plan.selector.precision}"
-
-
-def named_rows(names: Sequence[tuple[str, str]], rests: Sequence[str]) -> list[str]:
-    """Each line starts with a name and a type, which share a column. A name that does not fit gets its own line."""
-    pairs = [(printable(name), printable(kind)) for name, kind in names]
-    room = min(max(len(name) + 1 + len(kind) for name, kind in pairs) + 1, WIDTH - max(map(len, rests)) - 1)
-    lines = []
-    for (name, kind), rest in zip(pairs, rests):
-        if name and len(name) + 1 + len(kind) > room:
-            lines.append(name)
-            name = ""
-        lines.append(f"{name}{kind:>{max(room - len(name), 0)}} {rest}".rstrip())
-    return lines
 
 
 def _short(count: float, units: Sequence[str] = ("", "k", "M", "G", "T", "P")) -> str:
@@ -90,7 +72,7 @@ def _parameter_count(net: Net) -> int:
 
 def summary(net: Net) -> str:
     graph, choices = net._plan.graph, net._plan.choices()
-    nodes = written_nodes(graph)
+    nodes = graph.written_nodes()
     names, rows = [("layer", "type")], [("output", "params", "FLOPs", "memory", "engine")]
     for node in nodes:
         owned = sum(value.count for value, own in zip(node.params, graph.parameters.owned(node)) if own)
@@ -119,7 +101,7 @@ def one_line(net: Net) -> str:
         items = [f"{printable(name)} {shape_text(net.blobs[name].shape)}" for name in names]
         return ", ".join(items[:_BLOBS_NAMED] + ["..."] * (len(items) > _BLOBS_NAMED)) or "nothing"
 
-    nodes = written_nodes(net._plan.graph)
+    nodes = net._plan.graph.written_nodes()
     sources = (name for node in nodes if not node.bottom and not node.params for name in node.top_names)
     return (
         f"<{type(net).__name__} {net._net_name!r}, {caffe_pb2.Phase.Name(net._phase)}, {net._plan.selector.precision}: "

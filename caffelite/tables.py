@@ -2,6 +2,12 @@
 
 from collections.abc import Sequence
 
+WIDTH = 80
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
 
 def table(rows: Sequence[Sequence[object]], right_from: int | None = None) -> list[str]:
     """One line a row. The columns from `right_from` on are aligned to the right."""
@@ -15,3 +21,16 @@ def table(rows: Sequence[Sequence[object]], right_from: int | None = None) -> li
         ).rstrip()
         for row in cells
     ]
+
+
+def named_rows(names: Sequence[tuple[str, str]], rests: Sequence[str]) -> list[str]:
+    """Each row starts with a name and a type, which share a column. A name that does not fit gets its own line."""
+    pairs = [(printable(name), printable(kind)) for name, kind in names]
+    room = min(max(len(name) + 1 + len(kind) for name, kind in pairs) + 1, WIDTH - max(map(len, rests)) - 1)
+    lines = []
+    for (name, kind), rest in zip(pairs, rests):
+        above = ""
+        if name and len(name) + 1 + len(kind) > room:
+            above, name = f"{name}\n", ""
+        lines.append(f"{above}{name}{kind:>{max(room - len(name), 0)}} {rest}".rstrip())
+    return lines

@@ -14,7 +14,6 @@ from ..proto.files import write_file
 from ..proto.text import read_prototxt
 from ..proto.upgrade import upgrade
 from ..samples import sample
-from ..subnet import written_nodes
 from .flags import Parser
 from .inspecting import add_model_arguments, load, refuse_to_overwrite
 from .options import positive_count
@@ -32,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
         refuse_to_overwrite(options.write, *options.weights)
     if not options.weights:
         fill_blank_parameters(net)
-    layers = sum(bool(node.top and (node.bottom or node.params)) for node in written_nodes(net._plan.graph))
+    layers = sum(bool(node.top and (node.bottom or node.params)) for node in net._plan.graph.written_nodes())
     results = compare(net, options.iterations, trained=bool(options.weights))
     comparisons = list(tqdm(results, total=layers, unit="layer", leave=False, disable=None))
     print(report(net, comparisons))
@@ -47,7 +46,7 @@ def _write(options: argparse.Namespace, net: Net, engines: Mapping[Node, str]) -
     prototxt = read_prototxt(options.model)
     upgrade(prototxt)
     specs = select_layers(prototxt, net._phase, options.level or 0, options.stage)
-    for spec, node in zip(specs, written_nodes(net._plan.graph), strict=True):
+    for spec, node in zip(specs, net._plan.graph.written_nodes(), strict=True):
         if node in engines:
             spec.param.engine = engines[node]
     write_file(options.write, text_format.MessageToString(prototxt.net, as_utf8=True).encode())

@@ -16,7 +16,7 @@ from ..proto import caffe_pb2
 from ..proto.text import Prototxt
 from ..proto.upgrade import upgrade
 from ..proto.weights import StoredLayer
-from ..subnet import drop_weight_fillers, written_nodes
+from ..subnet import drop_weight_fillers
 from . import _custom
 from ._arrays import as_matrix, numbers
 
@@ -124,7 +124,7 @@ class Model:
                     foreign[index] = [as_matrix(blob.read().reshape(blob.shape)) for blob in blobs if blob]
                     _custom.hand_over(param, classes[param.type], foreign[index])
             net._build(prototxt, TEST, precision="fp32", keep=())
-        nodes = written_nodes(net._plan.graph)
+        nodes = net._plan.graph.written_nodes()
         loaded = self._load(net, {nodes[index].name for index in foreign})
         self.lacking = {node for node in nodes if node.params and node.name not in loaded and not node.param.blobs}
         self._foreign = {nodes[index]: arrays for index, arrays in foreign.items()}

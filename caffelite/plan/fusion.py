@@ -28,6 +28,11 @@ class Fusion:
         return next(reversed(self.parts.values()))
 
     @property
+    def owner(self) -> Node:
+        """The layer whose kernel it is."""
+        return self.parts.get("loss", self.first)
+
+    @property
     def inner(self) -> list[Value]:
         return [node.top[0] for node in self.parts.values() if node is not self.last]
 

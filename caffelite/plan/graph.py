@@ -54,6 +54,16 @@ class Graph:
         with np.errstate(all="ignore"):
             return float(sum(weight * value.data.peek().sum(dtype=float) for value, weight in self.losses))
 
+    def is_automatic(self, node: Node) -> bool:
+        """Whether this is a Split that the prototxt does not have."""
+        if node.layer.type != "Split":
+            return False
+        producer = self.producer[node.bottom[0]]
+        return node.name == f"{node.bottom_names[0]}_{producer.name}_{producer.top.index(node.bottom[0])}_split"
+
+    def written_nodes(self) -> list[Node]:
+        return [node for node in self.nodes if not self.is_automatic(node)]
+
     def public_blob(self, name: str) -> Blob:
         value = self.named[name]
         return DroppedBlob(value, name) if value in self.dropped else Blob._of(value)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..devices import cuda
 from ..devices.mode import gpu_mode, synchronize
 from ..errors import ModelError
-from ..tables import table
+from ..tables import named_rows, table
 from .node import Node
 from .plan import Plan
 
@@ -38,21 +38,21 @@ class Profile:
     backward_ms: float
 
     def __str__(self) -> str:
-        rows = [
-            (
-                row.name,
-                row.engine,
-                row.forward_passes,
-                f"{row.forward_ms:.3f}",
-                row.backward_passes,
-                f"{row.backward_ms:.3f}",
+        """Splits that had nothing to do are left out, and so is a backward pass that ran no layer."""
+        shown = [row for row in self.layers if row.type != "Split" or row.forward_passes or row.backward_passes]
+        rows: list[tuple[object, ...]] = [("engine", "passes", "forward ms", "passes", "backward ms")]
+        for row in shown:
+            rows.append(
+                (row.engine, *_cells(row.forward_passes, row.forward_ms), *_cells(row.backward_passes, row.backward_ms))
             )
-            for row in self.layers
-        ]
-        whole = "whole pass", "", "", f"{self.forward_ms:.3f}", "", f"{self.backward_ms:.3f}"
-        return "\n".join(
-            table([("layer", "engine", "passes", "forward ms", "passes", "backward ms"), *rows, whole], right_from=2)
-        )
+        rows.append(("", "", f"{self.forward_ms:.3f}", "", f"{self.backward_ms:.3f}"))
+        columns = 5 if any(row.backward_passes for row in shown) else 3
+        names = [("layer", "type"), *((row.name, row.type) for row in shown), ("whole pass", "")]
+        return "\n".join(named_rows(names, table([row[:columns] for row in rows], right_from=1)))
+
+
+def _cells(passes: int, ms: float) -> tuple[object, str]:
+    return (passes, f"{ms:.3f}") if passes else ("-", "-")
 
 
 class _Stopwatch:

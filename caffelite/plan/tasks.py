@@ -44,7 +44,7 @@ def _operands(node: Node, workspace: Workspace) -> Operands:
 
 def _fused_operands(fusion: Fusion, workspace: Workspace) -> Operands:
     parts = {role: Part(node.params, node.saved, node.learns, node.top[0]) for role, node in fusion.parts.items()}
-    io = _operands(fusion.parts.get("loss", fusion.first), workspace)
+    io = _operands(fusion.owner, workspace)
     return replace(io, bottom=fusion.bottom, top=fusion.last.top, propagate_down=fusion.propagate_down, parts=parts)
 
 
@@ -76,7 +76,7 @@ class LayerTask(Task):
         if fusion and not self.backward:
             outer = {value.data for value in (*io.bottom, *io.top)}
             io.skipped += [value.data for value in fusion.inner if value.data not in outer]
-        return Step(io, launches, kernel.replayable, fusion.first if fusion else node)
+        return Step(io, launches, kernel.replayable, fusion.owner if fusion else node)
 
     def run_unbound(self, on_gpu: bool, kernel: object = None) -> None:
         """A layer that is not planned may read, write and reshape anything, so it gets the blobs themselves."""

@@ -1,0 +1,110 @@
+"""Random graphs give the same results fused, in shared memory and overlapped as layer by layer in NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import caffelite
+from caffelite.devices import reuse
+
+from ..faults.mutations import EFFORT
+from ..nets import inputs, layer, noise, on_numpy
+
+CHANNELS = 8
+FROZEN = "param { lr_mult: 0 } param { lr_mult: 0 }"
+KINDS = {
+    "conv": ("Convolution", f"convolution_param {{ num_output: {CHANNELS} kernel_size: 3 pad: 1 }}"),
+    "point": ("Convolution", f"convolution_param {{ num_output: {CHANNELS} kernel_size: 1 }}"),
+    "frozen": ("Convolution", f"{FROZEN} convolution_param {{ num_output: {CHANNELS} kernel_size: 1 }}"),
+    "norm": ("BatchNorm", ""),
+    "stored": ("BatchNorm", "batch_norm_param { use_global_stats: true }"),
+    "scale": ("Scale", "scale_param { bias_term: true }"),
+    "fixed": ("Scale", f"{FROZEN} scale_param {{ bias_term: true }}"),
+    "sum": ("Eltwise", ""),
+    "half sum": ("Eltwise", "propagate_down: false propagate_down: true"),
+    "relu": ("ReLU", "relu_param { negative_slope: 0.5 }"),
+    "prelu": ("PReLU", ""),
+    "tanh": ("TanH", ""),
+    "drop": ("Dropout", ""),
+    "view": ("Reshape", "reshape_param { shape { dim: [0, 0, 0, -1] } }"),
+    "pool": ("Pooling", "pooling_param { pool: AVE kernel_size: 3 pad: 1 }"),
+    "own": ("Negated", ""),
+}
+# Single layers, and the runs that fuse.
+RUNS = [[kind] for kind in KINDS] + [
+    ["conv", "norm", "scale", "relu"],
+    ["point", "stored", "fixed", "sum", "relu"],
+    ["frozen", "stored", "scale", "prelu"],
+    ["norm", "scale", "sum", "relu"],
+    ["scale", "half sum", "relu"],
+    ["point", "relu"],
+]
+
+
+@caffelite.register_layer("Negated")
+class Negated(caffelite.Layer):
+    def reshape(self, bottom, top):
+        top[0].reshape(bottom[0].shape)
+
+    def forward(self, bottom, top):
+        top[0].data[...] = -bottom[0].data
+
+    def backward(self, top, propagate_down, bottom):
+        bottom[0].diff[...] = -top[0].diff
+
+
+@st.composite
+def graphs(draw):
+    """The text of a net, and its blobs."""
+    layers, names = [inputs(x=(3, CHANNELS, 4, 5))], ["x"]
+    for run in draw(st.lists(st.sampled_from(RUNS), min_size=1, max_size=5)):
+        name = draw(st.sampled_from(names[::-1]))
+        for kind in run:
+            bottoms = [name] + [draw(st.sampled_from(names))] * kind.endswith("sum")
+            in_place = name != "x" and draw(st.booleans())
+            name = name if in_place else f"v{len(layers)}"
+            layers.append(layer(f"l{len(layers)}", KINDS[kind][0], " ".join(bottoms), name, KINDS[kind][1]))
+            names += [] if in_place else [name]
+    for at, name in enumerate({names[-1]: 0, draw(st.sampled_from(names)): 0}):
+        squares = "reduction_param { operation: SUMSQ coeff: 0.01 } loss_weight: 1 include { phase: TRAIN }"
+        layers.append(layer(f"loss{at}", "Reduction", name, f"loss{at}", squares))
+    return "".join(layers), names
+
+
+@settings(max_examples=60 * EFFORT)
+@pytest.mark.parametrize("phase", [caffelite.TRAIN, caffelite.TEST])
+@given(graph=graphs(), data=st.data())
+def test_random_nets_match_numpy(mode, phase, monkeypatch, graph, data):
+    monkeypatch.setattr(reuse, "SMALLEST_ON_GPU", 1)
+    text, names = graph
+    keep = data.draw(st.none() | st.lists(st.sampled_from(names), max_size=2))
+    net = caffelite.Net.from_string(text, phase, keep=keep)
+    twin = on_numpy(caffelite.Net.from_string(text, phase, precision="fp64"))
+    trains = any(node.runs_backward and any(node.learns) for node in net._plan.graph.nodes)
+    stepping = trains and data.draw(st.booleans())
+    for each in net, twin:
+        for seed, (name, blobs) in enumerate(each.params.items()):
+            for at, blob in enumerate(blobs):
+                values = noise(*blob.shape, seed=3 * seed + at)
+                blob.data[...] = values / 8 if each.layer_dict[name].type == "Convolution" else abs(values) / 4 + 0.5
+        caffelite.set_random_seed(0)
+        sgd = caffelite.SGD(each, 1e-4) if stepping else None
+        for seed in range(3):
+            each.blobs["x"].data[...] = noise(3, CHANNELS, 4, 5, seed=seed) + 0.001
+            if sgd:
+                sgd.step()
+            else:
+                each.forward_pass()
+                each.backward_pass()
+
+    def compare(got, want, what):
+        assert np.linalg.norm(got - want) <= 2e-3 * max(np.linalg.norm(want), 0.05), f"{what} in\n{text}"
+
+    for name in {*net.outputs, *(names if keep is None else keep)}:
+        compare(net.blobs[name].data, twin.blobs[name].data, name)
+        compare(net.blobs[name].diff, twin.blobs[name].diff, f"{name} diff")
+    for name, blobs in twin.params.items():
+        for ours, expected in zip(net.params[name], blobs):
+            compare(ours.data, expected.data, f"{name} values")
+            compare(ours.diff * (1e4 if stepping else 1), expected.diff * (1e4 if stepping else 1), f"{name} gradient")
