@@ -1,5 +1,7 @@
 """The NUMBA engine's layers against the plain maths in float64. Its kernels check no bounds, so these tests do."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -279,6 +281,20 @@ def test_inference_allocates_no_diffs():
     net, _ = branching((2, 3, 9, 8))
     net.forward()
     assert not any(value.diff._buffers for node in net._plan.graph.nodes for value in node.top + node.params)
+
+
+def test_memory_grows_no_faster_than_the_batch():
+    def allocated(batch):
+        net, _ = block("Winograd", "ReLU", (batch, 20, 40, 40))
+        tracemalloc.start()
+        try:
+            net.forward()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    allocated(1)  # loads the kernels
+    assert allocated(40) <= 10 * allocated(4)
 
 
 @pytest.mark.parametrize("rule", ["SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"])

@@ -26,6 +26,12 @@ from tests.nets import *
 assert build(inputs(x=(2,)), layer("y", "ReLU", "x", "y")).forward(x=[-1, 2])["y"].tolist() == [0, 2]
 print("numba" in sys.modules)
 """
+USERS_OWN = """
+import numba
+total = numba.njit(lambda values: min(divmod(len(values), 7)) + values.sum())
+assert total(np.ones(100, np.int32)) == 102
+assert " x i64>" in total.inspect_llvm(total.signatures[0]), "it is still vectorised"
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -58,11 +64,11 @@ def test_any_number_of_threads_gives_the_same_bits():
     for count in 1, 2, 5:
         before = helpers()
         caffelite.set_num_threads(count)
-        found.add(both_passes())
-        assert len(set(helpers()) - set(before)) == count - 1
         assert all(
             pool["num_threads"] <= count for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"
         )
+        found.add(both_passes())
+        assert len(set(helpers()) - set(before)) == count - 1
     assert len(found) == 1
 
 
@@ -128,7 +134,7 @@ def python(code, cache):
 
 
 def test_the_first_run_says_that_it_compiles_and_the_next_does_without_numba(tmp_path):
-    first, second = python(RELU, tmp_path), python(RELU, tmp_path)
+    first, second = python(RELU + USERS_OWN, tmp_path), python(RELU, tmp_path)
     assert (first.stdout, first.stderr.count("compiling CPU kernels")) == ("True\n", 1)
     assert (second.stdout, second.stderr) == ("False\n", "")
 

@@ -45,6 +45,11 @@ def whole_vectors(count: int) -> int:
     return blocks_for(count, LANES) * LANES
 
 
+def odd_lines(count: int) -> int:
+    """A step that keeps rows aligned, and spreads them over the sets of the cache."""
+    return whole_vectors(count) | LANES
+
+
 def offsets(*axes: Axis) -> Array:
     """Of each index into these axes, the last fastest. Layers with equal tables share one."""
     if (table := _tables.get(axes)) is None:

@@ -12,6 +12,7 @@ from .base import HostKernel, offsets, scratch
 from .calls import per_unit
 from .epilogue import affine, fill, finish_for, gate, period_of, stored_statistics, table
 from .kernels.arguments import JOIN_GRADIENT, LANES, NORMALISE, SPLIT_GRADIENT, Finish, Neighbours, Sums
+from .moves import transpose
 from .threads import launch
 
 _ROWS_PER_SUM = 128  # in float32; these sums are then added up in float64
@@ -33,28 +34,23 @@ class ChannelSums:
         rows, channels = shape
         a_rows, a_taps = tables or (offsets((rows, channels)), offsets())
         units, taps = blocks_for(rows, _ROWS_PER_SUM), len(a_taps)
-        partials = scratch(io, size := units * taps * 2 * channels)
-        self._partials = partials[:size].reshape(units, taps, 2, channels)
-        a = b if a is None else a
-        self._launch = launch(
-            Sums(a, a_rows, a_taps, b, centres, highest, partials, rows, taps, channels, _ROWS_PER_SUM), units
-        )
+        self._sizes = (units, 1, channels), (units, taps, channels)
+        self._partials = [scratch(io, math.prod(size))[: math.prod(size)] for size in self._sizes]
+        a, (plain, products) = b if a is None else a, self._partials
+        given = Sums(a, a_rows, a_taps, b, centres, highest, plain, products, rows, taps, channels, _ROWS_PER_SUM)
+        self._launch = launch(given, units)
 
-    def __call__(self) -> tuple[Array, Array]:
-        """The second is (channels, taps), flattened."""
+    def __call__(self) -> list[Array]:
         self._launch()
-        with np.errstate(all="ignore"):
-            totals = self._partials.sum(axis=0, dtype=float)
-        return totals[0, 0], totals[:, 1].T.ravel()
+        return [each.reshape(units, -1).sum(0, dtype=float) for each, (units, *_) in zip(self._partials, self._sizes)]
 
-    def added_to(self, plain: Array = None, products: Array = None) -> Launch:
-        @np.errstate(all="ignore")
-        def add() -> None:
-            for gradient, total in zip((plain, products), self()):
-                if gradient is not None:
-                    gradient[: len(total)] += total
-
-        return add
+    def added_to(self, plain: Array = None, products: Array = None) -> list[Launch]:
+        """The second is (channels, taps)."""
+        return [self._launch] + [
+            transpose(partials, total, 1, taps, channels, units)
+            for partials, total, (units, taps, channels) in zip(self._partials, (plain, products), self._sizes)
+            if total is not None
+        ]
 
 
 class _RowsKernel(HostKernel):
@@ -94,7 +90,7 @@ class ScaleKernel(_RowsKernel):
         x, dy, launches = io.read(io.bottom[0].data, self._format), io.read(io.top[0].diff, self._format), []
         if any(io.learns):
             gradients = io.gradient(1, self.plain), io.gradient(0, self.plain)
-            launches.append(ChannelSums(io, self._shape, dy, x).added_to(*gradients))
+            launches += ChannelSums(io, self._shape, dy, x).added_to(*gradients)
         if io.propagate_down[0]:
             finish = self._finish(io)._replace(biases=table(self._period))
             launches.append(affine(self._count, dy, io.write(io.bottom[0].diff, self._format), finish))
@@ -111,7 +107,7 @@ class PReLUKernel(_RowsKernel):
     def backward(self, io: Operands) -> list[Launch]:
         x, dy, launches = io.read(io.bottom[0].data, self._format), io.read(io.top[0].diff, self._format), []
         if io.learns[0]:
-            launches.append(ChannelSums(io, self._shape, dy, x, highest=0.0).added_to(None, io.gradient(0, self.plain)))
+            launches += ChannelSums(io, self._shape, dy, x, highest=0.0).added_to(None, io.gradient(0, self.plain))
         if io.propagate_down[0]:
             launches.append(
                 gate(self._count, x, dy, io.write(io.bottom[0].diff, self._format), self._finish(io).slopes)

@@ -8,11 +8,12 @@ import math
 import numpy as np
 
 from ... import ops
+from ...devices.cores import thread_count
 from ...devices.formats import Array
 from ...devices.launch import Launch, blocks_for
 from ..kernel import Operands, Setting, Unsupported
 from . import winograd
-from .base import floats, offsets, scratch, steps_of
+from .base import floats, odd_lines, offsets, scratch, steps_of
 from .channels import ChannelSums
 from .kernels.arguments import SHARED, WEIGHTED, Finish
 from .linear import LinearKernel, packed_weights
@@ -21,8 +22,8 @@ from .products import Left, Result, Right, multiply, pack, packed, packed_size
 from .windows import combine
 
 _MOST_PLANES = 4  # an image with so few channels is read as it arrives, plane by plane
-_COLUMN_BUDGET = 1 << 17  # values spread at a time, unless one image needs more
-_ENOUGH_SUMS = 1 << 15  # in a weight gradient, to keep the threads busy
+_COLUMN_BUDGET = 1 << 18  # values spread at a time for each thread, unless one image needs more
+_ENOUGH_SUMS = 1 << 16  # in a weight gradient, to keep the threads busy
 _LEAST_TO_PACK = 64  # weights in a filter, each of which reads all of the maps
 _MOST_SPANS = 64
 _SHORTEST_SPAN = 256
@@ -123,24 +124,25 @@ class ConvKernel(LinearKernel):
             io, "panels back", offsets((self._width, size)), self._by_tap(), op.groups, self._width * size
         )
 
-        def product(first: int, count: int, target: Array, finish: Finish | None = None) -> Launch:
+        def product(first: int, count: int, target: Array, pitch: int, finish: Finish | None = None) -> Launch:
             rows, source = count * self._pixels, maps[first * self._pixels * op.filters :]
             a = Left(source, offsets((rows, op.filters)), offsets((self._width, 1)), self._width)
-            return multiply(a, b, Result(target, offsets((rows, op.groups * size)), size), finish, op.groups)
+            return multiply(a, b, Result(target, offsets((rows, pitch)), size), finish, op.groups)
 
         if self._taps == math.prod(op.window.stride) == 1 and not any(op.window.pad):
-            return [product(0, op.batch, images, finish)]
-        each = self._pixels * op.groups * size
-        step, launches = min(max(_COLUMN_BUDGET // each, 1), op.batch), []
+            return [product(0, op.batch, images, op.channels, finish)]
+        pitch = odd_lines(op.groups * size)
+        each = self._pixels * pitch
+        step, launches = min(max(_COLUMN_BUDGET * thread_count() // each, 1), op.batch), []
         columns = scratch(io, step * each)
         for first in range(0, op.batch, step):
             count, at = min(step, op.batch - first), first * op.channels * math.prod(op.window.input)
             rest = finish if finish.addend is None else finish._replace(addend=finish.addend[at:])
             planes = count, op.channels
             launches += [
-                product(first, count, columns),
+                product(first, count, columns, pitch),
                 combine(
-                    SHARED, op.window, planes, columns, images[at:], back=True, finish=rest, folded_groups=op.groups
+                    SHARED, op.window, planes, columns, images[at:], back=True, finish=rest, folded=(op.groups, pitch)
                 ),
             ]
         return launches
@@ -153,7 +155,7 @@ class ConvKernel(LinearKernel):
         if self._depthwise:
             return [
                 *launches,
-                ChannelSums(io, (len(pixels), op.channels), maps, images, (pixels, taps)).added_to(None, dw),
+                *ChannelSums(io, (len(pixels), op.channels), maps, images, (pixels, taps)).added_to(None, dw),
             ]
         count = size * op.filters
         terms = min(blocks_for(_ENOUGH_SUMS, count), _MOST_SPANS)

@@ -44,7 +44,7 @@ def finish_for(
 ) -> Finish:
     """A bias, BatchNorm and Scale become one factor and bias. `params` are by role, for a layer that is not fused."""
     activation, roles = epilogue.activation, {role: part.params for role, part in io.parts.items()} | params
-    is_affine = bool(bias or epilogue.norm or epilogue.scale)
+    is_affine = bool(epilogue.norm or epilogue.scale or (bias and bias[0].count != length))
     slope = activation.slope if isinstance(activation, ops.Pointwise) else 0.0
     has_slopes = bool(slope) or isinstance(activation, ops.PReLU)
 
@@ -57,7 +57,12 @@ def finish_for(
         made = Finish(factors, biases, slopes=table(length, slope) if has_slopes else None)
         return made, [lambda: _fold(epilogue, arrays, made)]
 
-    finish = io.derived(("finish", epilogue.norm and epilogue.norm.epsilon, slope, length), make)
+    if is_affine or isinstance(activation, ops.PReLU):
+        finish = io.derived(("finish", epilogue.norm and epilogue.norm.epsilon, slope, length), make)
+    else:
+        finish = Finish(slopes=table(length, slope) if slope else None)
+    if bias and not is_affine:  # it serves as it is
+        finish = finish._replace(factors=table(length, 1), biases=io.read(bias[0].data, bias[0].data.plain(False)))
     capped = isinstance(activation, ops.Pointwise) and activation.function == "ReLU6"
     return finish._replace(
         lowest=0.0 if activation and not has_slopes else -math.inf, highest=6.0 if capped else math.inf

@@ -47,7 +47,7 @@ class LinearKernel(HostKernel):
             given, dy = dy, io.write(io.parts["head"].top.diff, format)
             launches.append(relu_gradient(activation, top.count, io.read(top.data, format), given, dy))
         if (of_bias := io.gradient(1, self.plain)) is not None:
-            launches.append(ChannelSums(io, (top.count // channels, channels), dy).added_to(of_bias))
+            launches += ChannelSums(io, (top.count // channels, channels), dy).added_to(of_bias)
         return dy, launches
 
 

@@ -5,6 +5,7 @@ Numba's own cache would do, but importing Numba and loading from it takes a seco
 
 import functools
 import hashlib
+import logging
 import os
 import tempfile
 import threading
@@ -74,8 +75,8 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _notice(message: str) -> None:
-    logger.warning("%s", message)
+def _notice(level: int, message: str) -> None:
+    logger.log(level, "%s", message)
 
 
 def _stored(path: Path) -> bytes | None:
@@ -95,8 +96,9 @@ def _store(path: Path, code: bytes) -> None:
             draft.replace(path)
     except OSError as error:
         _notice(
+            logging.WARNING,
             f"{path.parent}: cannot be written: {error.strerror}; every run will compile again. "
-            "Set NUMBA_CACHE_DIR to a folder that can"
+            "Set NUMBA_CACHE_DIR to a folder that can",
         )
 
 
@@ -106,7 +108,7 @@ def _load(arguments: Any, signature: object) -> int:
     digest = hashlib.sha256(_version() + repr(signature).encode()).hexdigest()[:24]
     entry = f"{arguments.kernel.replace('.', '_')}_{digest}"
     if (code := _stored(path := cache_folder() / f"{entry}.bin")) is None:
-        _notice(f"compiling CPU kernels, which takes some seconds; later runs will find them in {path.parent}")
+        _notice(logging.INFO, f"compiling CPU kernels, which takes some seconds; they are kept in {path.parent}")
         from .kernels.compiler import compile_kernel
 
         _store(path, code := compile_kernel(arguments, entry, machine()))

@@ -10,9 +10,10 @@ from .native import machine
 from .threads import launch
 
 _BLOCK = 768  # values of k: a block of the right operand stays near the L1 cache, and its sums stay accurate
-_SPAN_BLOCK = 256
-_UNIT_WORK = 1 << 19  # multiplications: about ten microseconds
+_SPAN_BLOCK = 96  # a weight gradient reads a line of the left operand for each k, so fewer fit
+_UNIT_WORK = 1 << 18  # multiplications: some microseconds
 _FEW_ROWS = 256
+_FEW_WEIGHTS = 1 << 15
 _UNIT_ROWS = 96
 _ENOUGH_UNITS = 16
 
@@ -72,9 +73,11 @@ def multiply(
     (height, width), rows, depth = machine().tile, len(a.rows), len(a.depths)
     span = span or depth
     batches = groups * blocks_for(depth, span)
-    # With few rows, a unit takes them all, so that each weight is read once.
+    # With few rows and many weights, a unit takes them all, so that each weight is read once.
     wanted = blocks_for(_ENOUGH_UNITS, batches * blocks_for(b.columns, width))
-    most_rows = max(blocks_for(rows, wanted) if rows <= _FEW_ROWS else _UNIT_ROWS, _UNIT_WORK // (span * b.columns))
+    by_columns = rows <= _FEW_ROWS and batches * span * b.columns > _FEW_WEIGHTS
+    most_rows = blocks_for(rows, wanted) if by_columns else min(_UNIT_ROWS, blocks_for(batches * rows, _ENOUGH_UNITS))
+    most_rows = max(most_rows, _UNIT_WORK // (span * b.columns))
     unit_rows = _even(rows, most_rows, height)
     least_columns = _UNIT_WORK // (span * unit_rows)
     wanted = blocks_for(4 * _ENOUGH_UNITS, batches * blocks_for(rows, unit_rows))

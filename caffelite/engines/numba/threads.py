@@ -21,7 +21,7 @@ from ...devices.launch import Launch
 from .calls import Call
 from .kernels.arguments import CURSORS, DISMISSED, WORDS_APART, Board
 
-_PATIENCE = 1000  # some tenths of a millisecond
+_PATIENCE = 500  # under a millisecond
 
 _team: "_Team | None" = None
 

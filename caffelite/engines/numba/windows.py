@@ -49,13 +49,12 @@ def combine(
     extra: Array = None,
     finish: Finish | None = None,
     averages: bool = False,
-    folded_groups: int = 0,
+    folded: tuple[int, int] | None = None,
 ) -> Launch:
-    """With `folded_groups`, each pixel of x is (groups, kernel, channels of a group)."""
-    (batch, channels), groups, last = planes, folded_groups or 1, max(len(window.kernel) - 1, 0)
+    """`folded` is (groups, the step between pixels) if each pixel of x is (groups, kernel, channels of a group)."""
+    (batch, channels), (groups, pixel), last = planes, folded or (1, planes[1]), max(len(window.kernel) - 1, 0)
     depth, area = channels // groups, math.prod(window.kernel)
-    pixel, tap = (channels * area, depth) if folded_groups else (channels, 0)
-    number = 1 if way >= LARGEST else channels
+    tap, number = depth if folded else 0, 1 if way >= LARGEST else channels
     down, across = (
         _taps(window, axes, back, pixel, tap, number, averages)
         for axes in (range(last), range(last, len(window.kernel)))

@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from ... import ops
+from ...devices.cores import thread_count
 from ...devices.formats import Array
 from ...devices.launch import Launch, blocks_for
 from ..kernel import Operands
-from .base import floats, offsets, scratch, whole_vectors
+from .base import floats, odd_lines, offsets, scratch, whole_vectors
 from .calls import per_unit
 from .kernels.arguments import FAR, LANES, NEAR, TILE_INPUTS, TILE_OUTPUTS, Finish, Tiles
 from .native import machine
@@ -18,8 +19,9 @@ from .threads import launch
 _POINTS = TILE_INPUTS**2
 _LEAST_CHANNELS = 16
 _LEAST_TILES = 9  # fewer do not make up for reading four times the weights
-_BUDGET = 1 << 17  # values of the transformed images and maps at a time
+_BUDGET = 1 << 17  # values of the transformed images and maps at a time, for each thread
 _LEAST_CHUNK = 48  # tiles
+_MOST_CHUNKS = 64  # each takes time to bind
 
 
 def _grid(op: ops.Conv) -> list[int]:
@@ -68,10 +70,10 @@ def convolve(io: Operands, op: ops.Conv, images: Array, maps: Array, finish: Fin
     window, (down, across), b = op.window, _grid(op), _weights(io, op)
     depth, width, tiles = op.channels // op.groups, op.filters // op.groups, op.batch * down * across
     x_step, y_step, height = whole_vectors(op.channels), whole_vectors(op.filters), machine().tile[0]
-    chunks = blocks_for(tiles, max(_BUDGET // (_POINTS * (x_step + y_step)), _LEAST_CHUNK))
+    fit = max(_BUDGET * thread_count() // (_POINTS * (x_step + y_step)), _LEAST_CHUNK)
+    chunks = min(blocks_for(tiles, fit), _MOST_CHUNKS)
     chunk = blocks_for(tiles, chunks * height) * height
-    # An odd number of lines, so that a tile's points fall in different sets of the cache.
-    x_point, y_point = (chunk * step | LANES for step in (x_step, y_step))
+    x_point, y_point = odd_lines(chunk * x_step), odd_lines(chunk * y_step)
     x, y, launches = scratch(io, _POINTS * x_point), scratch(io, _POINTS * y_point), []
     for first in range(0, tiles, chunk):
         count = min(chunk, tiles - first)

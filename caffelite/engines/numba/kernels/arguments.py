@@ -197,7 +197,7 @@ class Gate(NamedTuple):
 
 @_for("channels.sums")
 class Sums(NamedTuple):
-    """partials[unit, tap] = the sums over a unit's rows of b and of b * min(a, highest), both less any centres."""
+    """Sums over a unit's rows: plain[unit] of b, and products[unit, tap] of b * min(a, highest), less any centres."""
 
     a: Floats
     a_rows: Offsets
@@ -205,7 +205,8 @@ class Sums(NamedTuple):
     b: Floats
     centres: Floats
     highest: float
-    partials: Floats
+    plain: Floats
+    products: Floats
     rows: int
     taps: int
     channels: int

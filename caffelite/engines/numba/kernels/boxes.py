@@ -63,7 +63,7 @@ def detect(given: Boxes, label: int) -> None:
     for at in range(count // 2 - 1, -1, -1):
         _sink(heap, count, at, scores, given.classes)
     rows, kept, threshold = skip(given.rows, label * given.most_kept * DETECTION), 0, given.threshold
-    for _ in range(min(count, given.most_tried)):
+    for _ in range(min(int(count), given.most_tried)):
         if kept == given.most_kept:
             break
         prior, row = heap[0], skip(rows, kept * DETECTION)

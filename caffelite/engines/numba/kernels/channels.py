@@ -8,7 +8,7 @@ from .arguments import JOIN_GRADIENT, LANES, NORMALISE, Affine, Gate, Neighbours
 from .compiler import inlined
 from .finish import finished
 from .maths import exp, log
-from .memory import entry, fetch, present, put, skip
+from .memory import entry, fetch, present, skip, store
 from .vectors import full, lane_numbers, multiply_add, square_root, where
 
 
@@ -23,7 +23,7 @@ def affine(given: Affine, unit: int) -> None:
         x = finished(given.finish, x, c, at)
         if present(given.others):
             x = multiply_add(fetch(given.others, at), fetch(given.other_factors, c), x)
-        put(given.y, at, given.size - at, x)
+        store(given.y, at, given.size - at, x)
         c = c + LANES if c + LANES < given.period else 0
 
 
@@ -34,7 +34,7 @@ def gate(given: Gate, unit: int) -> None:
     for at in range(first, min(first + given.unit_size, given.size), LANES):
         signed, dy = fetch(given.signed, at), fetch(given.dy, at)
         dx = where(signed > 0, where(given.highest <= signed, 0, dy), dy * fetch(given.slopes, c))
-        put(given.dx, at, given.size - at, dx)
+        store(given.dx, at, given.size - at, dx)
         c = c + LANES if c + LANES < given.period else 0
 
 
@@ -42,17 +42,16 @@ def gate(given: Gate, unit: int) -> None:
 def sums(given: Sums, unit: int) -> None:
     channels = given.channels
     for tap in range(given.taps):
-        partials = skip(given.partials, (unit * given.taps + tap) * 2 * channels)
         for c in range(0, channels, LANES):
-            plain = products = centre = full(partials, 0)
+            plain = products = centre = full(given.b, 0)
             if present(given.centres):
                 centre = fetch(given.centres, c)
             for m in range(unit * given.unit_rows, min((unit + 1) * given.unit_rows, given.rows)):
                 a = fetch(given.a, entry(given.a_rows, m) + entry(given.a_taps, tap) + c) - centre
                 b = fetch(given.b, m * channels + c) - centre
                 plain, products = plain + b, multiply_add(b, where(a > given.highest, given.highest, a), products)
-            put(partials, c, channels - c, plain)
-            put(partials, channels + c, channels - c, products)
+            store(given.plain, unit * channels + c, channels - c, plain)
+            store(given.products, (unit * given.taps + tap) * channels + c, channels - c, products)
 
 
 @inlined
@@ -75,7 +74,7 @@ def neighbours(given: Neighbours, unit: int) -> None:
             x = fetch(given.x, at)
             if given.step == JOIN_GRADIENT:
                 around = _region_sum(given, skip(given.ratios, row * channels), c, np.bool_(False))
-                put(given.y, at, channels - c, fetch(given.y, at) - 2 * given.weight * given.beta * x * around)
+                store(given.y, at, channels - c, fetch(given.y, at) - 2 * given.weight * given.beta * x * around)
                 continue
             scale = multiply_add(
                 _region_sum(given, skip(given.x, row * channels), c, np.bool_(True)), given.weight, given.k
@@ -86,8 +85,8 @@ def neighbours(given: Neighbours, unit: int) -> None:
             else:
                 power = exp(log(scale) * -given.beta)
             if given.step == NORMALISE:
-                put(given.y, at, channels - c, x * power)
+                store(given.y, at, channels - c, x * power)
             else:
                 direct = fetch(given.dy, at) * power
-                put(given.y, at, channels - c, direct)
-                put(given.ratios, at, channels - c, direct * x / scale)
+                store(given.y, at, channels - c, direct)
+                store(given.ratios, at, channels - c, direct * x / scale)

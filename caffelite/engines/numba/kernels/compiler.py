@@ -1,6 +1,7 @@
 """From a kernel to machine code that needs neither Numba nor Python."""
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,9 @@ import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.codegen import JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -41,17 +44,27 @@ def _unpacked(context: Any, builder: Any, value: Any, words: Iterator[Any], fixe
     return builder.inttoptr(word, wanted) if isinstance(kind, types.CPointer) else builder.bitcast(word, wanted)
 
 
+@functools.cache
+def _hasty_codegen() -> Any:
+    return JITCPUCodegen("caffelite")
+
+
 @contextlib.contextmanager
 def _unoptimised() -> Iterator[None]:
-    """Numba would optimise each function again in each of its callers, and unroll loops at great length."""
+    """Numba would optimise each function again in each of its callers, and polish machine code that is never run.
+
+    Its lock keeps other threads from compiling meanwhile, so the user's own functions are not affected.
+    """
     with global_compiler_lock:
         numba.config.reload_config()
-        numba.core.registry.cpu_target.target_context.codegen()  # made now, it has the user's settings
-        before, numba.config.OPT = numba.config.OPT, type(numba.config.OPT)(0)
+        context = cpu_target.target_context
+        before = numba.config.OPT, context.codegen()
         try:
+            numba.config.OPT = type(numba.config.OPT)(0)
+            context._internal_codegen = _hasty_codegen()
             yield
         finally:
-            numba.config.OPT = before
+            numba.config.OPT, context._internal_codegen = before
 
 
 def compile_kernel(arguments: Any, entry: str, machine: Any) -> bytes:

@@ -7,6 +7,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ..native import machine
+from .arguments import LANES
 from .vectors import INT, LINE, Vector, as_vector, call, pick, repeat
 
 ACROSS = 4  # neighbours in a row that `load_across` and `store_across` move at once
@@ -72,31 +74,6 @@ def fetch(_: Any, array: Any, at: Any) -> Any:
     return Vector(array.dtype)(array, types.int64), generate
 
 
-@intrinsic
-def put(_: Any, array: Any, at: Any, count: Any, x: Any) -> Any:
-    """As `store`, but part of a vector goes in halves, quarters and so on: without AVX-512 a masked store is slow."""
-
-    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
-        first, at, wanted, rest = values
-
-        def write(offset: Any, piece: Any) -> None:
-            address = builder.bitcast(builder.gep(first, [builder.add(at, offset)]), piece.type.as_pointer())
-            builder.store(piece, address, align=array.dtype.bitwidth // 8)
-
-        with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(x.lanes)), likely=True) as branches:
-            with branches[0]:
-                write(at.type(0), rest)
-            with branches[1]:
-                while half := rest.type.count // 2:
-                    lower, upper = (pick(builder, rest, rest, range(start, start + half)) for start in (0, half))
-                    takes = builder.icmp_signed("!=", builder.and_(wanted, wanted.type(half)), wanted.type(0))
-                    with builder.if_then(takes):
-                        write(builder.and_(wanted, wanted.type(-2 * half)), lower)
-                    rest = builder.select(takes, upper, lower)
-
-    return types.none(array, types.int64, types.int64, x), generate
-
-
 def _first_lanes(builder: Any, count: Any, vector: Vector) -> Any:
     numbers = ir.VectorType(INT, vector.lanes)(list(range(vector.lanes)))
     return builder.icmp_signed("<", numbers, repeat(builder, builder.trunc(count, INT), vector.lanes))
@@ -123,26 +100,34 @@ def load(_: Any, array: Any, at: Any, count: Any, padding: Any) -> Any:
     return vector(array, types.int64, types.int64, padding), generate
 
 
+def _store_in_pieces(builder: Any, address: Any, count: Any, rest: Any, size: int) -> None:
+    """A half, a quarter and so on, by the bits of the count."""
+    first = builder.bitcast(address, rest.type.element.as_pointer())
+    while half := rest.type.count // 2:
+        lower, upper = (pick(builder, rest, rest, range(start, start + half)) for start in (0, half))
+        takes = builder.icmp_signed("!=", builder.and_(count, count.type(half)), count.type(0))
+        with builder.if_then(takes):
+            place = builder.gep(first, [builder.and_(count, count.type(-2 * half))])
+            builder.store(lower, builder.bitcast(place, lower.type.as_pointer()), align=size)
+        rest = builder.select(takes, upper, lower)
+
+
 @intrinsic
 def store(_: Any, array: Any, at: Any, count: Any, x: Any) -> Any:
-    """Only the first `count` lanes are written."""
+    """Only the first `count` lanes are written, and that must be at least one."""
     size = array.dtype.bitwidth // 8
 
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        address, wanted = _address(builder, array, *values[:2]), values[2]
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        address, (wanted, vector) = _address(builder, array, *values[:2]), values[2:]
         with builder.if_else(builder.icmp_signed(">=", wanted, wanted.type(x.lanes)), likely=True) as branches:
             with branches[0]:
-                builder.store(values[3], address, align=size)
+                builder.store(vector, address, align=size)
             with branches[1]:
-                call(
-                    builder,
-                    "masked.store",
-                    ir.VoidType(),
-                    values[3],
-                    address,
-                    INT(size),
-                    _first_lanes(builder, wanted, x),
-                )
+                if machine().lanes < LANES:  # a masked store is slow on such processors
+                    _store_in_pieces(builder, address, wanted, vector, size)
+                else:
+                    mask = _first_lanes(builder, wanted, x)
+                    call(builder, "masked.store", ir.VoidType(), vector, address, INT(size), mask)
 
     return types.none(array, types.int64, types.int64, x), generate
 

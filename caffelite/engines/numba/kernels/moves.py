@@ -1,8 +1,10 @@
 """Kernels that only move values."""
 
+import numpy as np
+
 from .arguments import LANES, Rows, Transposition
 from .compiler import inlined
-from .memory import ACROSS, entry, fetch, load_across, put, skip
+from .memory import ACROSS, entry, fetch, load_across, skip, store
 from .vectors import full
 
 
@@ -12,10 +14,10 @@ def copy_rows(given: Rows, unit: int) -> None:
     for row in range(unit * given.unit_rows, min((unit + 1) * given.unit_rows, given.rows)):
         y, source = skip(given.y, row * given.y_step), entry(given.x_rows, row)
         for j in range(0, lead, LANES):
-            put(y, j, lead - j, zero)
-            put(y, lead + length + j, lead - j, zero)
+            store(y, j, lead - j, zero)
+            store(y, lead + length + j, lead - j, zero)
         for j in range(0, length, LANES):
-            put(y, lead + j, length - j, zero if source < 0 else fetch(given.x, source + j))
+            store(y, lead + j, length - j, zero if source < 0 else fetch(given.x, source + j))
 
 
 @inlined
@@ -30,7 +32,7 @@ def transpose(given: Transposition, unit: int) -> None:
         if given.terms or end_row < LANES:
             for c in range(first_column, end_column):
                 for i in range(r, min(r + LANES, end_row)):
-                    total = y[c * rows + i] if given.terms else x[i * columns + c]
+                    total = np.float64(y[c * rows + i] if given.terms else x[i * columns + c])
                     for term in range(given.terms):
                         total += x[(term * given.outer * rows + i) * columns + c]
                     y[c * rows + i] = total
@@ -40,4 +42,4 @@ def transpose(given: Transposition, unit: int) -> None:
             vectors = load_across(x, top * columns + c, columns)
             for k in range(ACROSS):
                 if c + k < end_column:
-                    put(y, (c + k) * rows + top, LANES, vectors[k])
+                    store(y, (c + k) * rows + top, LANES, vectors[k])

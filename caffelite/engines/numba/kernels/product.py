@@ -2,9 +2,9 @@
 
 from .arguments import LANES, Dots, Pack, Product
 from .compiler import inlined
-from .finish import finished
-from .memory import entry, fetch, load, on_stack, prefetch, put, skip
-from .registers import COLUMNS, ROWS, multiply_tile
+from .finish import bounded, finished
+from .memory import entry, fetch, load, on_stack, prefetch, present, skip, store
+from .registers import COLUMNS, ROWS, UNROLLED, multiply_tile
 from .vectors import full, multiply_add, sum_of_lanes
 
 _TILE = ROWS * COLUMNS
@@ -22,12 +22,13 @@ def multiply(given: Product, unit: int) -> None:
     end_column, end = min(first_column + given.unit_columns, given.columns), min(k + given.span, given.depth)
     a, b = skip(given.a, group * given.a_group), skip(given.b, group * given.b_group)
     y_start, tile, adds = span * given.y_span + group * given.y_group, on_stack(_TILE), given.adds
-    # In bytes. The tiles share out a packed block, whose lines follow each other.
-    is_packed = given.b_step == COLUMNS
-    pace = 4 * COLUMNS // ((end_row - first_row - 1) // ROWS + 1) + 1 if is_packed else 4 * given.b_step
+    # The tiles share out the prefetching: runs of a packed block, or else every so many rows.
+    is_packed, pace = given.b_step == COLUMNS, 4 * UNROLLED * given.b_step
+    pace = pace // ((end_row - first_row - 1) // ROWS + 1) + 1 if is_packed else pace
     while k < end:
         depth = min(given.block, end - k)
         is_last = k + depth == end
+        is_plain = is_last and not (adds or present(given.finish.addend) or present(given.finish.slopes))
         for n in range(first_column, end_column, COLUMNS):
             panel = n // COLUMNS * given.b_panel
             ahead = panel + given.b_panel + (0 if is_last and n + COLUMNS >= end_column else k * given.b_step)
@@ -38,11 +39,24 @@ def multiply(given: Product, unit: int) -> None:
                     prefetch(given.y, y_start + entry(given.y_rows, m + i) + n)
                 multiply_tile(
                     tile,
+                    end_column - n,
                     (a, skip(given.a_rows, m), end_row - m, skip(given.a_depths, k), depth),
                     (skip(b, panel + k * given.b_step), given.b_step),
                     (skip(b, ahead), pace),
                 )
-                ahead += pace * depth >> 2 if is_packed else 0
+                ahead += pace * depth // (4 * UNROLLED) if is_packed else given.b_step
+                if is_plain and m + ROWS <= end_row and n + COLUMNS <= end_column:
+                    channel = group * given.columns + n
+                    factors, biases = skip(given.finish.factors, channel), skip(given.finish.biases, channel)
+                    for i in range(ROWS):
+                        for j in range(0, COLUMNS, LANES):
+                            x = fetch(tile, i * COLUMNS + j)
+                            if present(given.finish.factors):
+                                x = multiply_add(x, fetch(factors, j), fetch(biases, j))
+                            store(
+                                given.y, y_start + entry(given.y_rows, m + i) + n + j, LANES, bounded(given.finish, x)
+                            )
+                    continue
                 for j in range(0, min(COLUMNS, end_column - n), LANES):
                     for i in range(min(ROWS, end_row - m)):
                         x, at = fetch(tile, i * COLUMNS + j), y_start + entry(given.y_rows, m + i) + n + j
@@ -50,7 +64,7 @@ def multiply(given: Product, unit: int) -> None:
                             x = x + fetch(given.y, at)
                         if is_last:
                             x = finished(given.finish, x, group * given.columns + n + j, at)
-                        put(given.y, at, end_column - n - j, x)
+                        store(given.y, at, end_column - n - j, x)
         k, adds = k + depth, True
 
 
@@ -66,7 +80,7 @@ def pack(given: Pack, unit: int) -> None:
         source, target = skip(x, entry(given.depths, k)), skip(y, k * given.width)
         for j in range(0, count, LANES):
             if given.contiguous:
-                put(target, j, count - j, fetch(source, entry(across, j)))
+                store(target, j, count - j, fetch(source, entry(across, j)))
             else:
                 for lane in range(j, min(j + LANES, count)):
                     target[lane] = source[entry(across, lane)]

@@ -26,59 +26,84 @@ def _row_target(job: Job, given: Distributions, start: int, channel: int, count:
 
 
 @inlined
+def _highest(xs: Any, first: int, end: int, so_far: Any) -> Any:
+    for i in range(first, end, lanes(xs)):
+        so_far = maximum(so_far, load(xs, i, end - i, -np.inf))
+    return full(xs, max_of_lanes(so_far))
+
+
+@inlined
+def _sum_chunk(job: Job, is_long: bool, given: Distributions, kept: Any, start: int, at: int, row: Any) -> Any:
+    """`row` is the label and the maximum so far."""
+    (label, highest), xs, stop = row, given.first, min(at + CHUNK, given.channels)
+    keeps, ahead = keeps_powers(job) & (at < STAGED), CHUNK if is_long else max(given.channels, 512)
+    a = b = c = full(xs, 0)
+    for i in range(at, stop, lanes(xs)):
+        prefetch(xs, start + i + ahead)
+        if job.targets > LABELS:
+            prefetch(given.second, start + i + ahead)
+        t = _row_target(job, given, start, i, stop - i, label)
+        term = terms(job, load(xs, start + i, stop - i, padding(job)), t, highest)
+        a, b, c = a + term[0], b + term[1], c + term[2]
+        if keeps:
+            store(kept, i, lanes(xs), term[0])
+    if keeps & is_long:
+        kept[given.scratch_size - STAGED // CHUNK + at // CHUNK] = max_of_lanes(highest)
+    return sum_of_lanes(a), sum_of_lanes(b), sum_of_lanes(c)
+
+
+@inlined
+def _write_chunk(job: Job, is_long: bool, given: Distributions, kept: Any, start: int, at: int, row: Any) -> None:
+    """`row` is the label, the maximum, what `finish` gave, and the gradient's factor."""
+    (label, highest, finished, scale), step = row, lanes(kept)
+    stop, keeps = min(at + CHUNK, given.channels), keeps_powers(job) & (at < STAGED)
+    if keeps & is_long:
+        finished = finished * exp(kept[given.scratch_size - STAGED // CHUNK + at // CHUNK] - highest)
+    lead = stream_lead(given, start + at, stop - at)
+    for line in range(at - max(lead, 0), stop, step):
+        i = max(line, at)
+        count = min(line + step, stop) - i
+        if keeps:
+            x = load(kept, i, step, 0)
+        else:
+            x = load(given.first, start + i, count, 0)
+            x = exp(x - highest) if keeps_powers(job) else x
+        t = _row_target(job, given, start, i, count, label)
+        write(given, start + i, count, lead, output(job, x, t, highest, finished, scale))
+
+
+@inlined
+def _sum_row(job: Job, is_long: bool, given: Distributions, kept: Any, start: int, label: Any) -> Any:
+    """The maximum, and what `finish` gives."""
+    xs = given.first
+    highest, total, mass, weighted = lowest(job, xs), 0.0, 0.0, 0.0
+    for at in range(0, given.channels if is_long else 1, CHUNK):
+        if job.has_max:
+            before, highest = highest, _highest(xs, start + at, start + min(at + CHUNK, given.channels), highest)
+            drop = max_of_lanes(before) - max_of_lanes(highest)
+            if at and drop:
+                total, weighted = total * np.exp(np.float64(drop)), weighted + (mass * drop if mass else 0.0)
+        sums = _sum_chunk(job, is_long, given, kept, start, at, (label, highest))
+        if at:
+            total, mass, weighted = total + sums[0], mass + sums[1], weighted + sums[2]
+        else:
+            total, mass, weighted = sums
+    return highest, finish(job, full(xs, total), full(xs, mass), full(xs, weighted))
+
+
+@inlined
 def along_rows(job: Job, is_long: bool, given: Distributions, own: Scratch, first: int, end: int, factor: Any) -> None:
-    real, xs, channels, step, kept = type(factor), given.first, given.channels, lanes(given.first), own.values
-    chunks, chunk_maxima = (channels + CHUNK - 1) // CHUNK if is_long else 1, given.scratch_size - STAGED // CHUNK
-    ahead = CHUNK if is_long else max(channels, 512)
+    """In several functions, because Numba's time grows faster than a function's length."""
+    real = type(factor)
     for row in range(first, end):
-        start, counted, label = row * channels, True, (0, real(0), real(0))
+        start, counted, label = row * given.channels, True, (0, real(0), real(0))
         if job.targets == LABELS:
             counted, on_label, on_every_class = take_label(given, own, row)
             label = int(given.second[row]) if counted else 0, on_label, on_every_class
-        highest, total, mass, weighted = lowest(job, xs), 0.0, 0.0, 0.0
-        for chunk in range(chunks):
-            at = chunk * CHUNK
-            stop, keeps = min(at + CHUNK, channels), keeps_powers(job) and at < STAGED
-            if job.has_max:
-                before = highest
-                for i in range(at, stop, step):
-                    highest = maximum(highest, load(xs, start + i, stop - i, -np.inf))
-                highest = full(xs, max_of_lanes(highest))
-                drop = max_of_lanes(before) - max_of_lanes(highest)
-                if chunk and drop:
-                    total, weighted = total * np.exp(np.float64(drop)), weighted + (mass * drop if mass else 0.0)
-            a = b = c = full(xs, 0)
-            for i in range(at, stop, step):
-                prefetch(xs, start + i + ahead)
-                if job.targets > LABELS:
-                    prefetch(given.second, start + i + ahead)
-                t = _row_target(job, given, start, i, stop - i, label)
-                term = terms(job, load(xs, start + i, stop - i, padding(job)), t, highest)
-                a, b, c = a + term[0], b + term[1], c + term[2]
-                if keeps:
-                    store(kept, i, step, term[0])
-            if keeps and is_long:
-                kept[chunk_maxima + chunk] = max_of_lanes(highest)
-            sums = sum_of_lanes(a), sum_of_lanes(b), sum_of_lanes(c)
-            if chunk:
-                total, mass, weighted = total + sums[0], mass + sums[1], weighted + sums[2]
-            else:
-                total, mass, weighted = sums
-        finished = finish(job, full(xs, total), full(xs, mass), full(xs, weighted))
+        highest, finished = _sum_row(job, is_long, given, own.values, start, label)
         if job.result == LOSS:
             own.report[0] += max_of_lanes(finished) if counted else 0
             continue
-        scale = full(xs, factor if counted else 0)
-        for chunk in range(chunks):
-            at = chunk * CHUNK
-            stop, keeps, own_finished = min(at + CHUNK, channels), keeps_powers(job) and at < STAGED, finished
-            if keeps and is_long:
-                own_finished = finished * exp(kept[chunk_maxima + chunk] - highest)
-            lead = stream_lead(given, start + at, stop - at)
-            for line in range(at - max(lead, 0), stop, step):
-                i = max(line, at)
-                count = min(line + step, stop) - i
-                x = load(kept, i, step, 0) if keeps else load(xs, start + i, count, 0)
-                x = exp(x - highest) if keeps_powers(job) and not keeps else x
-                t = _row_target(job, given, start, i, count, label)
-                write(given, start + i, count, lead, output(job, x, t, highest, own_finished, scale))
+        found = label, highest, finished, full(finished, factor if counted else 0)
+        for at in range(0, given.channels if is_long else 1, CHUNK):
+            _write_chunk(job, is_long, given, own.values, start, at, found)

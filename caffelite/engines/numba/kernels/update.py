@@ -2,7 +2,7 @@
 
 from .arguments import ADADELTA, ADAGRAD, ADAM, LANES, NESTEROV, SGD, Step
 from .compiler import inlined
-from .memory import fetch, put
+from .memory import fetch, store
 from .vectors import full, square_root, where
 
 
@@ -32,7 +32,7 @@ def step(given: Step, unit: int) -> None:
             new = old + g * g if rule == ADAGRAD else second_momentum * old + (1 - second_momentum) * (g * g)
             change = rate * g / (square_root(new) + delta)
         if rule >= ADADELTA:
-            put(given.second_history, at, given.size - at, second)
-        put(given.history, at, given.size - at, new)
-        put(given.diff, at, given.size - at, change)
-        put(given.weights, at, given.size - at, weights - change)
+            store(given.second_history, at, given.size - at, second)
+        store(given.history, at, given.size - at, new)
+        store(given.diff, at, given.size - at, change)
+        store(given.weights, at, given.size - at, weights - change)

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from .arguments import LANES, LARGEST, LARGEST_AND_WINNER, SHARED, WEIGHTED, WON, Windows
 from .compiler import inlined
 from .finish import finished
-from .memory import entry, fetch, put, skip
+from .memory import entry, fetch, skip, store
 from .vectors import full, is_nan, lowest_finite, maximum, multiply_add, where
 
 
@@ -54,15 +52,16 @@ def _pixel(given: Windows, image: int, pixel: int, top: int, height: int, left: 
             total = _combined(given, start, channel, top, height, left, width)
             if given.way == LARGEST_AND_WINNER:
                 winners = _winners(given, total, start, top, height, left, width)
-                put(skip(given.extra, pixel), channel, given.channels - c, winners)
+                store(skip(given.extra, pixel), channel, given.channels - c, winners)
             if given.way <= WEIGHTED:
                 total = finished(given.finish, total, channel, pixel + channel)
-            put(given.y, pixel + channel, given.channels - c, total)
+            store(given.y, pixel + channel, given.channels - c, total)
 
 
 @inlined
 def combine(given: Windows, unit: int) -> None:
     down, across = given.down, given.across
+    usual = 2 if given.way == LARGEST_AND_WINNER else 1 if given.way == WON else 3  # a constant, so its loops unroll
     for row in range(unit * given.unit_rows, min((unit + 1) * given.unit_rows, given.rows)):
         number, i = divmod(row, down.results)
         image, top = number * given.x_image, entry(down.starts, i)
@@ -70,8 +69,7 @@ def combine(given: Windows, unit: int) -> None:
         for j in range(across.results):
             pixel, left = (row * across.results + j) * given.groups * given.channels, entry(across.starts, j)
             width = entry(across.starts, j + 1) - left
-            # With constant sizes the loops unroll. A bare 3 would be a type of its own, and be compiled again.
-            if (given.way == WEIGHTED or given.way == LARGEST) and height == 3 and width == 3:
-                _pixel(given, image, pixel, top, np.int64(3), left, np.int64(3))
+            if given.way != SHARED and height == width == usual:
+                _pixel(given, image, pixel, top, usual, left, usual)
             else:
                 _pixel(given, image, pixel, top, height, left, width)
