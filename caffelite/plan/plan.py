@@ -173,7 +173,7 @@ class Plan:
         """Users see one array for each name: a pass starts from it, and leaves the name's newest value in it."""
         named, name_of, made_here = self.graph.named, self.graph.name_of, set(written)
         taken = {name_of[value]: value for value in read if value not in made_here}
-        left = {name_of[value]: value for value in written if value not in self.graph.dropped}
+        left = {name_of[value]: value for value in written if named[name_of[value]] not in self.graph.dropped}
         if field == "diff":  # there a loss weight must survive
             weighted = {name for node in self.graph.nodes for name, w in zip(node.top_names, node.loss_weights) if w}
             left = {name: value for name, value in left.items() if name not in weighted}

@@ -45,7 +45,7 @@ def train(net: caffelite.Net, grams: np.ndarray, epochs: int) -> None:
     batches = (
         part for _ in range(epochs) for part in np.split(random.permutation(grams), range(size, len(grams), size))
     )
-    for step, batch in enumerate(tqdm(batches, total=steps, unit="step", ncols=79)):
+    for step, batch in enumerate(tqdm(batches, total=steps, unit="step", ncols=79, disable=None)):
         for blob, values in (context, batch[:, :-1]), (word, batch[:, -1]):
             blob.reshape(values.shape)
             blob.data[...] = values

@@ -25,7 +25,7 @@ def load_spirals(net: caffelite.Net, random: np.random.Generator) -> np.ndarray:
 
 def train(net: caffelite.Net, name: str, rate: float, steps: int, random: np.random.Generator) -> None:
     sgd = caffelite.SGD(net, rate, momentum=0.9, weight_decay=1e-4)
-    for step in trange(steps, desc=name, unit="step", ncols=79):
+    for step in trange(steps, desc=name, unit="step", ncols=79, disable=None):
         load_spirals(net, random)
         sgd.learning_rate = rate * (1 - step / steps)
         sgd.step()

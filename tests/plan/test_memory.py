@@ -10,7 +10,7 @@ import caffelite
 from caffelite import TEST, TRAIN
 from caffelite.devices import cuda, reuse
 
-from ..nets import build, inputs, layer
+from ..nets import assert_close, build, inputs, layer, noise
 from .blocks import BLOCKS, convolve, normalise
 
 
@@ -75,3 +75,11 @@ def test_running_out_names_the_layer_and_the_size(gpu, kind):
     finally:
         pool.set_limit(size=0)
     assert not net.forward()["y"].any()
+
+
+def test_a_kept_view_of_the_input_does_not_replace_a_dropped_blob_of_its_name(mode):
+    layers = layer("view", "Flatten", "x", "v"), layer("bend", "TanH", "v", "v"), layer("scale", "Scale", "v", "y")
+    net, x = build(inputs(x=(2, 3)), *layers, keep=()), noise(2, 3)
+    net.forward(x=x)
+    net.backward(y=np.ones((2, 3)))
+    assert_close(net.params["scale"][0].diff, np.tanh(x).sum(axis=0))
