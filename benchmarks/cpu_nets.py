@@ -213,7 +213,7 @@ def main():
     parser.add_argument("--jobs", nargs="+", choices=jobs, help="by default all that the other options allow")
     parser.add_argument("--zoo", type=Path, help="a folder of models; without it only LeNet is trained")
     parser.add_argument("--caffe", help="a Python that can import BVLC Caffe")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--save", default=os.devnull, help="a file for every time, tab-separated")
     options = parser.parse_args()
     if not options.zoo and set(options.jobs or ()) - {"lenet"}:

@@ -102,6 +102,8 @@ def test_inner_products_of_any_shape(rows, depth, outputs, transpose):
             ("BatchNorm", "batch_norm_param { use_global_stats: true }"),
             ("Scale", "scale_param { bias_term: true }"),
             ("PReLU", ""),
+            ("TanH", ""),
+            ("Sigmoid", ""),
             ("ReLU6", "relu6_param { negative_slope: 0.5 }"),
             ("LRN", "lrn_param { alpha: 2 }"),
             ("LRN", "lrn_param { alpha: 2 local_size: 33 beta: 0.3 }"),
@@ -185,6 +187,15 @@ def test_winograd_stays_accurate_over_many_channels():
     net, twin = twins(inputs(x=(1, 512, 14, 14)), slide("y", "x", "num_output: 32 kernel_size: 3 pad: 1"))
     assert "Winograd" in net.explain()
     assert_same_outputs(net, twin, 1e-5, x=np.abs(noise(1, 512, 14, 14)))
+
+
+@pytest.mark.parametrize("kind", ["TanH", "Sigmoid"])
+def test_squashing_is_accurate_for_every_value(kind):
+    sizes = np.concatenate([np.geomspace(1e-20, 80, 3000), [0, 1e30, np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    net, twin = twins(inputs(x=x.shape), layer("y", kind, "x", "y"))
+    assert net.engines["y"] == "NUMBA"
+    np.testing.assert_allclose(net.forward(x=x)["y"], twin.forward(x=x)["y"], rtol=2e-6)
 
 
 HEADS = {

@@ -12,7 +12,7 @@ from ...devices.launch import Launch, blocks_for
 from ..kernel import Operands
 from .base import floats
 from .calls import per_unit
-from .kernels.arguments import LANES, Affine, Finish, Gate
+from .kernels.arguments import LANES, Affine, Finish, Gate, Squash
 from .threads import launch
 
 _UNIT = LANES * per_unit(LANES)
@@ -95,6 +95,10 @@ def affine(
 
 def gate(count: int, signed: Array, dy: Array, dx: Array, slopes: Array, highest: float = math.nan) -> Launch:
     return launch(Gate(signed, dy, dx, slopes, highest, len(slopes), count, _UNIT), blocks_for(count, _UNIT))
+
+
+def squash(op: ops.Pointwise, count: int, x: Array, dy: Array, y: Array) -> Launch:
+    return launch(Squash(op.function == "TanH", x, dy, y, count, _UNIT), blocks_for(count, _UNIT))
 
 
 def relu_gradient(op: ops.Pointwise, count: int, y: Array, dy: Array, dx: Array) -> Launch:

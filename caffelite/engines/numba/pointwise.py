@@ -1,13 +1,13 @@
-"""ReLUs and sums. They do not care about layout, so they keep the one in which their input arrives."""
+"""Activations and sums. They do not care about layout, so they keep the one in which their input arrives."""
 
 from collections.abc import Sequence
 
 from ... import ops
 from ...devices.formats import Array
 from ...devices.launch import Launch
-from ..kernel import Operands, Setting, Unsupported
+from ..kernel import Operands, Setting
 from .base import HostKernel
-from .epilogue import affine, finish_for, relu_gradient, table
+from .epilogue import affine, finish_for, relu_gradient, squash, table
 from .kernels.arguments import LANES, Finish
 
 
@@ -26,18 +26,20 @@ class PointwiseKernel(HostKernel):
 
     def __init__(self, op: ops.Pointwise, setting: Setting) -> None:
         super().__init__(op, setting)
-        if op.function not in ("ReLU", "ReLU6"):
-            raise Unsupported("it has no kernel for this layer")
+        self._squashes = op.function in ("TanH", "Sigmoid")
 
     def forward(self, io: Operands) -> list[Launch]:
         format = self.activation(io.bottom[0])
         x, y = io.read(io.bottom[0].data, format), io.write(io.top[0].data, format)
+        if self._squashes:
+            return [squash(self.op, io.top[0].count, x, None, y)]
         return [affine(io.top[0].count, x, y, finish_for(io, ops.Epilogue(activation=self.op), LANES))]
 
     def backward(self, io: Operands) -> list[Launch]:
         format = self.activation(io.bottom[0])
         y, dy = io.read(io.top[0].data, format), io.read(io.top[0].diff, format)
-        return [relu_gradient(self.op, io.top[0].count, y, dy, io.write(io.bottom[0].diff, format))]
+        gradient = squash if self._squashes else relu_gradient
+        return [gradient(self.op, io.top[0].count, y, dy, io.write(io.bottom[0].diff, format))]
 
 
 class SumKernel(HostKernel):
@@ -62,8 +64,7 @@ class SumKernel(HostKernel):
 class ForkKernel(HostKernel):
     def __init__(self, op: ops.Fork, setting: Setting) -> None:
         super().__init__(op, setting)
-        if op.reshapes:
-            raise Unsupported("it has no kernel for this layer")
+        self.channels_last &= not op.reshapes
 
     def backward(self, io: Operands) -> list[Launch]:
         (bottom,), format = io.bottom, self.activation(io.bottom[0])

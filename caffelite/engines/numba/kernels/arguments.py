@@ -195,6 +195,18 @@ class Gate(NamedTuple):
     unit_size: int
 
 
+@_for("channels.squash")
+class Squash(NamedTuple):
+    """TanH or Sigmoid. With dy, x is the output and y takes the gradient."""
+
+    is_tanh: bool
+    x: Floats
+    dy: Floats
+    y: Floats
+    size: int
+    unit_size: int
+
+
 @_for("channels.sums")
 class Sums(NamedTuple):
     """Sums over a unit's rows: plain[unit] of b, and products[unit, tap] of b * min(a, highest), less any centres."""

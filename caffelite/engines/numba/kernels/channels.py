@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .arguments import JOIN_GRADIENT, LANES, NORMALISE, Affine, Gate, Neighbours, Sums
+from .arguments import JOIN_GRADIENT, LANES, NORMALISE, Affine, Gate, Neighbours, Squash, Sums
 from .compiler import inlined
 from .finish import finished
 from .maths import exp, log
@@ -36,6 +36,21 @@ def gate(given: Gate, unit: int) -> None:
         dx = where(signed > 0, where(given.highest <= signed, 0, dy), dy * fetch(given.slopes, c))
         store(given.dx, at, given.size - at, dx)
         c = c + LANES if c + LANES < given.period else 0
+
+
+@inlined
+def squash(given: Squash, unit: int) -> None:
+    for at in range(unit * given.unit_size, min((unit + 1) * given.unit_size, given.size), LANES):
+        x = fetch(given.x, at)
+        if present(given.dy):
+            y = fetch(given.dy, at) * (1 - x) * (1 + x if given.is_tanh else x)
+        elif given.is_tanh:
+            s = x * x  # near 0 the exponential would cancel, so Taylor's series takes over
+            series = 1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+            y = where(s < 1 / 16, x * series, 1 - 2 / (exp(2 * x) + 1))
+        else:
+            y = 1 / (1 + exp(0 - x))
+        store(given.y, at, given.size - at, y)
 
 
 @inlined

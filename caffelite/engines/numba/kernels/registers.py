@@ -13,7 +13,17 @@ from .vectors import INT, call, repeat
 ROWS, COLUMNS = machine().tile
 UNROLLED = 4
 _LANES = machine().lanes  # in wider vectors LLVM would order the halves so that the registers run out
+# How LLVM names a vector register. For Arm it keeps the order without being told.
+_FEATURES = machine().features.split(",")
+_CONSTRAINT = "v" if "+avx512f" in _FEATURES else "x" if "+sse2" in _FEATURES and _LANES < 16 else ""
 _REGISTER = ir.VectorType(ir.FloatType(), _LANES)
+
+
+def _pin(builder: Any, totals: list[Any]) -> None:
+    """No instruction, but these sums must be ready before any later load. LLVM would load ahead, and spill."""
+    for total in totals if _CONSTRAINT else ():
+        kind = ir.FunctionType(_REGISTER, [_REGISTER])
+        builder.store(builder.asm(kind, "", f"={_CONSTRAINT},0,~{{memory}}", [builder.load(total)], True), total)
 
 
 def _define(function: Any, columns: int) -> None:
@@ -37,6 +47,7 @@ def _define(function: Any, columns: int) -> None:
             x = repeat(builder, builder.load(builder.gep(start, [offset])), _LANES)
             for factor, total in zip(factors, totals):
                 builder.store(call(builder, "fmuladd", _REGISTER, x, factor, builder.load(total)), total)
+            _pin(builder, totals)
 
     rounds = builder.udiv(depth, index(UNROLLED))
     with cgutils.for_range(builder, rounds) as loop:
