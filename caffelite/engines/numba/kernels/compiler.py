@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+SETTLE = "settle"  # an identity function, which on x86 becomes a barrier
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 # Numba's wrapper calls this first if a function has raised. No kernel does, so that whole path can go.
 _NOTHING_RAISES = "define void @numba_gil_ensure(i8* %state) { unreachable }"
@@ -67,6 +69,14 @@ def _unoptimised() -> Iterator[None]:
             numba.config.OPT, context._internal_codegen = before
 
 
+def _with_barriers(text: str, machine: Any) -> str:
+    """Empty assembly that names a register. It goes in only now, since Numba may aim at a lesser processor."""
+    features = machine.features.split(",")
+    register = "v" if "+avx512f" in features else "x" if "+avx" in features and machine.lanes <= 8 else ""
+    barrier = rf'\1asm sideeffect "", "={register},0,~{{memory}}"('
+    return re.sub(rf"(call [^@\n]*)@{SETTLE}\(", barrier, text) if register else text
+
+
 def compile_kernel(arguments: Any, entry: str, machine: Any) -> bytes:
     """An object file whose one function takes the address of such arguments' words, and a unit."""
     module_name, name = arguments.kernel.split(".")
@@ -87,7 +97,7 @@ def compile_kernel(arguments: Any, entry: str, machine: Any) -> bytes:
 
     with _unoptimised():
         compiled = numba.cfunc("void(int64, int64)", **_OPTIONS)(lambda address, unit: kernel(unpack(address), unit))
-    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module = llvm.parse_assembly(_with_barriers(compiled.inspect_llvm(), machine))
     module.link_in(llvm.parse_assembly(_NOTHING_RAISES))
     for symbol in *module.functions, *module.global_variables:
         if symbol.name == compiled.native_name:

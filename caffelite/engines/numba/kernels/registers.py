@@ -8,22 +8,22 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..native import machine
+from .compiler import SETTLE
 from .vectors import INT, call, repeat
 
 ROWS, COLUMNS = machine().tile
 UNROLLED = 4
 _LANES = machine().lanes  # in wider vectors LLVM would order the halves so that the registers run out
-# How LLVM names a vector register. For Arm it keeps the order without being told.
-_FEATURES = machine().features.split(",")
-_CONSTRAINT = "v" if "+avx512f" in _FEATURES else "x" if "+sse2" in _FEATURES and _LANES < 16 else ""
 _REGISTER = ir.VectorType(ir.FloatType(), _LANES)
 
 
-def _pin(builder: Any, totals: list[Any]) -> None:
-    """No instruction, but these sums must be ready before any later load. LLVM would load ahead, and spill."""
-    for total in totals if _CONSTRAINT else ():
-        kind = ir.FunctionType(_REGISTER, [_REGISTER])
-        builder.store(builder.asm(kind, "", f"={_CONSTRAINT},0,~{{memory}}", [builder.load(total)], True), total)
+def _settled(builder: Any, value: Any) -> Any:
+    """The value itself, but ready before any later load. Otherwise LLVM loads far ahead, and runs out of registers."""
+    if SETTLE not in builder.module.globals:
+        function = ir.Function(builder.module, ir.FunctionType(value.type, [value.type]), SETTLE)
+        function.linkage = "linkonce_odr"
+        ir.IRBuilder(function.append_basic_block()).ret(function.args[0])
+    return builder.call(builder.module.globals[SETTLE], [value])
 
 
 def _define(function: Any, columns: int) -> None:
@@ -46,8 +46,9 @@ def _define(function: Any, columns: int) -> None:
         for start, totals in zip(starts, sums):
             x = repeat(builder, builder.load(builder.gep(start, [offset])), _LANES)
             for factor, total in zip(factors, totals):
-                builder.store(call(builder, "fmuladd", _REGISTER, x, factor, builder.load(total)), total)
-            _pin(builder, totals)
+                builder.store(
+                    _settled(builder, call(builder, "fmuladd", _REGISTER, x, factor, builder.load(total))), total
+                )
 
     rounds = builder.udiv(depth, index(UNROLLED))
     with cgutils.for_range(builder, rounds) as loop:
