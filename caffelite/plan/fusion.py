@@ -137,8 +137,9 @@ def _may_follow(parts: dict[str, Node], role: str | None, node: Node, wiring: Wi
         return False
     if first_role == "head":  # its kernel writes the gradient between the two
         return role == "activation"
-    # Users see the diff of each name's first value, and this kernel writes only its bottoms'.
-    return value in wiring.dropped or wiring.name_of[value] == wiring.name_of[first.bottom[0]]
+    # Users see the diff of each name's first value that gets one, and this kernel writes only its bottoms'.
+    shows_bottom = first.propagate_down[0] and wiring.name_of[value] == wiring.name_of[first.bottom[0]]
+    return value in wiring.dropped or shows_bottom
 
 
 def _chain(first: Node, wiring: Wiring, taken: Mapping[Node, Fusion]) -> Fusion | None:

@@ -108,3 +108,16 @@ def test_random_nets_match_numpy(mode, phase, monkeypatch, graph, data):
         for ours, expected in zip(net.params[name], blobs):
             compare(ours.data, expected.data, f"{name} values")
             compare(ours.diff * (1e4 if stepping else 1), expected.diff * (1e4 if stepping else 1), f"{name} gradient")
+
+
+@settings(max_examples=300 * EFFORT)
+@given(graph=graphs(), data=st.data())
+def test_no_fusion_skips_a_diff_that_users_see(graph, data):
+    """A name shows the diff of its first value that gets one. This holds whichever engines are present."""
+    text, names = graph
+    keep = data.draw(st.none() | st.lists(st.sampled_from(names), max_size=2))
+    graph = caffelite.Net.from_string(text, caffelite.TRAIN, keep=keep)._plan.graph
+    backward = [node for node in reversed(graph.nodes) if node.runs_backward]
+    seen = {graph.name_of[v]: v for node in backward for v, wanted in zip(node.bottom, node.propagate_down) if wanted}
+    skipped = {value for fusion in graph.fusions.values() if "head" not in fusion.parts for value in fusion.inner}
+    assert not [name for name, value in seen.items() if value in skipped and value not in graph.dropped], text
