@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from ..errors import CaffeliteError, EngineError
 from ..solvers.parallel import mpi
 from ..solvers.requests import Request, Requests
@@ -72,10 +74,7 @@ def _share_cores(comm: Any) -> None:
     os.environ.setdefault("NUMBA_NUM_THREADS", str(threads))
     if not any(name in os.environ for name in _BLAS_VARIABLES):
         os.environ["OMP_NUM_THREADS"] = str(threads)
-        with contextlib.suppress(ImportError):  # NumPy's BLAS read the environment when it was loaded
-            from threadpoolctl import threadpool_limits  # type: ignore[import-not-found, import-untyped, unused-ignore]
-
-            threadpool_limits(threads)
+        threadpool_limits(threads)  # NumPy's BLAS read the environment when it was loaded
 
 
 def _hear_launcher(requests: Requests) -> None:

@@ -10,9 +10,9 @@ from ...data.slot import Slot
 from ...devices.convert import converter
 from ...devices.formats import Array, Shape
 from ...errors import ModelError
-from ...fillers import generator
 from ...layer import Blobs
 from ...proto import caffe_pb2
+from ...randomness import generator
 from ..base import BuiltinLayer, Traits, positive
 
 LARGEST_BATCH = 2**22

@@ -7,9 +7,10 @@ import numpy as np
 
 from ...devices.formats import Shape
 from ...errors import ModelError
-from ...fillers import fill, generator
+from ...fillers import fill
 from ...layer import Blobs, register_layer
 from ...proto import caffe_pb2
+from ...randomness import generator
 from ..base import ANY
 from .base import DataSource, overwrite, source_traits
 
