@@ -31,7 +31,9 @@ class InnerProductLayer(BuiltinLayer):
         axis = canonical_axis(self._settings.axis, shape)
         if (inputs := math.prod(shape[axis:])) != self._inputs:
             raise ModelError(f"its weights take {self._inputs} inputs, but a bottom of shape {shape} gives {inputs}")
-        self._gemm = ops.Gemm(math.prod(shape[:axis]), self._inputs, self._outputs, self._settings.transpose, self._settings.bias_term)
+        self._gemm = ops.Gemm(
+            math.prod(shape[:axis]), self._inputs, self._outputs, self._settings.transpose, self._settings.bias_term
+        )
         return *shape[:axis], self._outputs
 
     def _matrix(self, weights: Array) -> Array:

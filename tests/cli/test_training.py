@@ -136,7 +136,7 @@ def test_a_profile_has_engines_counts_and_times(mode):
 def test_a_layers_engine_wins_over_the_general_one(capsys, flags, engines):
     write_net(inputs(x=(2, 3)), layer("a", "Softmax", "x", "a"), layer("b", "Softmax", "x", "b"))
     assert status("time", *MODEL, "-iterations", "1", *flags) == 0
-    rows = dict(line.split()[:2] for line in capsys.readouterr().out.splitlines())
+    rows = {name: engine for name, _, engine, *_ in map(str.split, capsys.readouterr().out.splitlines())}
     assert [rows["a"], rows["b"]] == engines
 
 
