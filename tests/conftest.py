@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 import caffelite
 from caffelite.engines import ENGINES, GPU_ENGINES
+from caffelite.errors import logger
 
 from .dry_gpu import DryGpu
 
@@ -33,8 +34,10 @@ def use_gpu():
 @pytest.fixture(autouse=True)
 def fresh_state():
     caffelite.set_random_seed(0)
+    level = logger.level
     yield
     caffelite.set_mode_cpu()
+    assert logger.level == level, "a command must leave the log as it found it"
 
 
 @pytest.fixture(autouse=True, scope="session")

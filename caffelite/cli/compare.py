@@ -7,6 +7,7 @@ from google.protobuf import text_format
 from tqdm import tqdm
 
 from ..comparison import best_ms, compare, fill_blank_parameters, report
+from ..glog import command_log
 from ..net import TRAIN, Net
 from ..plan.node import Node
 from ..plan.rewrite import select_layers
@@ -25,6 +26,7 @@ def configure(parser: Parser) -> None:
     add_model_arguments(parser)
 
 
+@command_log()
 def run(options: argparse.Namespace) -> None:
     net = load(options, options.phase)
     if options.write:

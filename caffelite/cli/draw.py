@@ -7,6 +7,7 @@ from pathlib import Path
 from ..diagram import Item, diagram, items_of
 from ..draw import _DIRECTIONS, _save
 from ..errors import DataError, ModelError, logger
+from ..glog import command_log
 from ..plan.rewrite import select_layers
 from ..proto import caffe_pb2
 from ..proto.files import write_file
@@ -24,6 +25,7 @@ def configure(parser: Parser) -> None:
     add_flags(parser, ("ALL", "TEST", "TRAIN"))
 
 
+@command_log()
 def run(options: argparse.Namespace) -> None:
     start_log(options)
     refuse_to_overwrite(options.picture, options.model)

@@ -4,7 +4,7 @@ import argparse
 
 from ..errors import logger
 from ..export import export_onnx
-from ..glog import init_log
+from ..glog import command_log, init_log
 from ..net import TEST, Net
 from .flags import Parser
 from .inspecting import add_shape_flag, refuse_to_overwrite, set_shapes
@@ -25,6 +25,7 @@ def configure(parser: Parser) -> None:
     parser.switch("allow_python", "--noallow_python refuses Python layers", default=True)
 
 
+@command_log()
 def run(options: argparse.Namespace) -> None:
     init_log(1)
     serve_python_layers(options)

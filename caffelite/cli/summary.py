@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..glog import command_log
 from .flags import Parser
 from .inspecting import add_model_arguments, load
 
@@ -10,5 +11,6 @@ def configure(parser: Parser) -> None:
     add_model_arguments(parser)
 
 
+@command_log()
 def run(options: argparse.Namespace) -> None:
     print(load(options, options.phase).summary())
