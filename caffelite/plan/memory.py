@@ -12,29 +12,37 @@ from .fusion import Fusion
 from .node import Node
 
 _SLACK = 1  # a weight gradient may still be running beside the next layer; more would cost VGG a gigabyte
+_END = 2**31
+
+
+def moment(node: Node, backward: bool) -> int:
+    return _END - node.index if backward else node.index
 
 
 def lives(
     nodes: Sequence[Node], fusions: Mapping[Node, Fusion], dropped: Collection[Value], backward_once: bool
 ) -> dict[Tensor, tuple[int, int]]:
-    """They hold fused or not. With `backward_once`, a backward pass may also take over what it has finished reading."""
+    """They hold fused or not.
+
+    With `backward_once`, what a backward pass reads lives only from its writer to its last reader. Otherwise it always
+    lives, so that passes over any of the layers may come in any order.
+    """
     moments: dict[Tensor, list[int]] = defaultdict(list)
     private: set[Tensor] = set()
     fed = {v for node in nodes if node.runs_backward for v, wanted in zip(node.bottom, node.propagate_down) if wanted}
-    end = 2 * len(nodes)
     for node in nodes:
         fusion, reads = fusions.get(node), node.traits.backward_reads
-        first, last = (fusion.first.index, fusion.last.index) if fusion else (node.index, node.index)
-        back = [end - last, end - first + _SLACK * bool(node.params)]
+        first, last = (fusion.first, fusion.last) if fusion else (node, node)
+        back = [moment(last, True), moment(first, True) + _SLACK * bool(node.params)]
         for side, values in ("bottom", node.bottom), ("top", node.top):
             for value in values:
-                moments[value.data] += first, last
+                moments[value.data] += first.index, last.index
                 if value not in dropped or not node.planned:
                     private |= {value.data, value.diff}
                 if not node.runs_backward:
                     continue
                 if reads in (side, "both") or (fusion and side == "bottom" and value is fusion.bottom[0]):
-                    moments[value.data] += back if backward_once else [end + _SLACK]
+                    moments[value.data] += back if backward_once else [0, _END + _SLACK]
                 moments[value.diff] += back
                 if value not in fed:  # its diff must stay zeros
                     private.add(value.diff)

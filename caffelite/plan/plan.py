@@ -126,8 +126,8 @@ class Plan:
 
     def forward(self, first: int, last: int) -> None:
         self.run(("forward", first, last), functools.partial(self.forward_tasks, first, last))
-        if first <= self._spent_from:
-            self._spent_from = max(self._spent_from, last + 1)
+        if self._backward_once and first <= self._spent_from:
+            self._spent_from = last + 1
 
     def backward(self, first: int, last: int) -> None:
         if last >= self._spent_from:

@@ -61,6 +61,7 @@ class Block(NamedTuple):
             net.blobs[name].data[...] = values
 
 
+FROZEN = "param { lr_mult: 0 } param { lr_mult: 0 }"
 PADDED = "kernel_size: 3 pad: 1"
 BLOCKS = {
     "basic": Block(

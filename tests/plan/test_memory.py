@@ -1,6 +1,7 @@
 """Memory is reused, given back and, when it runs out, named."""
 
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -10,8 +11,8 @@ import caffelite
 from caffelite import TEST, TRAIN
 from caffelite.devices import cuda, reuse
 
-from ..nets import assert_close, build, inputs, layer, noise
-from .blocks import BLOCKS, convolve, normalise
+from ..nets import assert_close, build, conv, inputs, layer, noise
+from .blocks import BLOCKS, FROZEN, convolve, normalise
 
 
 def used_bytes():
@@ -83,3 +84,25 @@ def test_a_kept_view_of_the_input_does_not_replace_a_dropped_blob_of_its_name(mo
     net.forward(x=x)
     net.backward(y=np.ones((2, 3)))
     assert_close(net.params["scale"][0].diff, np.tanh(x).sum(axis=0))
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_partial_forward_pass_never_spoils_the_next_backward_pass_unnoticed(mode, monkeypatch, trained):
+    monkeypatch.setattr(reuse, "SMALLEST_ON_GPU", 1)
+    layers = [conv(name, below, 4, FROZEN * (name < "d")) for below, name in itertools.pairwise("xabcdef")]
+    loss = layer("loss", "Reduction", "f", "loss", "loss_weight: 1")
+    net = build(inputs(x=(2, 4, 5, 5)), *layers, loss, force_backward=False, keep=["c"])
+    net.forward(x=noise(2, 4, 5, 5))
+    net.backward()
+    expected = net.params["e"][0].diff.copy()
+    if trained:
+        caffelite.SGD(net, 0).step()
+    net.clear_param_diffs()
+    net.forward()
+    net.forward(end="c")
+    if trained:
+        with pytest.raises(caffelite.ModelError, match="needs a forward pass"):
+            net.backward()
+        net.forward(start="d")
+    net.backward()
+    assert_close(net.params["e"][0].diff, expected)

@@ -10,9 +10,9 @@ from caffelite.devices import reuse
 
 from ..faults.mutations import EFFORT
 from ..nets import inputs, layer, noise, on_numpy
+from .blocks import FROZEN
 
 CHANNELS = 8
-FROZEN = "param { lr_mult: 0 } param { lr_mult: 0 }"
 KINDS = {
     "conv": ("Convolution", f"convolution_param {{ num_output: {CHANNELS} kernel_size: 3 pad: 1 }}"),
     "point": ("Convolution", f"convolution_param {{ num_output: {CHANNELS} kernel_size: 1 }}"),
