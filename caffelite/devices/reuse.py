@@ -1,11 +1,12 @@
 """One block of memory for many tensors, of which only some are in use at any time."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from . import cuda
 from .formats import BYTE, Array, Format
 from .memory import allocate
 
@@ -16,17 +17,30 @@ _ALIGNMENT = 512
 _MOST_IN_A_BLOCK = 2048  # packing takes time in proportion to the square of this
 # Sharing would order branches that could overlap, which matters most where blobs are small.
 SMALLEST_ON_GPU = 2 << 20
+_MARGINS = 64, 8, 2, 0  # moments around a loan in which its place is idle too, so that fewer steps wait for it
+
+
+def _lowest_gap(offsets: Array, sizes: Array, size: int) -> int:
+    order = np.argsort(offsets)
+    gaps = np.maximum.accumulate(np.append(0, offsets[order] + sizes[order]))
+    return int(gaps[np.append(offsets[order] - gaps[:-1] >= size, True).argmax()])
 
 
 def pack(sizes: Array, starts: Array, ends: Array) -> Array:
     """Offsets at which no two blocks overlap while both are alive: largest first, each in the lowest gap."""
     offsets = np.full(len(sizes), -1, np.int64)
     for at in np.argsort(-sizes, kind="stable"):
-        rivals = np.flatnonzero((offsets >= 0) & (starts <= ends[at]) & (ends >= starts[at]))
-        rivals = rivals[np.argsort(offsets[rivals])]
-        gaps = np.maximum.accumulate(np.append(0, offsets[rivals] + sizes[rivals]))
-        offsets[at] = gaps[np.append(offsets[rivals] - gaps[:-1] >= sizes[at], True).argmax()]
+        rivals = (offsets >= 0) & (starts <= ends[at]) & (ends >= starts[at])
+        offsets[at] = _lowest_gap(offsets[rivals], sizes[rivals], sizes[at])
     return offsets
+
+
+class _Layout(NamedTuple):
+    block: Array
+    offsets: Array
+    sizes: Array
+    starts: Array
+    ends: Array
 
 
 class SharedMemory:
@@ -39,6 +53,7 @@ class SharedMemory:
         # The tensors hold this object, and their memory must go with them and not wait for the garbage collector.
         self._lives, self._size_on_gpu = WeakKeyDictionary(lives), size_on_gpu
         self._places = [WeakKeyDictionary[Any, Any]() for _ in ("host", "gpu")]  # None once it has been taken
+        self._latest_on_gpu: _Layout | None = None
         for tensor in lives:
             tensor.share(self)
 
@@ -56,6 +71,20 @@ class SharedMemory:
         place, places[tensor] = places[tensor], None
         return place.view(format.element.storage)
 
+    def lend(self, size: int, moment: int, lent: Sequence[Array], from_top: bool) -> Array | None:
+        """Bytes on the GPU that no tensor uses at that moment, apart from those already `lent`. None without room."""
+        if self._latest_on_gpu is None:
+            return None
+        (block, offsets, sizes, starts, ends), size = self._latest_on_gpu, size + -size % _ALIGNMENT
+        loans = [(at, loan.size) for loan in lent if 0 <= (at := cuda.address(loan) - cuda.address(block)) < block.size]
+        for margin in _MARGINS:
+            alive = (starts <= moment + margin) & (ends >= moment - margin)
+            firsts, lengths = np.array([*zip(offsets[alive], sizes[alive]), *loans], np.int64).reshape(-1, 2).T
+            offset = _lowest_gap(block.size - firsts - lengths if from_top else firsts, lengths, size)
+            if offset + size <= block.size:
+                return block[block.size - offset - size if from_top else offset :][:size]
+        return None
+
     def _element_size(self, tensor: "Tensor", gpu: bool) -> int:
         return self._size_on_gpu if gpu else tensor.element.size
 
@@ -67,7 +96,10 @@ class SharedMemory:
         places: dict[Tensor, Array | None] = dict.fromkeys(sizes)
         for first in range(0, len(padded), _MOST_IN_A_BLOCK):
             tensors, lengths = zip(*padded[first : first + _MOST_IN_A_BLOCK])
-            offsets = pack(np.array(lengths), *np.array([self._lives[tensor] for tensor in tensors]).T)
+            starts, ends = np.array([self._lives[tensor] for tensor in tensors]).T
+            offsets = pack(np.array(lengths), starts, ends)
             block = allocate(int((offsets + lengths).max()), Format(gpu, BYTE))
             places |= {t: block[offset : offset + size] for t, size, offset in zip(tensors, lengths, offsets.tolist())}
+            if gpu:
+                self._latest_on_gpu = _Layout(block, offsets, np.array(lengths), starts, ends)
         self._places[gpu].update(places)

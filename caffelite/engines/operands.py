@@ -11,9 +11,11 @@ from ..devices import cuda
 from ..devices.formats import BYTE, Array, Format
 from ..devices.launch import Launch
 from ..devices.memory import allocate
+from ..devices.reuse import SharedMemory
 from ..devices.tensor import Tensor
 
-_LARGEST_DOUBLED = 256 << 20
+_LARGEST_DOUBLED = 4 << 20
+SMALLEST_BORROWED = 4 << 20
 
 Made = TypeVar("Made")
 
@@ -25,6 +27,8 @@ class Workspace:
         self._blocks: dict[Hashable, Array] = {}
         self.tables: dict[tuple[float, ...], Tensor] = {}
         self.derived: dict[Hashable, Derived] = {}
+        self.lender: SharedMemory | None = None
+        self.outgrown = 0  # bytes in the GPU blocks that larger ones have replaced
 
     def block(self, name: Hashable, count: int, dtype: str, gpu: bool = True) -> Array:
         size, old = max(count, 1) * np.dtype(dtype).itemsize, self._blocks.get((name, gpu))
@@ -32,6 +36,7 @@ class Workspace:
             # Steps that are already bound keep the old block; doubling bounds what the small ones add up to.
             doubled = 0 if old is None else min(2 * old.size, _LARGEST_DOUBLED)
             self._blocks[name, gpu] = allocate(max(size, doubled), Format(gpu, BYTE))
+            self.outgrown += old.size if gpu and old is not None else 0
         return self._blocks[name, gpu].view(dtype)
 
 
@@ -83,6 +88,7 @@ class Operands:
     parts: Mapping[str, Part] = field(default_factory=dict)
     lane: int = 0
     barrier: bool = False  # nothing may overlap this step
+    moment: int | None = None  # when it runs, in the time of the workspace's lender
     reads: list[tuple[Tensor, Format]] = field(default_factory=list, init=False)
     writes: list[tuple[Tensor, Format]] = field(default_factory=list, init=False)
     skipped: list[Tensor] = field(default_factory=list, init=False)  # what the unfused layers would have written
@@ -91,6 +97,7 @@ class Operands:
     later: list["Operands"] = field(default_factory=list, init=False)
     launches: list[Launch] = field(default_factory=list, init=False)  # of a step made by `then`
     owned: list[Any] = field(default_factory=list, init=False)  # what the launches point to, and nothing else keeps
+    borrowed: list[Array] = field(default_factory=list, init=False)  # scratch in the place of blobs that are idle
     _scratch_used: int = field(default=0, init=False)
 
     def read(self, tensor: Tensor, format: Format) -> Array:
@@ -133,7 +140,7 @@ class Operands:
         """
         key = name, *(value for part in self.parts.values() or [self] for value in part.params)
         if key not in self.workspace.derived or not self.workspace.derived[key].is_bound():
-            io = replace(self)
+            io = replace(self, moment=None)
             self.workspace.derived[key] = Derived(io, *make(io))
         self.derived_arrays.append(self.workspace.derived[key])
         return self.derived_arrays[-1].result
@@ -145,6 +152,13 @@ class Operands:
 
     def scratch(self, count: int, dtype: str = "uint8", gpu: bool = True) -> Array:
         """At least `count` values of junk, which are this step's until it ends."""
+        size, lender = count * np.dtype(dtype).itemsize, self.workspace.lender
+        if gpu and lender and self.moment is not None and size >= SMALLEST_BORROWED:
+            # Work set aside takes from the other end, so that it can still overlap.
+            loan = lender.lend(size, self.moment, self.borrowed, from_top=self.lane == self.LANES)
+            if loan is not None:
+                self.borrowed.append(loan)
+                return loan.view(dtype)
         self._scratch_used += 1
         self.owned.append(self.workspace.block((self._scratch_used, self.lane if gpu else 0), count, dtype, gpu))
         return self.owned[-1]

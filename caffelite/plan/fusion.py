@@ -45,6 +45,11 @@ class Fusion:
         pairs = (pair for node in self.parts.values() for pair in zip(node.bottom, node.propagate_down))
         return [wanted for value, wanted in pairs if value not in self.inner]
 
+    @property
+    def refilled(self) -> list[Node]:
+        """The layers whose tops it skips, though a backward pass that is not fused would need them."""
+        return [self.first] if "norm" in self.parts or "softmax" in self.parts else []
+
     def op(self) -> ops.Op | None:
         """None if the layers do not fit together at their current shapes."""
         raise NotImplementedError

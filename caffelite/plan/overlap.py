@@ -21,9 +21,10 @@ def _span(buffer: Array, written: bool) -> tuple[int, int, bool]:
 
 
 def _accesses(io: Operands) -> Iterator[tuple[int, int, bool]]:
-    """Each lane has scratch memory of its own, so that does not count."""
+    """Each lane has scratch memory of its own, so only what it borrows counts."""
     if io.barrier:
         yield _EVERYTHING
+    yield from (_span(loan, True) for loan in io.borrowed)
     for tensor, format in io.writes:
         yield _span(tensor.buffer(format), True)
     for tensor, format in io.reads:

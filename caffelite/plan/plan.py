@@ -26,6 +26,7 @@ from .tasks import Binding, ClearGradients, HandOver, LayerTask, Refill, Task
 
 _PASSES_KEPT = 32
 _SHAPES_KEPT = 32  # for each pass: enough for an image pyramid
+_MOST_OUTGROWN = 16 << 20
 
 Cached = TypeVar("Cached")
 
@@ -70,7 +71,10 @@ class Stage:
         nodes = sorted({task.node for task in self._tasks if task.node}, key=lambda node: node.index)
         backward = all(task.backward for task in self._tasks if task.node)
         binding = Binding(gpu, self._workspace, self._selector, self._selector.choose(nodes, gpu, backward))
-        return Program([task.bind(binding) for task in self._tasks], gpu)
+        outgrown, steps = self._workspace.outgrown, [task.bind(binding) for task in self._tasks]
+        if self._workspace.outgrown - outgrown > _MOST_OUTGROWN:  # the earlier steps would keep those blocks
+            steps = [task.bind(binding) for task in self._tasks]
+        return Program(steps, gpu)
 
 
 class Plan:
@@ -89,7 +93,7 @@ class Plan:
         self._spent_from = 0 if backward_once else len(graph.nodes)  # these layers' saved blobs have been reused
         lives = memory.lives(graph.nodes, graph.fusions, graph.dropped, backward_once) if graph.dropped else {}
         self.transient = {tensor for tensor, (_, last) in lives.items() if last < len(graph.nodes)}
-        SharedMemory(lives, PRECISIONS[self.selector.precision].size)
+        self._workspace.lender = SharedMemory(lives, PRECISIONS[self.selector.precision].size)
 
     def train(self, key: Hashable, make_tasks: Callable[[], Sequence[Task]]) -> None:
         """Run tasks that hold both passes. From now on gradients take over the memory of the blobs outside `keep`."""
@@ -158,7 +162,7 @@ class Plan:
         for node in nodes:
             if (fusion := self.graph.fusions.get(node)) in waiting and fusion:
                 waiting.remove(fusion)
-                tasks += [Refill(fusion.first, node)] * ("norm" in fusion.parts or "softmax" in fusion.parts)
+                tasks += [Refill(fusion.refilled, node)] * bool(fusion.refilled)
             tasks.append(LayerTask(node, backward=True))
         return self._with_hand_overs(tasks, read, written, "diff")
 

@@ -1,7 +1,7 @@
 """The things that a pass does, before they are bound to engines and buffers."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,6 +11,7 @@ from ..devices.convert import converter
 from ..engines.operands import Operands, Part, Workspace
 from ..errors import ModelError
 from .fusion import Fusion
+from .memory import moment
 from .node import Node, blame
 from .parameters import Parameters
 from .program import Step
@@ -51,9 +52,10 @@ def _fused_operands(fusion: Fusion, workspace: Workspace) -> Operands:
 class LayerTask(Task):
     node: Node
 
-    def __init__(self, node: Node, backward: bool) -> None:
+    def __init__(self, node: Node, backward: bool, in_turn: bool = True) -> None:
         self.node = node
         self.backward = backward
+        self._moment = moment(node, backward) if in_turn else None
 
     def reshape(self) -> Hashable:
         if not self.backward:
@@ -68,6 +70,7 @@ class LayerTask(Task):
         if fusion and node is not fusion.last:
             return Step(Operands(binding.workspace), [], kernel.replayable)
         io = _fused_operands(fusion, binding.workspace) if fusion else _operands(node, binding.workspace)
+        io.moment = self._moment
         with blame(io.place):
             if self.backward:
                 launches = kernel.backward(io)
@@ -94,24 +97,24 @@ class LayerTask(Task):
 
 
 class Refill(Task):
-    """Before a backward pass that is not fused: if the forward pass was, write the top that its first layer skipped."""
+    """Before a backward pass that is not fused: if the forward pass was, write the tops that it skipped."""
 
-    def __init__(self, first: Node, next_to_run: Node) -> None:
-        self._first, self._next = first, next_to_run
+    def __init__(self, nodes: Sequence[Node], next_to_run: Node) -> None:
+        self._nodes, self._next = nodes, next_to_run
 
     def reshape(self) -> Hashable:
-        return LayerTask(self._first, backward=True).reshape()
+        return tuple(LayerTask(node, backward=True).reshape() for node in self._nodes)
 
     def bind(self, binding: Binding) -> Step:
-        node, io = self._first, Operands(binding.workspace, self._first.place)
+        io = Operands(binding.workspace, self._nodes[0].place)
         if binding.choices[self._next].fusion:
             return Step(io, [], True)
 
         def refill() -> None:
-            if not node.top[0].data.current:
+            for node in [node for node in self._nodes if not node.top[0].data.current]:
                 statistics = [value.data.peek().copy() for value in node.params]  # the first pass has updated them
                 alone = replace(binding, choices=binding.selector.choose([node], binding.gpu))
-                LayerTask(node, backward=False).bind(alone).run_parts()
+                LayerTask(node, backward=False, in_turn=False).bind(alone).run_parts()
                 for value, values in zip(node.params, statistics):
                     Blob._of(value).data.flat = values
 

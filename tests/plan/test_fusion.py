@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import caffelite
 from caffelite import TEST, TRAIN
 from caffelite.devices import reuse
-from caffelite.engines import ENGINES
+from caffelite.engines import ENGINES, operands
 
 from .blocks import BLOCKS
 
@@ -19,6 +19,7 @@ TOLERANCE = {"fp64": 1e-10, "fp32": 1e-4, "tf32": 0.1, "fp16": 0.1, "bf16": 0.7}
 @pytest.fixture(autouse=True)
 def share_small_blobs(monkeypatch):
     monkeypatch.setattr(reuse, "SMALLEST_ON_GPU", 1)
+    monkeypatch.setattr(operands, "SMALLEST_BORROWED", 1)
 
 
 def both_passes(net, phase):

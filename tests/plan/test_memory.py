@@ -10,6 +10,8 @@ import pytest
 import caffelite
 from caffelite import TEST, TRAIN
 from caffelite.devices import cuda, reuse
+from caffelite.engines import operands
+from caffelite.plan import memory
 
 from ..nets import assert_close, build, conv, inputs, layer, noise
 from .blocks import BLOCKS, FROZEN, convolve, normalise
@@ -106,3 +108,28 @@ def test_a_partial_forward_pass_never_spoils_the_next_backward_pass_unnoticed(mo
         net.forward(start="d")
     net.backward()
     assert_close(net.params["e"][0].diff, expected)
+
+
+def test_large_scratch_memory_lies_where_blobs_are_idle(dry_gpu, monkeypatch):
+    monkeypatch.setattr(reuse, "SMALLEST_ON_GPU", 1)
+    monkeypatch.setattr(operands, "SMALLEST_BORROWED", 1)
+    sgd = caffelite.SGD(net := BLOCKS["depthwise"].net(TRAIN, precision="bf16"), 0.1)
+    for _ in range(2):
+        sgd.step()
+    graph, steps = net._plan.graph, [work.__self__ for _, _, work in dry_gpu.queued]
+    lives = memory.lives(graph.nodes, graph.fusions, graph.dropped, backward_once=True)
+    assert sum(len(step.io.borrowed) for step in steps) > 10
+    for io in (step.io for step in steps if step.io.borrowed):
+        alive = [
+            b for tensor, (first, last) in lives.items() if first <= io.moment <= last for b in tensor.gpu_buffers()
+        ]
+        for at, loan in enumerate(io.borrowed):
+            assert not any(np.may_share_memory(loan, other) for other in alive + io.borrowed[:at])
+
+
+def test_a_pass_keeps_no_scratch_memory_that_it_has_outgrown(dry_gpu):
+    layers = [layer(f"p{at}", "Softmax", f"x{at}", f"p{at}", "engine: CAFFE") for at in range(4)]
+    net = build(inputs(**{f"x{at}": (at + 4, 1 << 20) for at in range(4)}), *layers, phase=TEST, precision="bf16")
+    net.forward_pass()
+    (stage,) = next(iter(net._plan._passes.values()))
+    assert len({tuple(block.ctypes.data for block in step.io.owned) for step in stage.__self__._program._bound}) == 1

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import caffelite
 from caffelite.devices import reuse
+from caffelite.engines import operands
 
 from ..faults.mutations import EFFORT
 from ..nets import inputs, layer, noise, on_numpy
@@ -77,6 +78,7 @@ def graphs(draw):
 @given(graph=graphs(), data=st.data())
 def test_random_nets_match_numpy(mode, phase, monkeypatch, graph, data):
     monkeypatch.setattr(reuse, "SMALLEST_ON_GPU", 1)
+    monkeypatch.setattr(operands, "SMALLEST_BORROWED", 1)
     text, names = graph
     keep = data.draw(st.none() | st.lists(st.sampled_from(names), max_size=2))
     net = caffelite.Net.from_string(text, phase, keep=keep)
