@@ -8,6 +8,16 @@ template <class From, class To, bool ADD> __global__ void convert(Index count, c
   FOR_EACH(i, count) put<To, ADD>(to + i, from[i]);
 }
 
+// Each side has a gap after every row. Rows and gaps are whole packs.
+template <class T>
+__global__ void copy_rows(Index packs, Index width, const T* from, Index from_gap, T* to, Index to_gap) {
+  constexpr int N = PER_PACK<T>;
+  FOR_EACH(pack, packs) {
+    const Index row = quotient(pack, width / N);
+    store(to + pack * N + row * to_gap, load<N>(from + pack * N + row * from_gap));
+  }
+}
+
 // (batch, rows, columns) to (batch, columns, rows), by 32 x 32 tiles so that both sides are coalesced. 256 threads.
 template <class From, class To, bool ADD>
 __global__ void transpose(const From* from, To* to, Index batch, Index rows, Index columns) {

@@ -34,6 +34,10 @@ def converter(count: int, source: Array, old: Format, target: Array, new: Format
         return functools.partial(
             np.copyto, _as_planes(target, count, new, old), _as_planes(source, count, old, new), "unsafe"
         )
+    if old.within or new.within:
+        assert old.channels_last and old.inside(None) == new.inside(None) and not add
+        function, packs = Function(__file__, "copy_rows", new.element), count // new.element.per_pack
+        return function.over(packs, old.channels_last.channels, source, old.gap, target, new.gap)
     if old.channels_last == new.channels_last:
         return Function(__file__, "convert", old.element, new.element, add).over(count, source, target)
     extent = old.channels_last or new.channels_last

@@ -1,7 +1,10 @@
 """Where and how one copy of a tensor is stored."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from .tensor import Tensor
 
 Array = Any  # a NumPy or CuPy array
 Shape = tuple[int, ...]
@@ -56,10 +59,27 @@ BYTE = Element("byte", "int8", "signed char", 1)
 PRECISIONS = {"fp32": FLOAT32, "fp64": FLOAT64, "tf32": FLOAT32, "bf16": BFLOAT16, "fp16": FLOAT16}
 
 
+class Within(NamedTuple):
+    """A place among the channels of a wider tensor's channels-last copy."""
+
+    whole: "Tensor"
+    channels: int  # of the whole
+    first: int
+
+
 class Format(NamedTuple):
     gpu: bool
     element: Element
     channels_last: Extent | None = None  # if set, values lie in the order (outer, inner, channels)
+    within: Within | None = None
+
+    def inside(self, within: Within | None) -> "Format":
+        return self._replace(within=within)
+
+    @property
+    def gap(self) -> int:
+        """How many values of other tensors lie between one pixel's channels and the next's."""
+        return self.within.channels - self.channels_last.channels if self.within and self.channels_last else 0
 
     def with_channels_last(self, shape: Shape, axis: int = 1) -> "Format":
         """Where the two orders coincide the format stays plain, so that nothing is converted."""

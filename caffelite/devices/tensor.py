@@ -79,6 +79,10 @@ class Tensor:
 
     def buffer(self, format: Format) -> Array:
         """The memory of one copy, whether or not it is up to date. It may be longer than `count`."""
+        if format.within and format.channels_last:
+            whole, channels, first = format.within
+            wider = Format(format.gpu, format.element, format.channels_last._replace(channels=channels))
+            return whole.buffer(wider)[first:]
         slot = _slot(format)
         if slot not in self._buffers:
             if self.arena and format == self.plain(format.gpu):
@@ -112,8 +116,15 @@ class Tensor:
             Tensor.parameter_epoch = object()
 
     def _convert_to(self, format: Format) -> None:
-        """A copy crosses between devices, or between two channels-last orders, by way of the plain format."""
+        """A copy crosses between devices, or between two channels-last orders, by way of the plain format.
+
+        One inside another tensor is only ever copied to or from its compact form.
+        """
         source, plain = self.current[0], self.plain(format.gpu)
+        if format.within:
+            source = format.inside(None)
+        elif source.inside(None) != format:
+            source = source.inside(None)
         if source.gpu != format.gpu and format == plain:
             move = cuda.upload if format.gpu else cuda.download
             move(self.buffer(format)[: self.count], self.read(self.plain(source.gpu))[: self.count])

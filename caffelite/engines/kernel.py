@@ -1,10 +1,10 @@
 """What an engine implements."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..blob import Value
-from ..devices.formats import Element, Extent, Format
+from ..devices.formats import Element, Extent, Format, Within
 from ..devices.launch import Launch
 from ..ops import AxisOp
 from .operands import Operands as Operands
@@ -12,6 +12,13 @@ from .operands import Operands as Operands
 
 class Unsupported(Exception):
     """An engine cannot run an op. The message is the reason, which users see."""
+
+
+class Portion(NamedTuple):
+    """Where a part of a Concat or a Slice lies in the whole. A kernel that works there saves a copy."""
+
+    data: Within
+    diff: Within
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,8 @@ class Setting:
     backward: bool  # a backward pass may follow
     input_gradient: bool = True  # and it reaches a bottom
     deterministic: bool = False  # two runs must give the same bits, so nothing is chosen by timing
+    bottom_portions: tuple[Portion | None, ...] = (None,)
+    top_portions: tuple[Portion | None, ...] = (None,)
 
 
 class Kernel:
@@ -43,6 +52,11 @@ class Kernel:
 
     def activation(self, value: Value) -> Format:
         return self.plain.with_channels_last(value.shape) if self.channels_last else self.plain
+
+    def placed(self, value: Value, portion: Portion | None) -> tuple[Format, Format]:
+        """The formats of its data and its diff."""
+        format = self.activation(value)
+        return (format.inside(portion.data), format.inside(portion.diff)) if portion else (format, format)
 
     def forward(self, io: Operands) -> list[Launch]:
         raise NotImplementedError

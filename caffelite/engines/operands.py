@@ -171,7 +171,8 @@ class Operands:
 
     def tensors(self) -> Iterator[Tensor]:
         for io in self, *(derived.io for derived in self.derived_arrays):
-            yield from (tensor for tensor, _ in io.reads + io.writes)
+            for tensor, format in io.reads + io.writes:
+                yield from (tensor, format.within.whole) if format.within else (tensor,)
 
     def run(self, launches: Sequence[Launch]) -> None:
         for derived in self.derived_arrays:

@@ -19,7 +19,7 @@ SMALLEST_TIMED = 10**6  # multiplications; below this every way takes as long as
 _SHAPES_TIMED = 8  # of one layer in one process, so that a net that meets a new size in every picture does not stall
 _LONG_MS = 0.2  # one run of this length hides the host's time to launch it
 _REPEATS = 4
-_METHODS_VERSION = 3  # raise it when a kernel gains methods, or its speed changes
+_METHODS_VERSION = 4  # raise it when a kernel gains methods, or its speed changes
 
 _shapes_met: dict[Hashable, set[Hashable]] = defaultdict(set)
 

@@ -10,6 +10,7 @@ from ..devices.formats import Element
 from ..errors import ModelError, logger
 from . import analysis
 from .fusion import Wiring, find_fusions
+from .joins import find_joints
 from .keep import DroppedBlob, dropped_values, refuse
 from .node import AUTOMATIC_TOP, Node, blame
 from .parameters import Parameters
@@ -46,8 +47,10 @@ class Graph:
         self.outputs = sorted(n for n, value in self.named.items() if value not in consumed and n != AUTOMATIC_TOP)
         self.dropped = dropped_values(self.nodes, self.inputs + self.outputs, keep)
         renamed = {value for value, name in self.name_of.items() if self.named[name] is not value}
-        self.fusions = find_fusions(Wiring(self.nodes, self.producer, consumed, self.name_of, self.dropped, renamed))
+        wiring = Wiring(self.nodes, self.producer, consumed, self.name_of, self.dropped, renamed)
+        self.fusions = find_fusions(wiring)
         analysis.share_memory(self.nodes, self.producer, self.fusions)
+        self.joints = find_joints(wiring, self.fusions)
 
     def loss(self) -> float:
         """The weighted sum of the losses in the last forward pass. This waits for the GPU."""

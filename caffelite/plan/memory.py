@@ -4,11 +4,9 @@ Time counts layers: up through the forward pass, and on down through the backwar
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
 
-from ..blob import Value
 from ..devices.tensor import Tensor
-from .fusion import Fusion
+from .graph import Graph
 from .node import Node
 
 _SLACK = 1  # a weight gradient may still be running beside the next layer; more would cost VGG a gigabyte
@@ -19,14 +17,13 @@ def moment(node: Node, backward: bool) -> int:
     return _END - node.index if backward else node.index
 
 
-def lives(
-    nodes: Sequence[Node], fusions: Mapping[Node, Fusion], dropped: Collection[Value], backward_once: bool
-) -> dict[Tensor, tuple[int, int]]:
+def lives(graph: Graph, backward_once: bool) -> dict[Tensor, tuple[int, int]]:
     """They hold fused or not.
 
     With `backward_once`, what a backward pass reads lives only from its writer to its last reader. Otherwise it always
     lives, so that passes over any of the layers may come in any order.
     """
+    nodes, fusions, dropped = graph.nodes, graph.fusions, graph.dropped
     moments: dict[Tensor, list[int]] = defaultdict(list)
     private: set[Tensor] = set()
     fed = {v for node in nodes if node.runs_backward for v, wanted in zip(node.bottom, node.propagate_down) if wanted}
@@ -46,6 +43,10 @@ def lives(
                 moments[value.diff] += back
                 if value not in fed:  # its diff must stay zeros
                     private.add(value.diff)
+    for part, joint in graph.joints.items():
+        for inside, whole in (part.data, joint.whole.data), (part.diff, joint.whole.diff):
+            if inside in moments:
+                moments[whole] += min(moments[inside]), max(moments[inside])
     # What lies inside a fusion is rarely written at all, and gets memory only then.
     inner = {value for fusion in fusions.values() for value in fusion.inner}
     used = {tensor for node in nodes for value in node.top if value not in inner for tensor in (value.data, value.diff)}

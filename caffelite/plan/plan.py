@@ -80,7 +80,7 @@ class Stage:
 class Plan:
     def __init__(self, graph: Graph, precision: str, deterministic: bool = False) -> None:
         self.graph = graph
-        self.selector = Selector(precision, graph.fusions, deterministic)
+        self.selector = Selector(precision, graph.fusions, graph.joints, deterministic)
         self.timer: Timer | None = None
         self._workspace = Workspace()
         self._passes: OrderedDict[Hashable, list[Callable[[Timer | None], None]]] = OrderedDict()
@@ -91,7 +91,7 @@ class Plan:
     def _share_memory(self, backward_once: bool) -> None:
         graph, self._backward_once = self.graph, backward_once
         self._spent_from = 0 if backward_once else len(graph.nodes)  # these layers' saved blobs have been reused
-        lives = memory.lives(graph.nodes, graph.fusions, graph.dropped, backward_once) if graph.dropped else {}
+        lives = memory.lives(graph, backward_once) if graph.dropped else {}
         self.transient = {tensor for tensor, (_, last) in lives.items() if last < len(graph.nodes)}
         self._workspace.lender = SharedMemory(lives, PRECISIONS[self.selector.precision].size)
 

@@ -60,7 +60,8 @@ class Replay:
         # After an update, redo the narrow copies of the weights inside the graph, not one by one before the next.
         self._renewed = [(tensor, format) for tensor, format in needs if tensor.arena and tensor in self._written]
         # A weight shared between two channels-last shapes has one buffer for both, so both cannot be ready.
-        self._possible = len({id(tensor.buffer(format)) for tensor, format in needs}) == len(needs)
+        buffers = [tensor.buffer(format) for tensor, format in needs]
+        self._possible = len(set(map(id, buffers))) == len(buffers)
         self._has_run = False
         self._graph: Launch | None = None
         self._outcome: list[tuple[Tensor, tuple[Format, ...]]] = []

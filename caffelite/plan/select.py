@@ -6,9 +6,10 @@ from typing import NamedTuple
 from ..blob import Value
 from ..devices.formats import PRECISIONS
 from ..engines import CPU_ENGINES, ENGINES, GPU_ENGINES, offer
-from ..engines.kernel import Kernel, Setting, Unsupported
+from ..engines.kernel import Kernel, Portion, Setting, Unsupported
 from ..errors import EngineError, logger
 from .fusion import Fusion
+from .joins import Joint
 from .node import Node, blame
 from .plain import PlainKernel
 
@@ -21,8 +22,10 @@ class Choice(NamedTuple):
 
 
 class Selector:
-    def __init__(self, precision: str, fusions: Mapping[Node, Fusion], deterministic: bool = False) -> None:
-        self._fusions = fusions
+    def __init__(
+        self, precision: str, fusions: Mapping[Node, Fusion], joints: Mapping[Value, Joint], deterministic: bool
+    ) -> None:
+        self._fusions, self._joints = fusions, joints
         self.precision = precision
         self._deterministic = deterministic
         self._channels_last: set[Value] = set()
@@ -59,7 +62,14 @@ class Selector:
             backward=node.runs_backward,
             input_gradient=any(wiring.propagate_down),
             deterministic=self._deterministic,
+            bottom_portions=tuple(map(self._portion, wiring.bottom)),
+            top_portions=tuple(map(self._portion, node.top)),
         )
+
+    def _portion(self, value: Value) -> Portion | None:
+        """Only where convolutions run channels-last."""
+        element, joint = PRECISIONS[self.precision], self._joints.get(value)
+        return joint.portion(element) if joint and (self.precision == "tf32" or element.size < 4) else None
 
     def _fused(self, fusion: Fusion, gpu: bool) -> Choice | None:
         """Unless a layer asks for another engine. One that a convolution asks for takes its followers along."""

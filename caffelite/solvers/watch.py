@@ -95,6 +95,6 @@ class LossWatch(Task):
 
     def _finder(self, io: Operands, status: Array) -> Launch:
         formats = ((at, tensor, tensor.current[0]) for at, tensor in self._suspects() if tensor.current[0].gpu)
-        suspects = [kernels.Suspect(t.buffer(format)[: t.count], format.element, at) for at, t, format in formats]
+        suspects = [kernels.Suspect(t.buffer(format), t.count, format, at) for at, t, format in formats]
         io.owned.append(suspects)
         return kernels.find_culprit(suspects, status) if suspects else lambda: None

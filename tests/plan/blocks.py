@@ -99,6 +99,21 @@ BLOCKS = {
         ],
         "up",
     ),
+    "joined": Block(
+        (3, 8, 7, 6),
+        [
+            convolve("stem", "x", 40) + rectify("stem"),
+            layer("cut", "Slice", "stem", "left middle right", "slice_param { slice_point: [8, 24] }"),
+            convolve("point", "left", 24) + rectify("point"),
+            convolve("halves", "middle", 16, f"{PADDED} group: 2") + rectify("halves"),
+            layer("first", "Concat", "point right halves", "first"),
+            convolve("normal", "first", 8, PADDED) + normalise("normal"),
+            convolve("bare", "first", 16, "kernel_size: 1 bias_term: false"),
+            convolve("each", "first", 56, f"{PADDED} group: 56") + rectify("each"),
+            layer("second", "Concat", "normal bare each", "second"),
+        ],
+        "second",
+    ),
     "preactivated": Block(
         (4, 6, 5, 5),
         [

@@ -117,7 +117,7 @@ def test_large_scratch_memory_lies_where_blobs_are_idle(dry_gpu, monkeypatch):
     for _ in range(2):
         sgd.step()
     graph, steps = net._plan.graph, [work.__self__ for _, _, work in dry_gpu.queued]
-    lives = memory.lives(graph.nodes, graph.fusions, graph.dropped, backward_once=True)
+    lives = memory.lives(graph, backward_once=True)
     assert sum(len(step.io.borrowed) for step in steps) > 10
     for io in (step.io for step in steps if step.io.borrowed):
         alive = [

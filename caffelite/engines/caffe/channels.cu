@@ -3,16 +3,16 @@
 // `y` may be `x`.
 template <class T, int N, bool ROWS, bool ADD, Rectifier ACT>
 __global__ void apply_epilogue(Index packs, Index channels, Index inner, const Coefficients<Wide<T>> coefficients,
-                               double slope, const T* x, const T* addend, T* y) {
+                               double slope, const T* x, const T* addend, T* y, Index gap) {
   using W = Wide<T>;
   using Own = Epilogue<W, N, ROWS, ACT>;
   each_pack<N, ROWS>(
       packs, channels, inner, [&](Index c) { return Own(coefficients, c, slope); },
-      [&](const Own& own, Index at) {
+      [&](const Own& own, Index at, Index row) {
         auto values = load<N>(x + at), more = ADD ? load<N>(addend + at) : values;
         UNROLL for (int k = 0; k < N; ++k) values.at[k] =
             T(own.activate(own.affine(values.at[k], k) + (ADD ? W(more.at[k]) : W(-0.0)), k));
-        store(y + at, values);
+        store(y + at + row * gap, values);
       });
 }
 
@@ -23,7 +23,7 @@ __global__ void prelu_backward(Index packs, Index channels, Index inner, const T
   using Own = Channelwise<W, N, ROWS>;
   each_pack<N, ROWS>(
       packs, channels, inner, [&](Index c) { return Own(slopes, c, 0); },
-      [&](const Own& own, Index at) {
+      [&](const Own& own, Index at, Index) {
         auto values = load<N>(x + at), diffs = load<N>(dy + at);
         UNROLL for (int k = 0; k < N; ++k) diffs.at[k] = T(W(diffs.at[k]) * (W(values.at[k]) > 0 ? 1 : own[k]));
         store(dx + at, diffs);
@@ -44,7 +44,7 @@ __global__ void channel_sums(const Summing s, const T* a, const T* b, Wide<T>* p
   constexpr int OWN = ROWS ? N : 1;
   sum_channels<N, ROWS>(
       s, partials, [&](Index c) { return load<OWN>(a + c * s.inner); },
-      [&](const Pack<T, OWN>& first, Index at, auto& sums) {
+      [&](const Pack<T, OWN>& first, Index at, Index, auto& sums) {
         const auto as = load<N>(a + at), bs = SUMS == MOMENTS ? as : load<N>(b + at);
         UNROLL for (int k = 0; k < N; ++k) {
           const W u = W(as.at[k]) - (SUMS == MOMENTS ? W(first.at[k % OWN]) : 0), v = bs.at[k];
@@ -55,17 +55,17 @@ __global__ void channel_sums(const Summing s, const T* a, const T* b, Wide<T>* p
 }
 
 // g = (dy + more) * the activation's slope, with the sums of g and g * (x - centre). The slope comes from y if there
-// is one, and otherwise from x. g is written unless `masked` is null.
+// is one, and otherwise from x. g is written unless `masked` is null. The gap is in y and dy.
 template <class T, int N, bool ROWS, Rectifier ACT, bool X, bool Y, bool MORE>
 __global__ void mask_and_sum(const Summing s, const Coefficients<Wide<T>> coefficients, double slope, const T* x,
-                             const T* y, const T* dy, const T* more, T* masked, Wide<T>* partials) {
+                             const T* y, const T* dy, Index gap, const T* more, T* masked, Wide<T>* partials) {
   using W = Wide<T>;
   using Own = Epilogue<W, N, ROWS, ACT>;
   sum_channels<N, ROWS>(
       s, partials, [&](Index c) { return Own(coefficients, c, slope); },
-      [&](const Own& own, Index at, auto& sums) {
-        auto diffs = load<N>(dy + at);
-        const auto xs = X ? load<N>(x + at) : diffs, ys = Y ? load<N>(y + at) : diffs;
+      [&](const Own& own, Index at, Index row, auto& sums) {
+        auto diffs = load<N>(dy + at + row * gap);
+        const auto xs = X ? load<N>(x + at) : diffs, ys = Y ? load<N>(y + at + row * gap) : diffs;
         const auto others = MORE ? load<N>(more + at) : diffs;
         UNROLL for (int k = 0; k < N; ++k) {
           const W diff = MORE ? W(diffs.at[k]) + W(others.at[k]) : W(diffs.at[k]);

@@ -1,5 +1,6 @@
 // Walking over (outer, channels, inner) with parameters for each channel, N values at a time. In ROWS (inner is
 // 1, as for channels-last data) a pack holds N channels; otherwise it holds N values of one channel.
+// Only in ROWS may an array have a `gap` after each row, as a part of a Concat has.
 #include "../../devices/common.cuh"
 
 // A pack's values of one parameter, or a default if the array is null.
@@ -43,7 +44,7 @@ template <class W, int N, bool ROWS, Rectifier ACT> struct Epilogue {
   DEVICE W slope(W z, int k) const { return ACT == LINEAR ? 1 : z > 0 ? W(ACT != RELU6 || z < 6) : slopes[k]; }
 };
 
-// body(setup(channel), position) for every pack. In ROWS a thread keeps its channels, so it sets up once.
+// body(setup(channel), position, row) for every pack. In ROWS a thread keeps its channels, so it sets up once.
 template <int N, bool ROWS, class Setup, class Body>
 DEVICE void each_pack(Index packs, Index channels, Index inner, Setup setup, Body body) {
   const Index threads = gridDim.x * Index(blockDim.x), first = blockIdx.x * Index(blockDim.x) + threadIdx.x;
@@ -51,9 +52,11 @@ DEVICE void each_pack(Index packs, Index channels, Index inner, Setup setup, Bod
     const Index across = channels / N, step = threads - remainder(threads, across);
     if (first >= step) return;
     const auto own = setup(remainder(first, across) * N);
-    for (Index pack = first; pack < packs; pack += step) body(own, pack * N);
+    const Index rows_a_step = quotient(step, across);
+    for (Index pack = first, row = quotient(first, across); pack < packs; pack += step, row += rows_a_step)
+      body(own, pack * N, row);
   } else {
-    FOR_EACH(pack, packs) body(setup(remainder(quotient(pack * N, inner), channels)), pack * N);
+    FOR_EACH(pack, packs) body(setup(remainder(quotient(pack * N, inner), channels)), pack * N, 0);
   }
 }
 
@@ -81,9 +84,9 @@ struct Summing {
   Index outer, channels, inner, lanes, splits;
 };
 
-// Two sums for each channel and split: terms(setup(channel), position, sums) adds a pack's. Block (split, tile) covers
-// `lanes` packs of channels in ROWS, and otherwise one channel. It starts at the end, which the layer before has
-// left in the L2 cache, and leaves the start there for the kernel after.
+// Two sums for each channel and split: terms(setup(channel), position, row, sums) adds a pack's. Block (split, tile)
+// covers `lanes` packs of channels in ROWS, and otherwise one channel. It starts at the end, which the layer before
+// has left in the L2 cache, and leaves the start there for the kernel after.
 template <int N, bool ROWS, class W, class Setup, class Terms>
 DEVICE void sum_channels(const Summing& s, W* partials, Setup setup, Terms terms) {
   constexpr int OWN = ROWS ? N : 1;
@@ -96,7 +99,8 @@ DEVICE void sum_channels(const Summing& s, W* partials, Setup setup, Terms terms
 #pragma unroll 4
     for (Index step = s.outer * per_image - 1 - split * down - row; step >= 0; step -= s.splits * down) {
       const Index image = ROWS ? step : quotient(step, per_image);
-      terms(own, (image * s.channels + channel) * (ROWS ? 1 : s.inner) + (step - image * per_image) * N, sums);
+      const Index at = (image * s.channels + channel) * (ROWS ? 1 : s.inner) + (step - image * per_image) * N;
+      terms(own, at, ROWS ? step : 0, sums);
     }
   }
   sum_lanes<2 * OWN>(sums[0], lanes, [&](int lane, int k, W sum) {

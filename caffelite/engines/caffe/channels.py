@@ -62,9 +62,9 @@ class Channels:
         blocks = max(blocks, blocks_for(self.extent.channels // self._pack))
         return function.bind(blocks, THREADS, packs, *self.extent[1:], *arguments)
 
-    def epilogue(self, x: Array, y: Array, given: Coefficients, addend: Array = None) -> Launch:
+    def epilogue(self, x: Array, y: Array, given: Coefficients, addend: Array = None, gap: int = 0) -> Launch:
         return self.map(
-            __file__, "apply_epilogue", (addend is not None, given.rectifier), *given.arguments, x, addend, y
+            __file__, "apply_epilogue", (addend is not None, given.rectifier), *given.arguments, x, addend, y, gap
         )
 
     def affine(self, x: Array, y: Array, **coefficients: Array) -> Launch:
@@ -86,11 +86,11 @@ class Channels:
         return self._summing(io, "channel_sums", (kind,), a, b)
 
     def masked_sums(
-        self, io: Operands, given: Coefficients, x: Array, y: Array, diffs: list[Array], masked: Array
+        self, io: Operands, given: Coefficients, x: Array, y: Array, diffs: list[Array], masked: Array, gap: int
     ) -> PartialSums:
         """See `mask_and_sum`. There are one or two diffs."""
         variant = given.rectifier, x is not None, y is not None, len(diffs) > 1
-        return self._summing(io, "mask_and_sum", variant, *given.arguments, x, y, diffs[0], diffs[-1], masked)
+        return self._summing(io, "mask_and_sum", variant, *given.arguments, x, y, diffs[0], gap, diffs[-1], masked)
 
     def add_totals(self, sums: PartialSums, first: Array, second: Array = None) -> Launch:
         function = Function(__file__, "add_totals", self.element.wide)

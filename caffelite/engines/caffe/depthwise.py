@@ -25,6 +25,7 @@ def is_depthwise(op: ops.Conv) -> bool:
 
 class DepthwiseKernel(HeadKernel):
     op: ops.Conv
+    takes_portions = False
 
     def __init__(self, op: ops.Conv, setting: Setting) -> None:
         window = op.window

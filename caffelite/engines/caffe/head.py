@@ -70,6 +70,7 @@ class HeadKernel(Kernel):
 
     op: ops.Conv | ops.Gemm
     reads_plain_input = False  # the bottom's data comes wide and in Caffe's layout
+    takes_portions = True  # its methods honour the two gaps
 
     def __init__(self, op: ops.Conv | ops.Gemm, setting: Setting, channels_last: bool) -> None:
         super().__init__(op, setting)
@@ -83,7 +84,16 @@ class HeadKernel(Kernel):
         self.weight_count = conv.filters * conv.channels // conv.groups * math.prod(window.kernel)
         self.outputs = Channels(self._above.as_rows() if channels_last else self._above, self.element)
         directions = get_args(Direction)[: 1 + setting.backward * (1 + setting.input_gradient)]
-        chosen = {direction: self._choose(direction) for direction in directions}
+        portions = channels_last and self.takes_portions and not conv.transposed
+        self._bottom_portion = setting.bottom_portions[0] if portions and not self.reads_plain_input else None
+        self._top_portion = setting.top_portions[0] if portions else None
+        try:
+            chosen = {direction: self._choose(direction) for direction in directions}
+        except Unsupported:
+            if not self._bottom_portion:
+                raise
+            self._bottom_portion = None
+            chosen = {direction: self._choose(direction) for direction in directions}
         self._methods = {direction: method for direction, (_, method, _) in chosen.items()}
         times = [ms for _, _, ms in chosen.values() if ms is not None]
         self.cost = sum(times) if len(times) == len(chosen) else None
@@ -92,14 +102,27 @@ class HeadKernel(Kernel):
     def candidates(self, direction: Direction) -> Iterator[Candidate]:
         raise NotImplementedError
 
+    @property
+    def gap_below(self) -> int:
+        """After each pixel's channels, in the bottom's data and diff."""
+        return self._bottom_portion.data.channels - self._below.channels if self._bottom_portion else 0
+
+    @property
+    def gap_above(self) -> int:
+        """Only a forward method that applies the epilogue itself meets this one."""
+        return self._top_portion.data.channels - self._above.channels if self._top_portion else 0
+
     def with_epilogue(self, method: Method) -> Method:
         """For a forward method that computes only the product."""
 
         def run(io: Operands, arrays: Arrays) -> list[Launch]:
             given = Coefficients(bias=arrays.bias, slopes=arrays.slopes, activation=self.op.epilogue.activation)
-            if arrays.bias is None and arrays.addend is None and given.activation is None:
+            gap = self.gap_above
+            if arrays.bias is None and arrays.addend is None and given.activation is None and not gap:
                 return method(io, arrays)
-            return [*method(io, arrays), self.outputs.epilogue(arrays.above, arrays.above, given, arrays.addend)]
+            product = io.scratch(self._above.size, self.element.storage) if gap else arrays.above
+            launches = method(io, arrays._replace(above=product))
+            return [*launches, self.outputs.epilogue(product, arrays.above, given, arrays.addend, gap)]
 
         return run
 
@@ -160,16 +183,20 @@ class HeadKernel(Kernel):
             self.libraries_can_fuse,
         )
         precision = "tf32" if self.setting.tf32 else self.element.name
-        return f"{type(self).__name__} {direction} {precision} {sizes + after * (direction == 'forward')}"
+        job = *sizes, self.gap_below, *(*after, self.gap_above) * (direction == "forward")
+        return f"{type(self).__name__} {direction} {precision} {job}"
 
     def _samples(self, direction: Direction, byte: int) -> Arrays:
         def filled(count: int, format: Format) -> Array:
             cuda.fill_bytes(array := allocate(count, format), byte)
             return array
 
-        below = filled(self._below.size, self.wide if self.reads_plain_input else self.plain)
+        def size(extent: Extent, gap: int) -> int:
+            return extent._replace(channels=extent.channels + gap).size
+
+        below = filled(size(self._below, self.gap_below), self.wide if self.reads_plain_input else self.plain)
         weights = filled(self.weight_count, self.wide if direction == "weights" else self.plain)
-        arrays = Arrays(below, weights, filled(self._above.size, self.plain))
+        arrays = Arrays(below, weights, filled(size(self._above, self.gap_above), self.plain))
         if direction != "forward":
             return arrays
         per_channel, narrow_bias = (filled(self._above.channels, format) for format in (self.wide, self.plain))
@@ -208,7 +235,7 @@ class HeadKernel(Kernel):
         return (weights, folded.bias, folded.narrow_bias), [*launches, multiply, narrow]
 
     def _input(self, io: Operands, value: Value) -> Array:
-        return io.read(value.data, self.wide if self.reads_plain_input else self.activation(value))
+        return io.read(value.data, self.wide if self.reads_plain_input else self.placed(value, self._bottom_portion)[0])
 
     def forward(self, io: Operands) -> list[Launch]:
         epilogue, format = self.op.epilogue, self.activation(io.params[0])
@@ -228,7 +255,7 @@ class HeadKernel(Kernel):
         )
         launches = []
         for source, target in zip(io.bottom, io.top):
-            x, y = self._input(io, source), io.write(target.data, self.activation(target))
+            x, y = self._input(io, source), io.write(target.data, self.placed(target, self._top_portion)[0])
             launches += self._methods["forward"](io, Arrays(x, weights, y, bias, narrow_bias, addend, slopes))
         return launches
 
@@ -242,9 +269,10 @@ class HeadKernel(Kernel):
                     aside, aside.read(target.diff, format), aside.gradient(1, self.wide)
                 )
             return target, []
-        y, dy, product = io.read(target.data, format), io.read(target.diff, format), io.parts["head"].top
+        of_data, of_diff = self.placed(target, self._top_portion)
+        y, dy, product = io.read(target.data, of_data), io.read(target.diff, of_diff), io.parts["head"].top
         sums = self.outputs.masked_sums(
-            io, Coefficients(activation=activation), None, y, [dy], io.write(product.diff, format)
+            io, Coefficients(activation=activation), None, y, [dy], io.write(product.diff, format), of_diff.gap
         )
         of_bias = io.gradient(1, self.wide)
         return product, [sums.launch] + ([] if of_bias is None else [self.outputs.add_totals(sums, of_bias)])
@@ -260,9 +288,8 @@ class HeadKernel(Kernel):
                     step.read(io.params[0].data, self.activation(io.params[0])),
                     step.read(product.diff, self.activation(target)),
                 )
-                step.launches += self._methods["data"](
-                    step, Arrays(step.write(source.diff, self.activation(source)), weights, dy)
-                )
+                dx = step.write(source.diff, self.placed(source, self._bottom_portion)[1])
+                step.launches += self._methods["data"](step, Arrays(dx, weights, dy))
             if io.learns[0]:
                 step = io.then(aside=wanted)  # after a first layer there is nothing left to overlap
                 x, dy = self._input(step, source), step.read(product.diff, self.activation(target))

@@ -2,7 +2,7 @@
 #include "../../devices/common.cuh"
 
 template <int COUNT> struct Parts {
-  Index addresses[COUNT];  // 0 for a part that is not wanted
+  Index addresses[COUNT];
   Index starts[COUNT + 1];
 };
 
@@ -17,7 +17,6 @@ __global__ void join(Index packs, const Parts<COUNT> parts, Index width, T* whol
       address = parts.addresses[k];
       offset = row * (parts.starts[k + 1] - parts.starts[k]) + column - parts.starts[k];
     }
-    if (!address) continue;
     T *in_part = reinterpret_cast<T*>(address) + offset * N, *in_whole = whole + (row * width + column) * N;
     store(TO_PARTS ? in_part : in_whole, load<N>(TO_PARTS ? in_whole : in_part));
   }

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
@@ -19,6 +20,7 @@ from .head import Arrays, Candidate, Direction, HeadKernel, Method, as_convoluti
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
 _NO_EPILOGUE, _RELU, _BIAS = 1, 2, 4
 _MOST_WORKSPACE, _REDUCTIONS, _WIDE_REDUCTIONS = 1, 3, 2
+_ALIGNMENTS, _PACK_BYTES = ((5,), (6,), (7, 8)), 16  # the preferences for A, for B, and for C and D
 _WORKSPACE_BYTES = 32 << 20
 _ALGORITHMS_TRIED = 6
 _ALIGNED = 256  # stands for an address while there is none
@@ -39,6 +41,7 @@ class _Product(NamedTuple):
     element: Element
     result: Element
     tf32: bool
+    gaps: tuple[int, int, int]  # after each column of A, B and D
     epilogue: int = _NO_EPILOGUE
 
 
@@ -65,10 +68,11 @@ def _describe(product: _Product, bias: int) -> tuple[Resource, ...]:
     for attribute, value in (settings | ({_BIAS_POINTER: c_void_p(bias)} if product.epilogue & _BIAS else {})).items():
         _set(library.cublasLtMatmulDescSetAttribute, operation, attribute, value)
     shapes = (k, m) if product.transposes_a else (m, k), (n, k) if product.transposes_b else (k, n), (m, n)
+    elements = product.element, product.element, product.result
     create, destroy = library.cublasLtMatrixLayoutCreate, library.cublasLtMatrixLayoutDestroy
     return operation, *(
-        Resource(create, destroy, after=(DATA_TYPES[element.name], rows, columns, rows))
-        for element, (rows, columns) in zip((product.element, product.element, product.result), shapes)
+        Resource(create, destroy, after=(DATA_TYPES[element.name], rows, columns, rows + gap))
+        for element, (rows, columns), gap in zip(elements, shapes, product.gaps)
     )
 
 
@@ -78,6 +82,8 @@ def _suggestions(product: _Product) -> list[_Suggestion]:
     preference = Resource(library.cublasLtMatmulPreferenceCreate, library.cublasLtMatmulPreferenceDestroy)
     _set(library.cublasLtMatmulPreferenceSetAttribute, preference, _MOST_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
     _set(library.cublasLtMatmulPreferenceSetAttribute, preference, _REDUCTIONS, c_uint32(_WIDE_REDUCTIONS))
+    for attribute in itertools.chain(*itertools.compress(_ALIGNMENTS, product.gaps)):
+        _set(library.cublasLtMatmulPreferenceSetAttribute, preference, attribute, c_uint32(_PACK_BYTES))
     try:
         operation, a, b, d = _describe(product, _ALIGNED)
         library.cublasLtMatmulAlgoGetHeuristic(
@@ -125,9 +131,9 @@ class MatmulKernel(HeadKernel):
             "data": (inputs, rows, outputs, flipped, False),
             "weights": (*((outputs, inputs) if flipped else (inputs, outputs)), rows, False, True),
         }[direction]
-        return _Product(
-            *sizes, self.element, self.element.wide if direction == "weights" else self.element, self.setting.tf32
-        )
+        gaps = {"forward": (0, self.gap_below, 0), "data": (0, 0, self.gap_below), "weights": (self.gap_below, 0, 0)}
+        result = self.element.wide if direction == "weights" else self.element
+        return _Product(*sizes, self.element, result, self.setting.tf32, gaps[direction])
 
     def _method(self, direction: Direction, product: _Product, way: _Suggestion) -> Method:
         def run(io: Operands, arrays: Arrays) -> list[Launch]:
@@ -144,7 +150,8 @@ class MatmulKernel(HeadKernel):
     def candidates(self, direction: Direction) -> Iterator[Candidate]:
         products = {"cuBLASLt": self._product(direction)}
         if direction == "forward" and self.libraries_can_fuse:
-            fused = products["cuBLASLt"]._replace(epilogue=_BIAS | _RELU * bool(self.op.epilogue.activation))
+            epilogue = _BIAS | _RELU * bool(self.op.epilogue.activation)
+            fused = products["cuBLASLt"]._replace(gaps=(0, self.gap_below, self.gap_above), epilogue=epilogue)
             products = {"cuBLASLt with its epilogue": fused} | products
         for name, product in products.items():
             for number, way in enumerate(_suggestions(product)):

@@ -49,7 +49,7 @@ __global__ void gradient_means(Index threads, Index splits, const W* partials, d
 template <class T, int N, bool ROWS, Rectifier ACT>
 __global__ void norm_backward(Index packs, Index channels, Index inner, const Coefficients<Wide<T>> coefficients,
                               double leak, const Wide<T>* means, const Wide<T>* slopes, const T* x, const T* dy,
-                              T* dx) {
+                              Index gap, T* dx) {
   using W = Wide<T>;
   struct Own {
     Epilogue<W, N, ROWS, ACT> forward;
@@ -57,8 +57,8 @@ __global__ void norm_backward(Index packs, Index channels, Index inner, const Co
   };
   each_pack<N, ROWS>(
       packs, channels, inner, [&](Index c) { return Own{{coefficients, c, W(leak)}, {means, c, 0}, {slopes, c, 0}}; },
-      [&](const Own& own, Index at) {
-        auto xs = load<N, true>(x + at), diffs = load<N>(dy + at);
+      [&](const Own& own, Index at, Index row) {
+        auto xs = load<N, true>(x + at), diffs = load<N>(dy + at + row * gap);
         UNROLL for (int k = 0; k < N; ++k) {
           const W x = xs.at[k], g = W(diffs.at[k]) * own.forward.slope(own.forward.affine(x, k), k);
           const W spread = means ? own.mean[k] + (x - own.forward.centre[k]) * own.slope[k] : 0;

@@ -58,6 +58,7 @@ class NormKernel(AxisKernel):
                 *means,
                 y,
                 dy,
+                0,
                 dx,
             ),
         ]

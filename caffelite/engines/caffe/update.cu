@@ -137,7 +137,7 @@ __global__ void record_loss(Index count, const T* values, double weight, Status*
 // A number is not finite if all its exponent bits are set.
 struct Suspect {
   const char* values;
-  Index count, size, exponent, layer;
+  Index count, width, gap, size, exponent, layer;
 };
 
 // Does nothing unless this very pass halted the run. Doubles that are not negative order as their bits do.
@@ -146,7 +146,8 @@ template <class> __global__ void find_culprit(Index count, const Suspect* suspec
     const Suspect suspect = suspects[next];
     bool found = false;
     FOR_EACH(at, suspect.count) {
-      const auto highest = *reinterpret_cast<const unsigned short*>(suspect.values + (at + 1) * suspect.size - 2);
+      const Index place = at + quotient(at, suspect.width) * suspect.gap;
+      const auto highest = *reinterpret_cast<const unsigned short*>(suspect.values + (place + 1) * suspect.size - 2);
       found |= (highest & suspect.exponent) == suspect.exponent;
     }
     if (found) atomicMin(reinterpret_cast<Index*>(&status->culprit), __double_as_longlong(suspect.layer));

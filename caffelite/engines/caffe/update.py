@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import ops
 from ...devices import cuda
-from ...devices.formats import Array, Element
+from ...devices.formats import Array, Element, Format
 from ...devices.launch import THREADS, Function, Launch, by_value
 from ...devices.tensor import Arena
 from ..kernel import Operands
@@ -26,7 +26,8 @@ class Learnt(NamedTuple):
 
 class Suspect(NamedTuple):
     values: Array
-    element: Element
+    size: int
+    format: Format
     layer: int
 
 
@@ -86,10 +87,11 @@ def record_losses(
 
 
 def find_culprit(suspects: Sequence[Suspect], status: Array) -> Launch:
-    rows = [
-        (cuda.address(values), values.size, element.size, _EXPONENT_BITS[element.name], layer)
-        for values, element, layer in suspects
-    ]
+    def row(values: Array, count: int, format: Format, layer: int) -> tuple[int, ...]:
+        element, width = format.element, format.channels_last.channels if format.channels_last else count
+        return cuda.address(values), count, width, format.gap, element.size, _EXPONENT_BITS[element.name], layer
+
+    rows = [row(*suspect) for suspect in suspects]
     table = _uploaded(np.array(rows, np.int64))
     return Function(__file__, "find_culprit", "void").bind(
         cuda.chip().multiprocessors, THREADS, len(rows), table, status

@@ -112,12 +112,12 @@ def _c_array(type: Type, items: Sequence[Any]) -> Any:
 
 
 def tensor(
-    name: str, element: Element, shape: Sequence[int], channels_last: bool, virtual: bool = False, of_groups: int = 1
+    name: str, element: Element, shape: Sequence[int], channels_last: bool, virtual: bool = False, gap: int = 0
 ) -> Descriptor:
-    """`name` is the one letter by which `ExecutionPlan.bind` knows it. It may be one of several groups of channels."""
+    """`name` is the one letter by which `ExecutionPlan.bind` knows it. A `gap` of other channels follows its own."""
     strides, stride = [0] * len(shape), 1
     for axis in reversed([0, *range(2, len(shape)), 1] if channels_last else range(len(shape))):
-        strides[axis], stride = stride, stride * shape[axis] * (of_groups if axis == 1 else 1)
+        strides[axis], stride = stride, stride * (shape[axis] + gap * (axis == 1))
     attributes: Attributes = {
         Attribute.TENSOR_DATA_TYPE: (Type.DATA_TYPE, DATA_TYPES[element.name]),
         Attribute.TENSOR_DIMENSIONS: (Type.INT64, *shape),

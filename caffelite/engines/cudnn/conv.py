@@ -98,7 +98,11 @@ class ConvKernel(HeadKernel):
     def _build(self, name: str, direction: Direction, form: _Form, fused: bool, number: int) -> Method:
         epilogue = self.op.epilogue
         epilogue = ops.Epilogue(add=epilogue.add, activation=epilogue.activation) if fused else ops.Epilogue()
-        settings = self.element, self.channels_last, self.setting.deterministic, fused, form.groups
+        gaps = (
+            form.op.channels * (form.groups - 1) + self.gap_below,
+            form.op.filters * (form.groups - 1) + self.gap_above * fused,
+        )
+        settings = self.element, self.channels_last, self.setting.deterministic, fused, gaps
         try:
             graph = convolution_graph(
                 self._kind(direction), replace(form.op, epilogue=epilogue, biased=False), *settings

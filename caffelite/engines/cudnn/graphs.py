@@ -40,11 +40,17 @@ def _pointwise(mode: int, element: Element, x: Descriptor, other: Descriptor | N
 
 @functools.lru_cache(maxsize=1024)
 def convolution_graph(
-    kind: Kind, op: ops.Conv, element: Element, tensor_cores: bool, deterministic: bool, fused: bool, of_groups: int
+    kind: Kind,
+    op: ops.Conv,
+    element: Element,
+    tensor_cores: bool,
+    deterministic: bool,
+    fused: bool,
+    gaps: tuple[int, int],
 ) -> OperationGraph:
     """The tensors are w, x and y. With `fused`, y = activation(w * x + z + b), with z only if the epilogue adds.
 
-    `op` may be one of several groups, whose channels lie side by side in x and y.
+    The `gaps` in x and y hold other channels: those of other groups, or of other parts of a Concat or a Slice.
     """
     window, added = op.window, max(0, 2 - len(op.window.kernel))  # cuDNN wants at least two spatial axes
 
@@ -71,9 +77,9 @@ def convolution_graph(
         "z": output,
         "b": (1, op.filters, *[1] * (len(output) - 2)),
     }
+    gap_in = dict(zip("xy", gaps))
     given = {
-        name: tensor(name, element, shape, tensor_cores, of_groups=1 if name in "wb" else of_groups)
-        for name, shape in shapes.items()
+        name: tensor(name, element, shape, tensor_cores, gap=gap_in.get(name, 0)) for name, shape in shapes.items()
     }
     steps: list[tuple[int, Descriptor | None]] = []
     if fused:

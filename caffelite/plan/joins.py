@@ -1,0 +1,78 @@
+"""Concat and Slice without copies: a part lies inside the whole, and the layer next to it works there.
+
+Any other reader of a part gets a copy on demand, so this is right whichever engines run.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from .. import ops
+from ..blob import Value
+from ..devices.formats import Element, Within
+from ..devices.tensor import Tensor
+from ..engines.kernel import Portion
+from .fusion import ChainFusion, Fusion, Wiring
+from .node import Node
+
+
+class Joint(NamedTuple):
+    """A part that may lie inside the whole, if the shapes allow."""
+
+    join: Node
+    position: int
+    whole: Value
+    users: Sequence[Node]  # of the whole's memory, the part's own layer included
+
+    def portion(self, element: Element) -> Portion | None:
+        op, whole = self.join.op(), self.whole
+        assert isinstance(op, ops.Join)
+        if self.join.engine not in ("DEFAULT", "CAFFE") or op.axis != 1 or op.extent.inner < 2 or not whole.count:
+            return None
+        if any(size % element.per_pack or not size for size in op.sizes) or any(map(self._reorders, self.users)):
+            return None
+        first = sum(op.sizes[: self.position])
+        return Portion(*(Within(tensor, op.extent.channels, first) for tensor in (whole.data, whole.diff)))
+
+    def _reorders(self, node: Node) -> bool:
+        """The parts lie in one channels-last order of the whole, and any other would take that memory."""
+        op, shape = node.op(), self.whole.shape
+        if isinstance(op, ops.Conv) and len(op.window.kernel) != len(shape) - 2:
+            return True
+        return any(value.shape != shape for value in node.bottom + node.top if value.data is self.whole.data)
+
+
+def _works_inside(node: Node, fusion: Fusion | None, writes: bool) -> bool:
+    """Whether its kernel can skip the other parts' channels."""
+    if writes and isinstance(fusion, ChainFusion):
+        return node is fusion.last and not {"add", "fork"} & fusion.parts.keys()
+    return isinstance(node.op(), ops.Conv) and len(node.bottom) == 1
+
+
+def _joints(
+    join: Node, op: ops.Join, wiring: Wiring, fusions: Mapping[Node, Fusion], users: Mapping[Tensor, list[Node]]
+) -> Iterator[tuple[Value, Joint]]:
+    (whole,), parts = (join.bottom, join.top) if op.slices else (join.top, join.bottom)
+    if join.exact or whole not in wiring.dropped or not all(node.planned for node in users[whole.data]):
+        return
+    later = (node for node in users[whole.data] if node.index > join.index and node.traits.role != "fork")
+    if join.runs_backward and any(value.data is whole.data for node in later for value in node.top):
+        return  # a layer overwrites it in place
+    for position, part in enumerate(parts):
+        other = wiring.consumer.get(part) if op.slices else wiring.producer[part]
+        if other is None or part not in wiring.dropped or not _works_inside(other, fusions.get(other), not op.slices):
+            continue
+        first, last = (join, other) if op.slices else (other, join)
+        passes_diff = last.runs_backward and last.propagate_down[last.bottom.index(part)]
+        if wiring.planned_together(first, last) and first.runs_backward == last.runs_backward == passes_diff:
+            yield part, Joint(join, position, whole, [other, *users[whole.data]])
+
+
+def find_joints(wiring: Wiring, fusions: Mapping[Node, Fusion]) -> dict[Value, Joint]:
+    """By their parts. Layers must already share whatever memory they will."""
+    users: dict[Tensor, list[Node]] = defaultdict(list)
+    for node in wiring.nodes:
+        for tensor in {value.data for value in node.bottom + node.top}:
+            users[tensor].append(node)
+    joins = ((node, op) for node in wiring.nodes if isinstance(op := node.op(), ops.Join))
+    return {part: joint for node, op in joins for part, joint in _joints(node, op, wiring, fusions, users)}
