@@ -94,6 +94,28 @@ class Pointwise(Op):
 
 
 @dataclass(frozen=True)
+class Function(Op):
+    """A function of one value, whose gradient follows from its input. Its name is its layer's, with these constants:
+
+    Affine, Square, Power: a * x + b, to the power 1, 2 or c. Exp: exp(a * x + b). Log: c * log(a * x + b).
+    Clip: from a to b. The ReLUs, ELU, Swish and Threshold have their one setting in a.
+    """
+
+    name: str
+    a: float = 0.0
+    b: float = 0.0
+    c: float = 0.0
+
+
+@dataclass(frozen=True)
+class Composition(Op):
+    """One function after another. If it is `gated`, the input multiplies the result."""
+
+    functions: tuple[Function, ...]
+    gated: bool = False
+
+
+@dataclass(frozen=True)
 class Epilogue:
     """Layers that a kernel does on the way, in this order. Their channel axis is 1.
 
@@ -181,6 +203,11 @@ class Pool(Op):
 @dataclass(frozen=True)
 class Sum(Op):
     coefficients: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Product(Op):
+    """Of two bottoms, element by element."""
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,8 @@ class ReLULayer(ActivationLayer):
         signed, dy = (bottom if self._slope < 0 else top)[0].data, top[0].diff
         bottom[0].diff[...] = self._xp.where(signed > 0, dy, self._slope * dy)
 
-    def _op(self) -> ops.Op | None:
-        return ops.Pointwise("ReLU", self._slope) if self._slope >= 0 else None
+    def _op(self) -> ops.Op:
+        return (ops.Pointwise if self._slope >= 0 else ops.Function)("ReLU", self._slope)
 
 
 @register_layer("TanH")
@@ -89,6 +89,8 @@ class PowerLayer(ActivationLayer):
         slope = power * scale * (shift + scale * bottom[0].data) ** (power - 1) if power * scale else 0
         bottom[0].diff[...] = slope * top[0].diff
 
-    def _op(self) -> ops.Op | None:
-        is_scaling = self._settings.power == 1 and not self._settings.shift
-        return ops.Sum((self._settings.scale,)) if is_scaling else None
+    def _op(self) -> ops.Op:
+        power, scale, shift = self._settings.power, self._settings.scale, self._settings.shift
+        if power == 1 and not shift:
+            return ops.Sum((scale,))
+        return ops.Function({1: "Affine", 2: "Square"}.get(power, "Power"), scale, shift, power)

@@ -58,4 +58,6 @@ class EltwiseLayer(BuiltinLayer):
         return self._xp.asarray(order)[self._xp.stack([bottom[index].data for index in order]).argmax(axis=0)]
 
     def _op(self) -> ops.Op | None:
+        if self._operation == "PROD" and len(self._coefficients) == 2:
+            return ops.Product()
         return ops.Sum(self._coefficients) if self._operation == "SUM" else None

@@ -1,9 +1,10 @@
-"""More functions of one value. Each gives its formula and its slope, and has no kernel of its own."""
+"""More functions of one value. Each gives its formula and its slope."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from .. import ops
 from ..devices.formats import Array
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
@@ -37,6 +38,9 @@ class AbsValLayer(FunctionLayer):
     def _slope(self, x: Array) -> Array:
         return self._xp.sign(x)
 
+    def _op(self) -> ops.Op:
+        return ops.Function("AbsVal")
+
 
 @register_layer("BNLL")
 class BNLLLayer(FunctionLayer):
@@ -47,6 +51,9 @@ class BNLLLayer(FunctionLayer):
 
     def _slope(self, x: Array) -> Array:
         return sigmoid(self._xp, x)
+
+    def _op(self) -> ops.Op:
+        return ops.Function("BNLL")
 
 
 @register_layer("Clip")
@@ -68,6 +75,9 @@ class ClipLayer(FunctionLayer):
     def _slope(self, x: Array) -> Array:
         return (x >= self._low) & (x <= self._high)
 
+    def _op(self) -> ops.Op:
+        return ops.Function("Clip", self._low, self._high)
+
 
 @register_layer("ELU")
 class ELULayer(FunctionLayer):
@@ -80,6 +90,9 @@ class ELULayer(FunctionLayer):
 
     def _slope(self, x: Array) -> Array:
         return self._xp.where(x > 0, 1, self._settings.alpha * self._xp.exp(x))
+
+    def _op(self) -> ops.Op:
+        return ops.Function("ELU", self._settings.alpha)
 
 
 def _log_of_base(base: float) -> float:
@@ -104,6 +117,9 @@ class ExpLayer(FunctionLayer):
     def _slope(self, x: Array) -> Array:
         return self._scale * self._value(x)
 
+    def _op(self) -> ops.Op:
+        return ops.Function("Exp", self._scale, self._shift)
+
 
 @register_layer("Log")
 class LogLayer(FunctionLayer):
@@ -122,6 +138,9 @@ class LogLayer(FunctionLayer):
     def _slope(self, x: Array) -> Array:
         return self._settings.scale / self._log_base / (self._settings.shift + self._settings.scale * x)
 
+    def _op(self) -> ops.Op:
+        return ops.Function("Log", self._settings.scale, self._settings.shift, 1 / self._log_base)
+
 
 @register_layer("Swish")
 class SwishLayer(FunctionLayer):
@@ -136,6 +155,9 @@ class SwishLayer(FunctionLayer):
         gate = sigmoid(self._xp, self._settings.beta * x)
         return gate * (1 + self._settings.beta * x * (1 - gate))
 
+    def _op(self) -> ops.Op:
+        return ops.Function("Swish", self._settings.beta)
+
 
 @register_layer("Threshold")
 class ThresholdLayer(FunctionLayer):
@@ -146,3 +168,6 @@ class ThresholdLayer(FunctionLayer):
 
     def _value(self, x: Array) -> Array:
         return x > self._settings.threshold
+
+    def _op(self) -> ops.Op:
+        return ops.Function("Threshold", self._settings.threshold)

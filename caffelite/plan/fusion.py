@@ -5,8 +5,9 @@ A run is fused only if nobody can see the values inside it: `keep` drops them, o
 
 import functools
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from .. import ops
 from ..blob import Value
@@ -18,6 +19,7 @@ _ORDER = "head", "norm", "scale", "add", "activation", "fork"
 @dataclass(frozen=True, eq=False)
 class Fusion:
     parts: dict[str, Node]  # in the net's order
+    often_unfused: ClassVar[bool] = False  # no CPU engine takes it, so the values inside it need memory like any others
 
     @property
     def first(self) -> Node:
@@ -126,6 +128,17 @@ class Wiring:
     def planned_together(self, first: Node, last: Node) -> bool:
         return first.planned and self._stages[first.index] == self._stages[last.index]
 
+    def is_hidden(self, value: Value, first: Node) -> bool:
+        """Whether a kernel that starts at `first` may write neither its data nor its diff.
+
+        Users see each name's last data, and the diff of its first value that gets one.
+        """
+        shows_bottom = first.propagate_down[0] and self.name_of[value] == self.name_of[first.bottom[0]]
+        return value in self.dropped or (value in self.renamed and (shows_bottom or not first.runs_backward))
+
+
+Finder = Callable[[Node, Wiring, Container[Node]], Fusion | None]  # a fusion that starts there, without those layers
+
 
 def _may_follow(parts: dict[str, Node], role: str | None, node: Node, wiring: Wiring) -> bool:
     (first_role, first), (last_role, last) = next(iter(parts.items())), next(reversed(parts.items()))
@@ -142,14 +155,12 @@ def _may_follow(parts: dict[str, Node], role: str | None, node: Node, wiring: Wi
         return False
     if first_role == "head":  # its kernel writes the gradient between the two
         return role == "activation"
-    # Users see the diff of each name's first value that gets one, and this kernel writes only its bottoms'.
-    shows_bottom = first.propagate_down[0] and wiring.name_of[value] == wiring.name_of[first.bottom[0]]
-    return value in wiring.dropped or shows_bottom
+    return wiring.is_hidden(value, first)
 
 
-def _chain(first: Node, wiring: Wiring, taken: Mapping[Node, Fusion]) -> Fusion | None:
+def chain(first: Node, wiring: Wiring, taken: Container[Node]) -> Fusion | None:
     role = _role(first)
-    if role in (None, "activation", "fork") or first in taken:
+    if role in (None, "activation", "fork"):
         return None
     parts, last = {str(role): first}, first
     while (node := wiring.consumer.get(last.top[0])) and node not in taken:
@@ -159,25 +170,23 @@ def _chain(first: Node, wiring: Wiring, taken: Mapping[Node, Fusion]) -> Fusion 
     return ChainFusion(parts) if len(parts) > 1 else None
 
 
-def _loss(first: Node, wiring: Wiring) -> Fusion | None:
+def loss(first: Node, wiring: Wiring, taken: Container[Node]) -> Fusion | None:
     softmax = first.op()
     if not isinstance(softmax, ops.Softmax) or softmax.algorithm != "LOG" or first.top[0] not in wiring.dropped:
         return None
     last = wiring.consumer.get(first.top[0])
-    if last is None or last.bottom[0] is not first.top[0] or not wiring.planned_together(first, last):
+    if last is None or last in taken or last.bottom[0] is not first.top[0] or not wiring.planned_together(first, last):
         return None
-    loss = last.op()
+    op = last.op()
     return (
-        LossFusion({"softmax": first, "loss": last})
-        if isinstance(loss, ops.SoftmaxLoss) and not loss.from_logits
-        else None
+        LossFusion({"softmax": first, "loss": last}) if isinstance(op, ops.SoftmaxLoss) and not op.from_logits else None
     )
 
 
-def find_fusions(wiring: Wiring) -> dict[Node, Fusion]:
-    """By each of their nodes."""
+def find_fusions(wiring: Wiring, *finders: Finder) -> dict[Node, Fusion]:
+    """By each of their nodes. Each finder has the layers that those before it left."""
     fusions: dict[Node, Fusion] = {}
-    for node in wiring.nodes:
-        if fusion := _chain(node, wiring, fusions) or _loss(node, wiring):
+    for find, node in itertools.product(finders, wiring.nodes):
+        if node not in fusions and (fusion := find(node, wiring, fusions)):
             fusions |= dict.fromkeys(fusion.parts.values(), fusion)
     return fusions

@@ -9,7 +9,8 @@ from ..blob import Blob, Value
 from ..devices.formats import Element
 from ..errors import ModelError, logger
 from . import analysis
-from .fusion import Wiring, find_fusions
+from .compositions import gated, ungated
+from .fusion import Wiring, chain, find_fusions, loss
 from .joins import find_joints
 from .keep import DroppedBlob, dropped_values, refuse
 from .node import AUTOMATIC_TOP, Node, blame
@@ -48,7 +49,7 @@ class Graph:
         self.dropped = dropped_values(self.nodes, self.inputs + self.outputs, keep)
         renamed = {value for value, name in self.name_of.items() if self.named[name] is not value}
         wiring = Wiring(self.nodes, self.producer, consumed, self.name_of, self.dropped, renamed)
-        self.fusions = find_fusions(wiring)
+        self.fusions = find_fusions(wiring, gated, chain, loss, ungated)
         analysis.share_memory(self.nodes, self.producer, self.fusions)
         self.joints = find_joints(wiring, self.fusions)
 

@@ -38,7 +38,9 @@ def lives(graph: Graph, backward_once: bool) -> dict[Tensor, tuple[int, int]]:
                     private |= {value.data, value.diff}
                 if not node.runs_backward:
                     continue
-                if reads in (side, "both") or (fusion and side == "bottom" and value is fusion.bottom[0]):
+                # A Refill may need any of those, and a fused kernel needs the first.
+                refills = fusion and side == "bottom" and (fusion.often_unfused or value is fusion.bottom[0])
+                if reads in (side, "both") or refills:
                     moments[value.data] += back if backward_once else [0, _END + _SLACK]
                 moments[value.diff] += back
                 if value not in fed:  # its diff must stay zeros
@@ -48,7 +50,7 @@ def lives(graph: Graph, backward_once: bool) -> dict[Tensor, tuple[int, int]]:
             if inside in moments:
                 moments[whole] += min(moments[inside]), max(moments[inside])
     # What lies inside a fusion is rarely written at all, and gets memory only then.
-    inner = {value for fusion in fusions.values() for value in fusion.inner}
+    inner = {value for fusion in fusions.values() if not fusion.often_unfused for value in fusion.inner}
     used = {tensor for node in nodes for value in node.top if value not in inner for tensor in (value.data, value.diff)}
     return {
         tensor: (min(times), max(times))

@@ -28,7 +28,7 @@ CLUSTERS = [Case("Softmax", "rows", {"x": (2, 40000)}), Case("Softmax", "columns
 
 
 def launch_what_no_case_does(folder):
-    for name in "basic", "depthwise":
+    for name in "basic", "depthwise", "joined", "pointwise":
         for phase in caffelite.TRAIN, caffelite.TEST:
             net = BLOCKS[name].net(phase, precision="bf16")
             net.forward_pass()

@@ -16,6 +16,7 @@ from ..layers.cases import convolution, deconvolution
 from ..layers.test_cases import results
 from ..nets import TOLERANCE, assert_close, build, conv, inputs, layer, noise, on_numpy, set_engine_or_skip
 from ..plan.blocks import BLOCKS
+from ..plan.test_fusion import assert_same, both_passes
 
 CASES = [
     convolution("stem", (3, 3, 23, 20), "num_output: 16 kernel_size: 7 stride: 2 pad: 3"),
@@ -80,6 +81,19 @@ def test_every_method_folds_and_keeps_nan(gpu, name, engine, precision, monkeypa
                 net.set_engine(each, engine)
         net.blobs["x"].data[1, 0, 6, 5] = np.nan
         assert_close(net.forward()["scores"], want, 4 * TOLERANCE[precision], f"method {number}")
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("engine", ["CUDNN", "CAFFE"])
+@pytest.mark.parametrize("phase", [caffelite.TRAIN, caffelite.TEST])
+def test_every_method_works_inside_a_concat_and_a_slice(gpu, phase, engine, precision, monkeypatch):
+    both_passes(twin := BLOCKS["joined"].twin(phase), phase)
+    for _ in each_method(monkeypatch):
+        net = BLOCKS["joined"].net(phase, precision=precision)
+        for name in "point", "halves", "normal", "bare":
+            net.set_engine(name, engine)
+        both_passes(net, phase)
+        assert_same(net, twin, 0.05)
 
 
 @pytest.fixture

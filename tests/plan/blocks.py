@@ -62,6 +62,7 @@ class Block(NamedTuple):
 
 
 FROZEN = "param { lr_mult: 0 } param { lr_mult: 0 }"
+PRODUCT = "eltwise_param { operation: PROD }"
 PADDED = "kernel_size: 3 pad: 1"
 BLOCKS = {
     "basic": Block(
@@ -113,6 +114,20 @@ BLOCKS = {
             layer("second", "Concat", "normal bare each", "second"),
         ],
         "second",
+    ),
+    "pointwise": Block(
+        (3, 8, 5, 7),
+        [
+            convolve("stem", "x", 8) + normalise("stem", activation=None),
+            layer("gate", "Sigmoid", "stem", "gate") + layer("swish", "Eltwise", "stem gate", "swish", PRODUCT),
+            layer("soft", "BNLL", "swish", "soft")
+            + layer("root", "Power", "soft", "soft", "power_param { power: 0.5 }"),
+            layer("log", "Log", "soft", "soft") + layer("elu", "ELU", "soft", "soft") + convolve("mix", "soft", 8),
+            layer("up", "Power", "mix", "up", "power_param { shift: 3 }") + layer("cap", "ReLU6", "up", "up"),
+            layer("sixth", "Power", "up", "up", "power_param { scale: 0.125 }"),
+            layer("hard", "Eltwise", "up mix", "hard", PRODUCT),
+        ],
+        "hard",
     ),
     "preactivated": Block(
         (4, 6, 5, 5),

@@ -60,6 +60,17 @@ def test_what_is_fused_depends_on_what_can_be_seen():
     assert not any("each/norm" in run for run in runs(BLOCKS["depthwise"].net(TRAIN, keep=None)))
 
 
+@pytest.mark.parametrize("phase", [TRAIN, TEST])
+def test_pointwise_layers_fuse_and_may_gate_their_input(dry_gpu, phase):
+    swish, run = ("stem_stem/scale_0_split", "gate", "swish"), ("soft", "root", "log", "elu")
+    net = BLOCKS["pointwise"].net(phase, precision="bf16")
+    assert {swish, run, ("mix_mix_0_split", "up", "cap", "sixth", "hard")} <= set(runs(net))
+    both_passes(net, phase)
+    assert dry_gpu.launched.count("compose") == 3 * (1 + (phase == TRAIN)) and net.engines["swish"] == "FUSED"
+    seen = runs(BLOCKS["pointwise"].net(phase, keep=None))
+    assert swish not in seen and (run if phase == TEST else run[1:]) in seen
+
+
 @pytest.mark.parametrize("keep", [(), None])
 @pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.mark.parametrize("phase", [TRAIN, TEST])
@@ -97,8 +108,22 @@ def test_training_with_shared_memory_matches_numpy(mode, name):
 @pytest.mark.parametrize("keep", [(), None])
 @given(name=st.sampled_from(sorted(BLOCKS)), data=st.data())
 def test_any_sequence_of_actions_on_fused_nets_matches_numpy(mode, phase, keep, name, data):
-    block = BLOCKS[name]
-    net, twin, layers = block.net(phase, keep, precision="fp64"), block.twin(phase), list(block.twin(phase).layer_dict)
+    check_actions(BLOCKS[name], phase, keep, "fp64", data)
+
+
+@settings(max_examples=30)
+@pytest.mark.parametrize("phase", [TRAIN, TEST])
+@given(data=st.data())
+def test_any_sequence_of_actions_on_parts_inside_their_wholes_matches_numpy(gpu, phase, data):
+    check_actions(BLOCKS["joined"], phase, (), "tf32", data)
+
+
+def check_actions(block, phase, keep, precision, data):
+    net, twin, layers = (
+        block.net(phase, keep, precision=precision),
+        block.twin(phase),
+        list(block.twin(phase).layer_dict),
+    )
     shape = block.shape
 
     def switch():
@@ -129,7 +154,7 @@ def test_any_sequence_of_actions_on_fused_nets_matches_numpy(mode, phase, keep, 
                     each.backward_pass(end=layers[cut])
                     if cut:
                         each.backward_pass(start=layers[cut - 1])
-        assert_same(net, twin, 1e-9, [] if keep == () else net.blobs)
+        assert_same(net, twin, max(TOLERANCE[precision], 1e-9), [] if keep == () else net.blobs)
 
 
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(0, 20), st.integers(0, 6)), min_size=1, max_size=30))

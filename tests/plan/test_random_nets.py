@@ -11,7 +11,7 @@ from caffelite.engines import operands
 
 from ..faults.mutations import EFFORT
 from ..nets import inputs, layer, noise, on_numpy
-from .blocks import FROZEN
+from .blocks import FROZEN, PRODUCT
 
 CHANNELS = 8
 KINDS = {
@@ -30,6 +30,10 @@ KINDS = {
     "drop": ("Dropout", ""),
     "view": ("Reshape", "reshape_param { shape { dim: [0, 0, 0, -1] } }"),
     "pool": ("Pooling", "pooling_param { pool: AVE kernel_size: 3 pad: 1 }"),
+    "swish": ("Swish", ""),
+    "shift": ("Power", "power_param { scale: 0.5 shift: 0.25 }"),
+    "sigmoid": ("Sigmoid", ""),
+    "product": ("Eltwise", PRODUCT),
     "own": ("Negated", ""),
 }
 # Single layers, and the runs that fuse.
@@ -40,6 +44,18 @@ RUNS = [[kind] for kind in KINDS] + [
     ["norm", "scale", "sum", "relu"],
     ["scale", "half sum", "relu"],
     ["point", "relu"],
+    ["shift", "tanh", "swish", "relu"],
+    ["conv", "shift", "sigmoid", "product"],
+    ["sigmoid", "product"],
+]
+# These have twice the channels between a Concat and the next Convolution or Slice.
+KINDS |= {"concat": ("Concat", ""), "slice": ("Slice", "")}
+JOINS = [
+    ["point", "relu", "concat", "conv"],
+    ["norm", "scale", "relu", "concat", "drop", "point"],
+    ["conv", "concat", "slice", "conv", "relu"],
+    ["frozen", "concat", "view", "slice", "point"],
+    ["conv", "relu", "concat", "own", "slice"],
 ]
 
 
@@ -56,17 +72,22 @@ class Negated(caffelite.Layer):
 
 
 @st.composite
-def graphs(draw):
+def graphs(draw, runs=RUNS):
     """The text of a net, and its blobs."""
     layers, names = [inputs(x=(3, CHANNELS, 4, 5))], ["x"]
-    for run in draw(st.lists(st.sampled_from(RUNS), min_size=1, max_size=5)):
-        name = draw(st.sampled_from(names[::-1]))
+    for run in draw(st.lists(st.sampled_from(runs), min_size=1, max_size=5)):
+        name, wide = draw(st.sampled_from(names[::-1])), False
+        start, gates = name, run[-1] == "product"
         for kind in run:
-            bottoms = [name] + [draw(st.sampled_from(names))] * kind.endswith("sum")
-            in_place = name != "x" and draw(st.booleans())
-            name = name if in_place else f"v{len(layers)}"
-            layers.append(layer(f"l{len(layers)}", KINDS[kind][0], " ".join(bottoms), name, KINDS[kind][1]))
-            names += [] if in_place else [name]
+            other = start if kind == "product" else draw(st.sampled_from(names))
+            bottoms = draw(st.permutations([name, other])) if kind in ("product", "concat") else [name]
+            bottoms += [other] * kind.endswith("sum")
+            was_wide, wide = wide, kind == "concat" or (wide and KINDS[kind][0] not in ("Convolution", "Slice"))
+            may_overwrite = name == bottoms[0] != "x" and wide == was_wide and not (gates and name == start)
+            name = name if may_overwrite and draw(st.booleans()) else f"v{len(layers)}"
+            tops = draw(st.permutations([name, f"rest{len(layers)}"])) if kind == "slice" else [name]
+            layers.append(layer(f"l{len(layers)}", KINDS[kind][0], " ".join(bottoms), " ".join(tops), KINDS[kind][1]))
+            names += [top for top in tops if top not in names and not wide]
     for at, name in enumerate({names[-1]: 0, draw(st.sampled_from(names)): 0}):
         squares = "reduction_param { operation: SUMSQ coeff: 0.01 } loss_weight: 1 include { phase: TRAIN }"
         layers.append(layer(f"loss{at}", "Reduction", name, f"loss{at}", squares))
@@ -75,13 +96,24 @@ def graphs(draw):
 
 @settings(max_examples=60 * EFFORT)
 @pytest.mark.parametrize("phase", [caffelite.TRAIN, caffelite.TEST])
-@given(graph=graphs(), data=st.data())
+@given(graph=graphs(RUNS + JOINS), data=st.data())
 def test_random_nets_match_numpy(mode, phase, monkeypatch, graph, data):
+    check(graph, data, phase, monkeypatch, "fp32", tolerance=2e-3, floor=0.05)
+
+
+@settings(max_examples=80 * EFFORT)
+@pytest.mark.parametrize("phase", [caffelite.TRAIN, caffelite.TEST])
+@given(graph=graphs(JOINS * 5 + RUNS), data=st.data())
+def test_random_nets_match_numpy_with_parts_inside_their_wholes(gpu, phase, monkeypatch, graph, data):
+    check(graph, data, phase, monkeypatch, "tf32", tolerance=0.05, floor=0.5)
+
+
+def check(graph, data, phase, monkeypatch, precision, tolerance, floor):
     monkeypatch.setattr(reuse, "SMALLEST_ON_GPU", 1)
     monkeypatch.setattr(operands, "SMALLEST_BORROWED", 1)
     text, names = graph
-    keep = data.draw(st.none() | st.lists(st.sampled_from(names), max_size=2))
-    net = caffelite.Net.from_string(text, phase, keep=keep)
+    keep = data.draw(st.lists(st.sampled_from(names), max_size=2) | st.none())
+    net = caffelite.Net.from_string(text, phase, keep=keep, precision=precision)
     twin = on_numpy(caffelite.Net.from_string(text, phase, precision="fp64"))
     trains = any(node.runs_backward and any(node.learns) for node in net._plan.graph.nodes)
     stepping = trains and data.draw(st.booleans())
@@ -101,7 +133,7 @@ def test_random_nets_match_numpy(mode, phase, monkeypatch, graph, data):
                 each.backward_pass()
 
     def compare(got, want, what):
-        assert np.linalg.norm(got - want) <= 2e-3 * max(np.linalg.norm(want), 0.05), f"{what} in\n{text}"
+        assert np.linalg.norm(got - want) <= tolerance * max(np.linalg.norm(want), floor), f"{what} in\n{text}"
 
     for name in {*net.outputs, *(names if keep is None else keep)}:
         compare(net.blobs[name].data, twin.blobs[name].data, name)

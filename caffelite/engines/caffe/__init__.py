@@ -6,11 +6,12 @@ from .accuracy import AccuracyKernel
 from .channels import PReLUKernel, ScaleKernel
 from .depthwise import DepthwiseKernel, is_depthwise
 from .dropout import DropoutKernel
+from .functions import FunctionKernel
 from .join import JoinKernel
 from .lrn import LRNKernel
 from .matmul import MatmulKernel
 from .norm import NormKernel
-from .pointwise import ForkKernel, PointwiseKernel, SumKernel
+from .pointwise import ForkKernel, PointwiseKernel, ProductKernel, SumKernel
 from .pool import PoolKernel
 from .softmax import StagedSoftmaxKernel
 
@@ -24,6 +25,7 @@ KERNELS = {
     ops.Conv: _convolution,
     ops.Dropout: DropoutKernel,
     ops.Fork: ForkKernel,
+    ops.Function: FunctionKernel,
     ops.Gemm: MatmulKernel,
     ops.Join: JoinKernel,
     ops.LRN: LRNKernel,
@@ -31,6 +33,7 @@ KERNELS = {
     ops.Pointwise: PointwiseKernel,
     ops.Pool: PoolKernel,
     ops.PReLU: PReLUKernel,
+    ops.Product: ProductKernel,
     ops.Scale: ScaleKernel,
     ops.Softmax: StagedSoftmaxKernel,
     ops.Sum: SumKernel,

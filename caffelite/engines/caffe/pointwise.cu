@@ -13,15 +13,6 @@ template <class T, class F> DEVICE void each_value(Index packs, const T* a, cons
   }
 }
 
-template <class T, Activation F> __global__ void activate(Index packs, double slope, const T* x, T* y) {
-  using W = Wide<T>;
-  each_value(packs, x, x, y, [slope = W(slope)](W x, W) {
-    if (F == TanH) return tanh(x);
-    if (F == Sigmoid) return 1 / (1 + exp(-x));
-    return x < 0 ? (slope == 0 ? W(0) : slope * x) : F == ReLU6 && x > 6 ? W(6) : x;
-  });
-}
-
 template <class T, Activation F>
 __global__ void activate_backward(Index packs, double slope, const T* y, const T* dy, T* dx) {
   using W = Wide<T>;
@@ -34,4 +25,8 @@ template <class T, bool TWO>
 __global__ void weighted_sum(Index packs, double of_a, const T* a, double of_b, const T* b, T* to) {
   using W = Wide<T>;
   each_value(packs, a, b, to, [p = W(of_a), q = W(of_b)](W a, W b) { return TWO ? p * a + q * b : p * a; });
+}
+
+template <class T> __global__ void multiply(Index packs, const T* a, const T* b, T* to) {
+  each_value(packs, a, b, to, [](Wide<T> a, Wide<T> b) { return a * b; });
 }

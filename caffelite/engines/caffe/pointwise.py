@@ -1,11 +1,13 @@
-"""Activations and sums. They do not care about layout, so they keep the one in which their input arrives."""
+"""Activations, sums and products. They do not care about layout, so they keep the one in which their input arrives."""
 
 from collections.abc import Sequence
 
 from ... import ops
 from ...devices.formats import Array
 from ...devices.launch import Function, Launch, blocks_for
+from ...devices.tensor import Tensor
 from ..kernel import Kernel, Operands, Setting
+from .functions import compose
 
 
 class _FlatKernel(Kernel):
@@ -27,17 +29,32 @@ class _FlatKernel(Kernel):
 class PointwiseKernel(_FlatKernel):
     op: ops.Pointwise
 
-    def _launch(self, io: Operands, name: str, *arrays: Array) -> list[Launch]:
-        return [Function(__file__, name, self.element, self.op.function).over(self._packs(io), self.op.slope, *arrays)]
-
     def forward(self, io: Operands) -> list[Launch]:
-        format = self.activation(io.bottom[0])
-        return self._launch(io, "activate", io.read(io.bottom[0].data, format), io.write(io.top[0].data, format))
+        format, op = self.activation(io.bottom[0]), ops.Composition((ops.Function(self.op.function, self.op.slope),))
+        x, y = io.read(io.bottom[0].data, format), io.write(io.top[0].data, format)
+        return [compose(op, self.element, io.top[0].count, x, None, y)]
 
     def backward(self, io: Operands) -> list[Launch]:
-        format = self.activation(io.bottom[0])
+        format, function = (
+            self.activation(io.bottom[0]),
+            Function(__file__, "activate_backward", self.element, self.op.function),
+        )
         y, dy = io.read(io.top[0].data, format), io.read(io.top[0].diff, format)
-        return self._launch(io, "activate_backward", y, dy, io.write(io.bottom[0].diff, format))
+        return [function.over(self._packs(io), self.op.slope, y, dy, io.write(io.bottom[0].diff, format))]
+
+
+class ProductKernel(_FlatKernel):
+    def _multiply(self, io: Operands, a: Tensor, b: Tensor, result: Tensor) -> Launch:
+        format = self.activation(io.top[0])
+        arrays = io.read(a, format), io.read(b, format), io.write(result, format)
+        return Function(__file__, "multiply", self.element).over(self._packs(io), *arrays)
+
+    def forward(self, io: Operands) -> list[Launch]:
+        return [self._multiply(io, io.bottom[0].data, io.bottom[1].data, io.top[0].data)]
+
+    def backward(self, io: Operands) -> list[Launch]:
+        sides = zip(io.bottom, io.bottom[::-1], io.propagate_down)
+        return [self._multiply(io, io.top[0].diff, other.data, value.diff) for value, other, wanted in sides if wanted]
 
 
 class SumKernel(_FlatKernel):

@@ -54,3 +54,6 @@ class MishLayer(ActivationLayer):
         x = bottom[0].data
         gate = self._gate(x)
         bottom[0].diff[...] = top[0].diff * (gate + x * (1 - gate * gate) / (1 + self._xp.exp(-x)))
+
+    def _op(self) -> ops.Op:
+        return ops.Function("Mish")
