@@ -3,7 +3,7 @@
     python benchmarks/nets.py [--nets alexnet,vgg16] [--jobs infer-1] [--precisions bf16] [--out nets.tsv]
 
 Each net and job has a process of its own, so that torch.compile can work on all of them at once. They take turns on
-the GPU, and nothing is timed while any is compiling.
+the GPU, and nothing is timed while any is compiling or checking.
 """
 
 import argparse
@@ -28,10 +28,11 @@ import caffelite
 
 PRECISIONS = "bf16", "tf32", "fp32"
 COLUMNS = "net", "job", "precision", "measure", "value"
+CHECKS_AT_ONCE = 3  # as many as the GPU's memory holds
 
 
 class Race:
-    def __init__(self, name, job, report):
+    def __init__(self, name, job, options, report):
         import cupy
         import torch
         from torch_net import TorchNet
@@ -43,6 +44,10 @@ class Race:
         # Dropout's masks differ between the two, so the comparison of results leaves it out.
         nets = [race_nets.build(name, job, "fp32", self.values, dropout) for dropout in (True, False)]
         self.inputs, self._modules = race_nets.pictures(nets[0]), [TorchNet(net) for net in nets]
+        self._nets = {each: race_nets.build(name, job, each, self.values) for each in options.precisions}
+        torch.backends.cudnn.benchmark_limit = options.trials
+        # Load the libraries now, and not while the others wait for their turn.
+        torch.nn.Conv2d(8, 8, 3).cuda()(torch.ones(8, 8, 8, 8).cuda()).sum().backward()
 
     def report(self, precision, measure, value):
         self._report.put((self.name, self.job, precision, measure, value))
@@ -94,6 +99,7 @@ class Race:
 
     @functools.cached_property
     def exact(self):
+        """Only after all timing: PyTorch would keep these untimed choices of algorithm under cudnn.benchmark too."""
         return self.their_results("fp32", benchmark=False)
 
     def check(self, precision):
@@ -102,11 +108,13 @@ class Race:
         net.forward_pass()
         net.backward_pass()
         output = sum((net.blob_loss_weights[name] or 1) * net.blobs[name].data for name in net.outputs)
-        gradients = [key for key in self.exact if key != "output"]
-        ours = {(name, at): torch.from_dlpack(net.params[name][at].gpu_diff) for name, at in gradients}
+        learnt = [(name, at) for name, at in self._modules[0].gradients() if self.training]
+        ours = {(name, at): torch.from_dlpack(net.params[name][at].gpu_diff).clone() for name, at in learnt}
+        del net
+        self.tidy()
         sides = ours | {"output": torch.tensor(output).cuda()}, self.their_results(precision), self.exact
         floors = {"output": 1e-4 if precision == "fp32" else 2e-3, "gradient": 0.02}
-        for what, keys in ("output", ["output"]), ("gradient", gradients):
+        for what, keys in ("output", ["output"]), ("gradient", learnt):
             if keys:
                 *found, exact = (torch.cat([side[key].reshape(-1) for key in keys]) for side in sides)
                 mine, peer = (float((values - exact).norm() / exact.norm()) for values in found)
@@ -116,7 +124,7 @@ class Race:
 
     def time_ours(self, precision):
         self.tidy()
-        before, net = self.pool.used_bytes(), race_nets.build(self.name, self.job, precision, self.values)
+        before, net = self.pool.used_bytes(), self._nets.pop(precision)
         step = race_nets.step_of(net, self.job)
         self.report(precision, "caffelite", race_nets.milliseconds(step, caffelite.synchronize))
         self.report(precision, "caffelite MiB", (self.pool.used_bytes() - before) / 2**20)
@@ -139,14 +147,14 @@ class Race:
         self.report(precision, "eager MiB", (cuda.max_memory_allocated() - before) / 2**20)
 
 
-def work(name, job, precisions, turn, everyone, report):
+def work(name, job, options, turn, room, everyone, report):
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4" if job.startswith("train") else "1")
     started = time.perf_counter()
 
-    def phase(title, action, alone=True):
+    def phase(title, action, lock=turn):
         """One that fails is reported, and keeps nobody waiting."""
         try:
-            with turn if alone else contextlib.nullcontext():
+            with lock or contextlib.nullcontext():
                 return action()
         except Exception:
             traceback.print_exc()
@@ -158,8 +166,12 @@ def work(name, job, precisions, turn, everyone, report):
     def against_eager(precision):
         race.time_eager(precision)  # also lets cudnn.benchmark choose on a quiet GPU for the compiled model
         race.time_ours(precision)
-        race.check(precision)
         race.tidy()
+
+    def check_all():
+        for precision in options.precisions:
+            race.check(precision)
+            race.tidy()
 
     def compile_model():
         step = race.theirs("bf16", compiled=True)[2]
@@ -172,12 +184,13 @@ def work(name, job, precisions, turn, everyone, report):
         race.torch.compiler.reset()
         race.tidy()
 
-    race = phase("built the models", lambda: Race(name, job, report), alone=False)
-    for precision in precisions:
-        phase(f"timed and checked {precision}", functools.partial(against_eager, precision))
-        if precision == "bf16":
-            compiled = phase("compiled", compile_model, alone=False)
-            phase("timed the compiled models", time_compiled)
+    race = phase("built the models", lambda: Race(name, job, options, report), lock=None)
+    for precision in options.precisions:
+        phase(f"timed {precision}", functools.partial(against_eager, precision))
+    phase("checked the results", check_all, lock=room)
+    if "bf16" in options.precisions:
+        compiled = phase("compiled", compile_model, lock=None)
+        phase("timed the compiled models", time_compiled)
     report.put(None)
 
 
@@ -207,6 +220,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for flag, default in ("--nets", NETS), ("--jobs", JOBS), ("--precisions", PRECISIONS):
         parser.add_argument(flag, type=lambda text: text.split(","), default=list(default))
+    parser.add_argument("--trials", type=int, default=10, help="engines that cudnn.benchmark times for a layer")
     parser.add_argument("--show", action="store_true", help="only print the results that are in --out")
     parser.add_argument("--out", default="nets.tsv")
     options, context = parser.parse_args(), multiprocessing.get_context("spawn")
@@ -214,17 +228,17 @@ def main():
         with open(options.out, newline="") as file:
             return summarise((*row[:-1], float(row[-1])) for row in list(csv.reader(file, delimiter="\t"))[1:])
     cells = [(name, job) for name in options.nets for job in options.jobs]
-    shared = context.Lock(), context.Barrier(len(cells)), context.Queue()
+    shared = context.Lock(), context.Semaphore(CHECKS_AT_ONCE), context.Barrier(len(cells)), context.Queue()
     for cell in cells:
-        context.Process(target=work, args=(*cell, options.precisions, *shared)).start()
+        context.Process(target=work, args=(*cell, options, *shared)).start()
     rows = []
     with open(options.out, "w", newline="", buffering=1) as file:
         writer = csv.writer(file, delimiter="\t", lineterminator="\n")
         writer.writerow(COLUMNS)
         for _ in cells:
-            for row in iter(shared[2].get, None):
+            for row in iter(shared[-1].get, None):
                 rows.append(row)
-                writer.writerow([*row[:-1], f"{row[-1]:.4g}"])
+                writer.writerow([*row[:-1], f"{row[-1]:.5g}"])
     summarise(rows)
     return any(row[3] == "failed" or (row[3].endswith("agrees") and not row[4]) for row in rows)
 
