@@ -17,7 +17,7 @@ from caffelite.blob import Value
 from caffelite.devices import cuda, faults, launch, mode
 from caffelite.devices.formats import FLOAT64
 from caffelite.engines import cudnn, tuning
-from caffelite.engines.caffe import gemm, head, matmul
+from caffelite.engines.caffe import gemm, head, lt
 
 
 @functools.cache
@@ -66,6 +66,7 @@ class DryGpu:
             "activate": lambda: None,
             "stream": lambda: 0,
             "synchronize": lambda: None,
+            "wait_for_stream": lambda: None,
             "chip": lambda: cuda.Chip("dry", (9, 0), 132, 80 << 30),
             "zeros": self._counted("allocations", np.zeros),
             "address": lambda array: array.ctypes.data,
@@ -86,9 +87,9 @@ class DryGpu:
         monkeypatch.setattr(cudnn, "KERNELS", {})
         monkeypatch.setattr(gemm, "cublas", MagicMock)
         monkeypatch.setattr(gemm, "_handle", MagicMock)
-        monkeypatch.setattr(matmul, "cublaslt", MagicMock)
-        monkeypatch.setattr(matmul, "_handle", MagicMock)
-        monkeypatch.setattr(matmul, "_suggestions", lambda product: [matmul._Suggestion()])
+        monkeypatch.setattr(lt, "cublaslt", MagicMock)
+        monkeypatch.setattr(lt, "_handle", MagicMock)
+        monkeypatch.setattr(lt, "_suggestions", lambda product: [lt._Suggestion()])
         monkeypatch.setattr(randomness, "_masks", Value(FLOAT64, (1,)))
         monkeypatch.setattr(head, "_keeps_nan", {})
         monkeypatch.setattr(tuning, "SMALLEST_TIMED", np.inf)

@@ -59,7 +59,10 @@ CUBLASLT_FUNCTIONS: dict[str, list[Any]] = {
     "cublasLtMatrixLayoutCreate": [_P, c_int, *[c_int64] * 3],
     "cublasLtMatmulPreferenceCreate": [_P],
     **{f"cublasLt{kind}Destroy": [_P] for kind in ("", "MatmulDesc", "MatrixLayout", "MatmulPreference")},
-    **{f"cublasLt{kind}SetAttribute": [_P, c_int, _P, c_size_t] for kind in ("MatmulDesc", "MatmulPreference")},
+    **{
+        f"cublasLt{kind}SetAttribute": [_P, c_int, _P, c_size_t]
+        for kind in ("MatmulDesc", "MatrixLayout", "MatmulPreference")
+    },
     "cublasLtMatmulAlgoGetHeuristic": [*[_P] * 7, c_int, _P, _P],
     "cublasLtMatmul": [*[_P] * 14, c_size_t, _P],
 }

@@ -10,6 +10,7 @@ from . import cuda, faults
 from .convert import converter
 from .formats import Array, Element, Format
 from .memory import allocate
+from .mode import gpu_mode
 from .reuse import SharedMemory
 
 
@@ -41,6 +42,7 @@ class Tensor:
         self.version = 0  # counts the times that it was written
         self.current: tuple[Format, ...] = ()  # the copies that are up to date; the first is the one last written
         self.arena: Arena | None = None
+        self.is_input = False  # so in GPU mode it is uploaded for every pass
         self._shared: SharedMemory | None = None
         self._offset = 0
         self.capacity = 0
@@ -89,7 +91,8 @@ class Tensor:
                 self._buffers[slot] = self.arena.buffer(format.gpu)[self._offset : self._offset + self.capacity]
             else:
                 shared = self._shared.take(self, format) if self._shared else None
-                self._buffers[slot] = allocate(self.capacity, format) if shared is None else shared
+                pinned = self.is_input and gpu_mode() and format == self.plain(gpu=False)
+                self._buffers[slot] = allocate(self.capacity, format, pinned) if shared is None else shared
         return self._buffers[slot]
 
     def lies_in_arena(self, gpu: bool) -> bool:
@@ -128,6 +131,8 @@ class Tensor:
         if source.gpu != format.gpu and format == plain:
             move = cuda.upload if format.gpu else cuda.download
             move(self.buffer(format)[: self.count], self.read(self.plain(source.gpu))[: self.count])
+            if self.is_input:
+                cuda.wait_for_stream()  # a copy from pinned memory goes on, and the user may now overwrite that
             return
         if source.gpu != format.gpu or (
             source.channels_last and format.channels_last not in (None, source.channels_last)

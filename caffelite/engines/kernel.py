@@ -32,6 +32,14 @@ class Setting:
     bottom_portions: tuple[Portion | None, ...] = (None,)
     top_portions: tuple[Portion | None, ...] = (None,)
 
+    @property
+    def tensor_cores(self) -> bool:
+        return self.tf32 or self.element.size < 4
+
+    def convolves_channels_last(self, spatial_axes: int) -> bool:
+        """Tensor cores want that. So do our own float32 convolutions, which have two axes."""
+        return self.tensor_cores or (self.element.size == 4 and spatial_axes == 2)
+
 
 class Kernel:
     """One way to run one op at one shape. The constructor raises Unsupported if it cannot."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .. import ops
 from ..blob import Value
-from ..devices.formats import Element, Within
+from ..devices.formats import FLOAT64, Element, Within
 from ..devices.tensor import Tensor
 from ..engines.kernel import Portion
 from .fusion import ChainFusion, Fusion, Wiring
@@ -27,7 +27,9 @@ class Joint(NamedTuple):
     def portion(self, element: Element) -> Portion | None:
         op, whole = self.join.op(), self.whole
         assert isinstance(op, ops.Join)
-        if self.join.engine not in ("DEFAULT", "CAFFE") or op.axis != 1 or op.extent.inner < 2 or not whole.count:
+        if self.join.engine not in ("DEFAULT", "CAFFE") or element is FLOAT64:  # its convolutions keep Caffe's layout
+            return None
+        if len(op.shape) != 4 or op.axis != 1 or op.extent.inner < 2 or not whole.count:
             return None
         if any(size % element.per_pack or not size for size in op.sizes) or any(map(self._reorders, self.users)):
             return None

@@ -67,9 +67,7 @@ class Selector:
         )
 
     def _portion(self, value: Value) -> Portion | None:
-        """Only where convolutions run channels-last."""
-        element, joint = PRECISIONS[self.precision], self._joints.get(value)
-        return joint.portion(element) if joint and (self.precision == "tf32" or element.size < 4) else None
+        return self._joints[value].portion(PRECISIONS[self.precision]) if value in self._joints else None
 
     def _fused(self, fusion: Fusion, gpu: bool) -> Choice | None:
         """Unless a layer asks for another engine. One that a convolution asks for takes its followers along."""

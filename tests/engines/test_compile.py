@@ -14,7 +14,7 @@ from caffelite.engines.operands import Operands, Workspace
 
 from ..data.sets import read_one_image
 from ..layers.cases import CASES, Case, scored
-from ..nets import ROOT, build, dense, inputs, layer
+from ..nets import ROOT, build, conv, dense, inputs, layer
 from ..plan.blocks import BLOCKS
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra, though no GPU")
@@ -33,6 +33,9 @@ def launch_what_no_case_does(folder):
             net = BLOCKS[name].net(phase, precision="bf16")
             net.forward_pass()
             net.backward_pass()
+    net = build(inputs(x=(2, 8, 5, 5)), conv("c", "x", 8))
+    net.forward_pass()
+    net.backward_pass()
     (folder / "net").write_text(BLOCKS["basic"].text())
     (folder / "solver").write_text(f'net: "{folder / "net"}" base_lr: 1 lr_policy: "fixed" type: "Adam"')
     caffelite.get_solver(folder / "solver", precision="fp16").step(1)

@@ -8,6 +8,7 @@ import pytest
 
 import caffelite
 from caffelite.engines import tuning
+from caffelite.engines.caffe import winograd
 from caffelite.engines.caffe.head import HeadKernel
 from caffelite.engines.cudnn import conv as cudnn_conv
 
@@ -25,6 +26,8 @@ CASES = [
     convolution("pointwise", (3, 40, 7, 5), "num_output: 24 kernel_size: 1"),
     convolution("halves", (2, 16, 9, 7), "num_output: 32 kernel_size: 5 pad: 2 group: 2"),
     convolution("dense", (2, 16, 9, 7), "num_output: 32 kernel_size: 3 pad: 1"),
+    convolution("unpadded", (3, 24, 6, 13), "num_output: 40 kernel_size: 3 pad_h: 0 pad_w: 2 group: 2"),
+    convolution("many-tiles", (5, 9, 47, 50), "num_output: 11 kernel_size: 3 pad: 1"),
     *(
         convolution(f"depthwise-{size}-{step}-{pad}", (2, depth, 17, 10), f"num_output: {depth} group: {depth} {own}")
         for depth, size, step, pad in [(136, 3, 1, 1), (24, 3, 2, 1), (6, 3, 2, 0), (5, 5, 2, 2), (8, 5, 1, 4)]
@@ -57,6 +60,8 @@ def each_method(monkeypatch):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_method_matches_float64(gpu, case, engine, precision, monkeypatch):
     monkeypatch.setattr(cudnn_conv, "_PIECE_BYTES", 15000)  # an image at a time
+    monkeypatch.setattr(winograd, "_PIECE_BYTES", 15000 * (100 if "many" in str(case) else 3))
+    monkeypatch.setattr(winograd, "_SHORTEST_SPLIT", 7)
     want = results(case, on_numpy(case.net("fp64")))
     for number in each_method(monkeypatch):
         net = case.net(precision)
@@ -83,17 +88,18 @@ def test_every_method_folds_and_keeps_nan(gpu, name, engine, precision, monkeypa
         assert_close(net.forward()["scores"], want, 4 * TOLERANCE[precision], f"method {number}")
 
 
-@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 @pytest.mark.parametrize("engine", ["CUDNN", "CAFFE"])
 @pytest.mark.parametrize("phase", [caffelite.TRAIN, caffelite.TEST])
 def test_every_method_works_inside_a_concat_and_a_slice(gpu, phase, engine, precision, monkeypatch):
+    monkeypatch.setattr(cudnn_conv, "_PIECE_BYTES", 15000)
     both_passes(twin := BLOCKS["joined"].twin(phase), phase)
     for _ in each_method(monkeypatch):
         net = BLOCKS["joined"].net(phase, precision=precision)
         for name in "point", "halves", "normal", "bare":
             net.set_engine(name, engine)
         both_passes(net, phase)
-        assert_same(net, twin, 0.05)
+        assert_same(net, twin, 1e-4 if precision == "fp32" else 0.05)
 
 
 @pytest.fixture
@@ -152,7 +158,7 @@ def test_deterministic_runs_give_the_same_bits(gpu):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_layer_whose_best_engines_want_gigabytes_stays_on_cudnn(gpu, deterministic):
-    layers = inputs(x=(128, 512, 28, 28)), conv("c", "x", 512)
+    layers = inputs(x=(128, 512, 28, 28)), conv("c", "x", 512, "engine: CUDNN")
     net = build(*layers, phase=caffelite.TEST, force_backward=False, deterministic=deterministic)
     twin = on_numpy(build(inputs(x=(1, 512, 28, 28)), layers[1], precision="fp64"))
     twin.params["c"][0].data[...] = net.params["c"][0].data

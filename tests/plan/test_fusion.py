@@ -115,7 +115,7 @@ def test_any_sequence_of_actions_on_fused_nets_matches_numpy(mode, phase, keep, 
 @pytest.mark.parametrize("phase", [TRAIN, TEST])
 @given(data=st.data())
 def test_any_sequence_of_actions_on_parts_inside_their_wholes_matches_numpy(gpu, phase, data):
-    check_actions(BLOCKS["joined"], phase, (), "tf32", data)
+    check_actions(BLOCKS["joined"], phase, (), "fp32", data)
 
 
 def check_actions(block, phase, keep, precision, data):

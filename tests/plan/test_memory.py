@@ -66,7 +66,7 @@ def test_device_memory_stays_flat_over_many_reshapes(gpu):
     assert max(used[500:]) <= max(used[:500]) <= 2 * used[0] + (64 << 20)
 
 
-@pytest.mark.parametrize("kind", ["TanH", "AbsVal"])
+@pytest.mark.parametrize("kind", ["TanH", "MVN"])
 def test_running_out_names_the_layer_and_the_size(gpu, kind):
     pool = cuda.cupy().get_default_memory_pool()
     net = build(inputs(x=(1 << 24,)), layer("hungry", kind, "x", "y"), force_backward=False)

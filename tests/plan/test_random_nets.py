@@ -72,7 +72,7 @@ class Negated(caffelite.Layer):
 
 
 @st.composite
-def graphs(draw, runs=RUNS):
+def graphs(draw, runs):
     """The text of a net, and its blobs."""
     layers, names = [inputs(x=(3, CHANNELS, 4, 5))], ["x"]
     for run in draw(st.lists(st.sampled_from(runs), min_size=1, max_size=5)):
@@ -96,24 +96,14 @@ def graphs(draw, runs=RUNS):
 
 @settings(max_examples=60 * EFFORT)
 @pytest.mark.parametrize("phase", [caffelite.TRAIN, caffelite.TEST])
-@given(graph=graphs(RUNS + JOINS), data=st.data())
-def test_random_nets_match_numpy(mode, phase, monkeypatch, graph, data):
-    check(graph, data, phase, monkeypatch, "fp32", tolerance=2e-3, floor=0.05)
-
-
-@settings(max_examples=80 * EFFORT)
-@pytest.mark.parametrize("phase", [caffelite.TRAIN, caffelite.TEST])
-@given(graph=graphs(JOINS * 5 + RUNS), data=st.data())
-def test_random_nets_match_numpy_with_parts_inside_their_wholes(gpu, phase, monkeypatch, graph, data):
-    check(graph, data, phase, monkeypatch, "tf32", tolerance=0.05, floor=0.5)
-
-
-def check(graph, data, phase, monkeypatch, precision, tolerance, floor):
+@pytest.mark.parametrize("runs", [RUNS + JOINS, JOINS * 5 + RUNS], ids=["mixed", "joins"])
+@given(data=st.data())
+def test_random_nets_match_numpy(mode, phase, runs, monkeypatch, data):
     monkeypatch.setattr(reuse, "SMALLEST_ON_GPU", 1)
     monkeypatch.setattr(operands, "SMALLEST_BORROWED", 1)
-    text, names = graph
+    text, names = data.draw(graphs(runs))
     keep = data.draw(st.lists(st.sampled_from(names), max_size=2) | st.none())
-    net = caffelite.Net.from_string(text, phase, keep=keep, precision=precision)
+    net = caffelite.Net.from_string(text, phase, keep=keep)
     twin = on_numpy(caffelite.Net.from_string(text, phase, precision="fp64"))
     trains = any(node.runs_backward and any(node.learns) for node in net._plan.graph.nodes)
     stepping = trains and data.draw(st.booleans())
@@ -133,7 +123,7 @@ def check(graph, data, phase, monkeypatch, precision, tolerance, floor):
                 each.backward_pass()
 
     def compare(got, want, what):
-        assert np.linalg.norm(got - want) <= tolerance * max(np.linalg.norm(want), floor), f"{what} in\n{text}"
+        assert np.linalg.norm(got - want) <= 2e-3 * max(np.linalg.norm(want), 0.05), f"{what} in\n{text}"
 
     for name in {*net.outputs, *(names if keep is None else keep)}:
         compare(net.blobs[name].data, twin.blobs[name].data, name)
@@ -145,7 +135,7 @@ def check(graph, data, phase, monkeypatch, precision, tolerance, floor):
 
 
 @settings(max_examples=300 * EFFORT)
-@given(graph=graphs(), data=st.data())
+@given(graph=graphs(RUNS), data=st.data())
 def test_no_fusion_skips_a_diff_that_users_see(graph, data):
     """A name shows the diff of its first value that gets one. This holds whichever engines are present."""
     text, names = graph

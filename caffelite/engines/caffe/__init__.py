@@ -14,10 +14,13 @@ from .norm import NormKernel
 from .pointwise import ForkKernel, PointwiseKernel, ProductKernel, SumKernel
 from .pool import PoolKernel
 from .softmax import StagedSoftmaxKernel
+from .winograd import WinogradKernel, suits_winograd
 
 
 def _convolution(op: ops.Conv, setting: Setting) -> Kernel:
-    return DepthwiseKernel(op, setting) if is_depthwise(op) else MatmulKernel(op, setting)
+    if is_depthwise(op):
+        return DepthwiseKernel(op, setting)
+    return WinogradKernel(op, setting) if suits_winograd(op, setting) else MatmulKernel(op, setting)
 
 
 KERNELS = {

@@ -31,7 +31,7 @@ class DepthwiseKernel(HeadKernel):
         window = op.window
         self._pack = math.gcd(op.channels, setting.element.wide.per_pack, 4 if window.kernel[0] == 3 else 2)
         self._variant = setting.element, self._pack, window.kernel[0], window.stride[0], window.pad[0]
-        self.by_default = setting.tf32 or setting.element.size < 4  # elsewhere its neighbours keep Caffe's layout
+        self.by_default = setting.convolves_channels_last(2)  # elsewhere its neighbours keep Caffe's layout
         super().__init__(op, setting, channels_last=True)
 
     def _geometry(self, source: tuple[int, ...], target: tuple[int, ...], rows: int) -> tuple[int, Any]:

@@ -1,7 +1,24 @@
 // Functions of one value, one after another in registers. The names are those of ops.Function.
 #include "../../devices/common.cuh"
 
-enum Name { ReLU, ReLU6, TanH, Sigmoid, Affine, Square, Power, AbsVal, BNLL, Clip, ELU, Exp, Log, Swish, Mish, Threshold };
+enum Name {
+  ReLU,
+  ReLU6,
+  TanH,
+  Sigmoid,
+  Affine,
+  Square,
+  Power,
+  AbsVal,
+  BNLL,
+  Clip,
+  ELU,
+  Exp,
+  Log,
+  Swish,
+  Mish,
+  Threshold
+};
 
 template <class W> struct Point {
   W value, slope;

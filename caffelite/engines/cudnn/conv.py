@@ -39,17 +39,15 @@ class _Form(NamedTuple):
 
 
 class ConvKernel(HeadKernel):
-    """Tensor cores want channels last. True float32 and float64 use none, and stay in Caffe's layout."""
-
     op: ops.Conv
 
     def __init__(self, op: ops.Conv, setting: Setting) -> None:
         if len(op.window.kernel) > 3:
             raise Unsupported("it has more than three spatial axes")
-        tensor_cores = setting.tf32 or setting.element.size < 4
-        self._blocks = block_shapes(op) if tensor_cores else []
+        channels_last = setting.convolves_channels_last(len(op.window.kernel))
+        self._blocks = block_shapes(op) if channels_last else []
         self.reads_plain_input = bool(self._blocks)
-        super().__init__(op, setting, channels_last=tensor_cores)
+        super().__init__(op, setting, channels_last)
 
     def _kind(self, direction: Direction) -> Kind:
         if direction == "weights":
@@ -62,9 +60,12 @@ class ConvKernel(HeadKernel):
 
     def _launches(self, direction: Direction, plan: ExecutionPlan, form: _Form, fused: bool) -> Method:
         packing, op = form.packing, self.op
-        images = {"x": op.channels * math.prod(op.window.input)} | dict.fromkeys(
-            "yz", op.filters * math.prod(op.window.output)
-        )
+        pixels = math.prod(op.window.output)
+        images = {
+            "x": (op.channels + self.gap_below) * math.prod(op.window.input),
+            "y": (op.filters + self.gap_above * fused) * pixels,
+            "z": op.filters * pixels,
+        }
         channels = {"x": op.channels, "w": self.weight_count} | dict.fromkeys("yzb", op.filters)
 
         def offset(name: str, piece: int, group: int) -> int:
@@ -102,15 +103,16 @@ class ConvKernel(HeadKernel):
             form.op.channels * (form.groups - 1) + self.gap_below,
             form.op.filters * (form.groups - 1) + self.gap_above * fused,
         )
-        settings = self.element, self.channels_last, self.setting.deterministic, fused, gaps
+        settings = self.element, self.channels_last, self.setting.tensor_cores, self.setting.deterministic, fused, gaps
         try:
             graph = convolution_graph(
                 self._kind(direction), replace(form.op, epilogue=epilogue, biased=False), *settings
             )
         except StatusError as error:
             raise Unsupported(str(error)) from None
-        method, window = self._launches(direction, graph.plan(number, form.roomy), form, fused), self.op.window
-        if self.element is FLOAT32 and not self.channels_last and set(window.stride) == {1} and max(window.kernel) > 3:
+        method, window = self._launches(direction, graph.plan(number, form.roomy), form, fused), form.op.window
+        true_float32 = self.element is FLOAT32 and not self.setting.tf32
+        if true_float32 and set(window.stride) == {1} and max(window.kernel) > 3:
             if (key := (self._job(direction), name)) not in _is_accurate:
                 _is_accurate[key] = self._error(direction, method) < _WORST_ERROR
             if not _is_accurate[key]:
@@ -147,17 +149,20 @@ class ConvKernel(HeadKernel):
         per_image = [op.channels * math.prod(op.window.input), op.filters * math.prod(op.window.output)]
         most = _PIECE_BYTES // (sum(per_image) * self.element.size)
         batch = next((size for size in range(min(most, op.batch), 0, -1) if op.batch % size == 0), op.batch)
-        transforms = not self.channels_last and set(op.window.stride) == {1} and max(op.window.kernel) > 1
-        if transforms:
+        if self.setting.tensor_cores:
+            return
+        if set(op.window.stride) == {1} and max(op.window.kernel, default=0) > 3:
             yield _Form(", with a large workspace", op, roomy=True)
-        if transforms and batch < op.batch and batch * math.gcd(*per_image) % self.element.per_pack == 0:
+        if batch < op.batch and batch * math.gcd(*per_image) % self.element.per_pack == 0:
             yield _Form(f", {batch} images at a time", replace(op, batch=batch), pieces=op.batch // batch)
 
     def candidates(self, direction: Direction) -> Iterator[Candidate]:
         can_fuse = direction == "forward" and self.libraries_can_fuse and not self.op.transposed
         for fused in [True, False] if can_fuse else [False]:
             for form in self._forms(direction):
-                few = (can_fuse and not fused and self.channels_last) or (fused and (form.roomy or form.pieces > 1))
+                few = (
+                    (can_fuse and not fused and self.setting.tensor_cores) or (fused and form.roomy) or form.pieces > 1
+                )
                 for number in range(_FEW if few else PLANS_TRIED):
                     name = f"cuDNN{' with its epilogue' * fused}{form.suffix} #{number}"
                     yield Candidate(name, functools.partial(self._build, name, direction, form, fused, number), fused)

@@ -43,6 +43,7 @@ def convolution_graph(
     kind: Kind,
     op: ops.Conv,
     element: Element,
+    channels_last: bool,
     tensor_cores: bool,
     deterministic: bool,
     fused: bool,
@@ -79,13 +80,13 @@ def convolution_graph(
     }
     gap_in = dict(zip("xy", gaps))
     given = {
-        name: tensor(name, element, shape, tensor_cores, gap=gap_in.get(name, 0)) for name, shape in shapes.items()
+        name: tensor(name, element, shape, channels_last, gap=gap_in.get(name, 0)) for name, shape in shapes.items()
     }
     steps: list[tuple[int, Descriptor | None]] = []
     if fused:
         steps += [(_ADD, given[name]) for name in ("zb" if op.epilogue.add else "b")]
         steps += [(_RELU, None)] if op.epilogue.activation else []
-    results = [tensor(str(at), element.wide, output, tensor_cores, virtual=True) for at in range(len(steps))]
+    results = [tensor(str(at), element.wide, output, channels_last, virtual=True) for at in range(len(steps))]
     results.append(given["y"])
     scalar = Type.DOUBLE if element is FLOAT64 else Type.FLOAT
     values = [

@@ -1,4 +1,4 @@
-// A first layer has too few channels for tensor cores, so blocks of neighbouring pixels become its channels.
+// A first layer has too few channels for the fast kernels, so blocks of neighbouring pixels become its channels.
 #include "../../devices/common.cuh"
 
 struct Axis {
