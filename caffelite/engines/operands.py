@@ -15,7 +15,7 @@ from ..devices.reuse import SharedMemory
 from ..devices.tensor import Tensor
 
 _LARGEST_DOUBLED = 4 << 20
-SMALLEST_BORROWED = 4 << 20
+SMALLEST_BORROWED = 1 << 20
 
 Made = TypeVar("Made")
 

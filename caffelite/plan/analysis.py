@@ -1,6 +1,6 @@
 """What follows from the graph alone: who needs gradients, which values are labels, and what may be overwritten."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from ..blob import Value
 from ..engines.kernel import Operands
@@ -60,8 +60,13 @@ def find_lanes(nodes: Sequence[Node]) -> None:
         lanes |= {value: (node.lane + at * branches) % Operands.LANES for at, value in enumerate(node.top)}
 
 
-def share_memory(nodes: Sequence[Node], producer: Mapping[Value, Node], fusions: Mapping[Node, Fusion]) -> None:
-    """Let a Split's tops be its bottom, and an in-place layer overwrite whatever no backward pass will read."""
+def share_memory(
+    nodes: Sequence[Node], producer: Mapping[Value, Node], fusions: Mapping[Node, Fusion], dropped: Set[Value]
+) -> None:
+    """Let a Split's tops be its bottom, and an in-place layer overwrite whatever no backward pass will read.
+
+    Between two blobs that nobody sees, any layer that could run in place does so with its diffs.
+    """
 
     def backward_reads(node: Node, side: str) -> bool:
         fusion = fusions.get(node)
@@ -73,10 +78,12 @@ def share_memory(nodes: Sequence[Node], producer: Mapping[Value, Node], fusions:
         if node.traits.role == "fork":
             for value in node.top:
                 value.data = node.bottom[0].data
-        elif node.traits.overwrites and node.replaces.get(0) is node.bottom[0]:
+        elif node.traits.overwrites:
             old, new, writer = node.bottom[0], node.top[0], producer[node.bottom[0]]
-            if not (backward_reads(node, "bottom") or backward_reads(writer, "top") or writer.traits.role == "fork"):
+            needed = backward_reads(node, "bottom") or backward_reads(writer, "top") or writer.traits.role == "fork"
+            if (in_place := node.replaces.get(0) is old) and not needed:
                 new.data = old.data
+            unseen = in_place or {old, new} <= dropped
             # A loss weight is kept in the diff. And a layer that passes nothing down must leave zeros below it.
-            if not node.loss_weights[0] and node.runs_backward and node.propagate_down[0]:
+            if unseen and not node.loss_weights[0] and node.runs_backward and node.propagate_down[0]:
                 new.diff = old.diff

@@ -50,7 +50,7 @@ class Graph:
         renamed = {value for value, name in self.name_of.items() if self.named[name] is not value}
         wiring = Wiring(self.nodes, self.producer, consumed, self.name_of, self.dropped, renamed)
         self.fusions = find_fusions(wiring, gated, chain, loss, ungated)
-        analysis.share_memory(self.nodes, self.producer, self.fusions)
+        analysis.share_memory(self.nodes, self.producer, self.fusions, self.dropped)
         self.joints = find_joints(wiring, self.fusions)
 
     def loss(self) -> float:

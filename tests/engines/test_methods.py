@@ -10,7 +10,7 @@ import caffelite
 from caffelite.engines import tuning
 from caffelite.engines.caffe import winograd
 from caffelite.engines.caffe.head import HeadKernel
-from caffelite.engines.cudnn import conv as cudnn_conv
+from caffelite.engines.cudnn import forms
 
 from ..layers.case import Case
 from ..layers.cases import convolution, deconvolution
@@ -55,12 +55,13 @@ def each_method(monkeypatch):
         yield number
 
 
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+@pytest.mark.parametrize("precision, in_pieces", [("fp32", True), ("fp32", False), ("tf32", False), ("bf16", False)])
 @pytest.mark.parametrize("engine", ["CUDNN", "CAFFE"])
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_every_method_matches_float64(gpu, case, engine, precision, monkeypatch):
-    monkeypatch.setattr(cudnn_conv, "_PIECE_BYTES", 15000)  # an image at a time
-    monkeypatch.setattr(winograd, "_PIECE_BYTES", 15000 * (100 if "many" in str(case) else 3))
+def test_every_method_matches_float64(gpu, case, engine, precision, in_pieces, monkeypatch):
+    if in_pieces:
+        monkeypatch.setattr(forms, "_PIECE_BYTES", 1)
+        monkeypatch.setattr(winograd, "_PIECE_BYTES", 1500000 if "many" in str(case) else 45000)
     monkeypatch.setattr(winograd, "_SHORTEST_SPLIT", 7)
     want = results(case, on_numpy(case.net("fp64")))
     for number in each_method(monkeypatch):
@@ -74,7 +75,7 @@ def test_every_method_matches_float64(gpu, case, engine, precision, monkeypatch)
 @pytest.mark.parametrize("engine", ["CUDNN", "CAFFE"])
 @pytest.mark.parametrize("name", ["basic", "depthwise", "inception"])
 def test_every_method_folds_and_keeps_nan(gpu, name, engine, precision, monkeypatch):
-    monkeypatch.setattr(cudnn_conv, "_PIECE_BYTES", 15000)
+    monkeypatch.setattr(forms, "_PIECE_BYTES", 15000)
     twin = BLOCKS[name].twin(caffelite.TEST)
     twin.blobs["x"].data[1, 0, 6, 5] = np.nan
     want = twin.forward()["scores"]
@@ -92,7 +93,7 @@ def test_every_method_folds_and_keeps_nan(gpu, name, engine, precision, monkeypa
 @pytest.mark.parametrize("engine", ["CUDNN", "CAFFE"])
 @pytest.mark.parametrize("phase", [caffelite.TRAIN, caffelite.TEST])
 def test_every_method_works_inside_a_concat_and_a_slice(gpu, phase, engine, precision, monkeypatch):
-    monkeypatch.setattr(cudnn_conv, "_PIECE_BYTES", 15000)
+    monkeypatch.setattr(forms, "_PIECE_BYTES", 15000)  # some layers go whole, and some an image at a time
     both_passes(twin := BLOCKS["joined"].twin(phase), phase)
     for _ in each_method(monkeypatch):
         net = BLOCKS["joined"].net(phase, precision=precision)

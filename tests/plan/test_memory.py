@@ -66,14 +66,14 @@ def test_device_memory_stays_flat_over_many_reshapes(gpu):
     assert max(used[500:]) <= max(used[:500]) <= 2 * used[0] + (64 << 20)
 
 
-@pytest.mark.parametrize("kind", ["TanH", "MVN"])
-def test_running_out_names_the_layer_and_the_size(gpu, kind):
+@pytest.mark.parametrize("kind, size", [("TanH", "67108864"), ("MVN", "134,217,728")])  # our buffer, and CuPy's own
+def test_running_out_names_the_layer_and_the_size(gpu, kind, size):
     pool = cuda.cupy().get_default_memory_pool()
     net = build(inputs(x=(1 << 24,)), layer("hungry", kind, "x", "y"), force_backward=False)
     pool.free_all_blocks()
     pool.set_limit(size=pool.total_bytes() + ((100 if kind == "TanH" else 160) << 20))
     try:
-        with pytest.raises(caffelite.CaffeliteError, match=r"'hungry'.*67,?108,?864"):
+        with pytest.raises(caffelite.CaffeliteError, match=f"'hungry'.*{size}"):
             net.forward()
     finally:
         pool.set_limit(size=0)

@@ -221,12 +221,6 @@ class HeadKernel(Kernel):
             else self.plain
         )
 
-    def add_to_gradient(self, narrow: Array, gradient: Array) -> Launch:
-        conv = self.conv
-        shape = conv.filters, conv.channels // conv.groups, math.prod(conv.window.kernel)
-        format = self.plain.with_channels_last(shape) if self.channels_last else self.plain
-        return converter(self.weight_count, narrow, format, gradient, self.wide, add=True)
-
     def _folded(self, io: Operands) -> tuple[tuple[Array, Array, Array], Sequence[Launch]]:
         folded, launches = fold_channels(io, self.op.epilogue, self._above.channels, self.element)
         wide, multiply = fold_weights(io, self.op, folded.factors, self.element)

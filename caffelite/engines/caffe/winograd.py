@@ -19,7 +19,7 @@ from .head import Arrays, Candidate, Direction, HeadKernel
 
 _TERMS = 36
 _FEWEST_CHANNELS = 8  # of a group
-_PIECE_BYTES = 512 << 20  # of spectra at a time
+_PIECE_BYTES = 256 << 20  # of spectra at a time
 _PRODUCT_TILE = 128 * 64  # about what one block of a matrix product computes
 _SHORTEST_SPLIT = 256  # tiles
 

@@ -4,38 +4,27 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from ... import ops
 from ...devices import cuda
-from ...devices.formats import FLOAT32
+from ...devices.convert import converter
+from ...devices.formats import FLOAT32, Format
 from ...devices.launch import Launch
 from ...devices.libraries import StatusError
 from ..caffe.head import Arrays, Candidate, Direction, HeadKernel, Method
 from ..kernel import Operands, Setting, Unsupported
 from ..operands import Workspace
 from .backend import Kind
+from .forms import Form, unpacked_forms
 from .graphs import convolution_graph
 from .packing import Packing, block_shapes
 from .plans import PLANS_TRIED, ExecutionPlan
 
 _FEW = 3  # of a kind of candidate that rarely wins
-_MOST_SEPARATE_GROUPS = 8
-_PIECE_BYTES = 128 << 20  # of input and output: Winograd's and FFT's workspaces are several times that
 _WORST_ERROR = 5e-5
+_RESULTS = {"forward": "above", "weights": "weights", "data": "below"}  # among the Arrays
 
 _is_accurate: dict[tuple[str, str], bool] = {}
-
-
-class _Form(NamedTuple):
-    """The convolution as cuDNN is given it."""
-
-    suffix: str
-    op: ops.Conv
-    packing: Packing | None = None
-    groups: int = 1  # how many launches, each on its own channels
-    pieces: int = 1  # or each on its own images
-    roomy: bool = False  # with a workspace of gigabytes, as FFTs want
 
 
 class ConvKernel(HeadKernel):
@@ -58,7 +47,7 @@ class ConvKernel(HeadKernel):
             else Kind.CONVOLUTION_BACKWARD_DATA
         )
 
-    def _launches(self, direction: Direction, plan: ExecutionPlan, form: _Form, fused: bool) -> Method:
+    def _launches(self, direction: Direction, plan: ExecutionPlan, form: Form, fused: bool) -> Method:
         packing, op = form.packing, self.op
         pixels = math.prod(op.window.output)
         images = {
@@ -78,7 +67,9 @@ class ConvKernel(HeadKernel):
                 before.append(launch)
             if direction == "weights":
                 weights = io.scratch((packing or self).weight_count, self.element.storage)
-                after.append((packing.add_gradient if packing else self.add_to_gradient)(weights, arrays.weights))
+                format = self.plain if form.planar else self._format("weights")
+                add = converter(self.weight_count, weights, format, arrays.weights, self.wide, add=True)
+                after.append(packing.add_gradient(weights, arrays.weights) if packing else add)
             elif packing:
                 weights, launch = packing.weights(io, weights)
                 before.append(launch)
@@ -94,16 +85,39 @@ class ConvKernel(HeadKernel):
                 launches += after
             return launches
 
-        return self.with_epilogue(run) if direction == "forward" and not fused else run
+        method = self._in_planes(direction, run) if form.planar else run
+        return self.with_epilogue(method) if direction == "forward" and not fused else method
 
-    def _build(self, name: str, direction: Direction, form: _Form, fused: bool, number: int) -> Method:
+    def _format(self, name: str) -> Format:
+        """Of one of the Arrays."""
+        weights = self.op.filters, self.op.channels // self.op.groups, math.prod(self.op.window.kernel)
+        shape = {"below": self._below, "weights": weights, "above": self._above}[name]
+        return self.plain.with_channels_last(shape) if self.channels_last else self.plain
+
+    def _in_planes(self, direction: Direction, method: Method) -> Method:
+        def run(io: Operands, arrays: Arrays) -> list[Launch]:
+            before, after, copies = list[Launch](), list[Launch](), {}
+            for name in ["below", "above"] + ["weights"] * (direction != "weights"):
+                if extent := (format := self._format(name)).channels_last:
+                    array = getattr(arrays, name)
+                    copies[name] = io.scratch(extent.size, self.element.storage)
+                    if name == _RESULTS[direction]:
+                        after.append(converter(extent.size, copies[name], self.plain, array, format))
+                    else:
+                        before.append(converter(extent.size, array, format, copies[name], self.plain))
+            return [*before, *method(io, arrays._replace(**copies)), *after]
+
+        return run
+
+    def _build(self, name: str, direction: Direction, form: Form, fused: bool, number: int) -> Method:
         epilogue = self.op.epilogue
         epilogue = ops.Epilogue(add=epilogue.add, activation=epilogue.activation) if fused else ops.Epilogue()
         gaps = (
             form.op.channels * (form.groups - 1) + self.gap_below,
             form.op.filters * (form.groups - 1) + self.gap_above * fused,
         )
-        settings = self.element, self.channels_last, self.setting.tensor_cores, self.setting.deterministic, fused, gaps
+        channels_last = self.channels_last and not form.planar
+        settings = self.element, channels_last, self.setting.tensor_cores, self.setting.deterministic, fused, gaps
         try:
             graph = convolution_graph(
                 self._kind(direction), replace(form.op, epilogue=epilogue, biased=False), *settings
@@ -125,7 +139,7 @@ class ConvKernel(HeadKernel):
         From ones and minus ones every result is a whole number, so no second method is needed to see the error.
         """
         xp, io, arrays = cuda.cupy(), Operands(Workspace()), self._samples(direction, 0)
-        result = {"forward": arrays.above, "weights": arrays.weights, "data": arrays.below}[direction]
+        result = getattr(arrays, _RESULTS[direction])
         for array in arrays[:3]:
             if array is not result:
                 array[...] = xp.sign(xp.sin(xp.arange(array.size, dtype=float) ** 1.5 + 1))
@@ -133,36 +147,19 @@ class ConvKernel(HeadKernel):
             launch()
         return float(abs(result - xp.rint(result)).max() / xp.maximum(abs(result).max(), 1))
 
-    def _forms(self, direction: Direction) -> Iterator[_Form]:
-        op = self.op
-        if self._blocks and direction != "data":
-            for rows, columns in self._blocks:
-                packing = Packing(op, (rows, columns), self.element)
-                yield _Form(f", on {rows} x {columns} blocks of pixels", packing.packed, packing)
+    def _forms(self, direction: Direction) -> Iterator[Form]:
+        if not self._blocks or direction == "data":
+            yield from unpacked_forms(self.op, self.setting, self.channels_last, has_gap=self.gap_below > 0)
             return
-        # cuDNN's fastest engines take no groups, or only very thin ones.
-        one = replace(op, channels=op.channels // op.groups, filters=op.filters // op.groups, groups=1)
-        aligned = math.gcd(one.channels, one.filters) % self.element.per_pack == 0
-        if self.channels_last and 1 < op.groups <= _MOST_SEPARATE_GROUPS and aligned and not op.epilogue.add:
-            yield _Form(", group by group", one, groups=op.groups)
-        yield _Form("", op)
-        per_image = [op.channels * math.prod(op.window.input), op.filters * math.prod(op.window.output)]
-        most = _PIECE_BYTES // (sum(per_image) * self.element.size)
-        batch = next((size for size in range(min(most, op.batch), 0, -1) if op.batch % size == 0), op.batch)
-        if self.setting.tensor_cores:
-            return
-        if set(op.window.stride) == {1} and max(op.window.kernel, default=0) > 3:
-            yield _Form(", with a large workspace", op, roomy=True)
-        if batch < op.batch and batch * math.gcd(*per_image) % self.element.per_pack == 0:
-            yield _Form(f", {batch} images at a time", replace(op, batch=batch), pieces=op.batch // batch)
+        for rows, columns in self._blocks:
+            packing = Packing(self.op, (rows, columns), self.element)
+            yield Form(f", on {rows} x {columns} blocks of pixels", packing.packed, packing)
 
     def candidates(self, direction: Direction) -> Iterator[Candidate]:
         can_fuse = direction == "forward" and self.libraries_can_fuse and not self.op.transposed
         for fused in [True, False] if can_fuse else [False]:
-            for form in self._forms(direction):
-                few = (
-                    (can_fuse and not fused and self.setting.tensor_cores) or (fused and form.roomy) or form.pieces > 1
-                )
+            for form in (form for form in self._forms(direction) if not (fused and form.planar)):
+                few = form.pieces > 1 or (form.roomy if fused else can_fuse and self.setting.tensor_cores)
                 for number in range(_FEW if few else PLANS_TRIED):
                     name = f"cuDNN{' with its epilogue' * fused}{form.suffix} #{number}"
                     yield Candidate(name, functools.partial(self._build, name, direction, form, fused, number), fused)
