@@ -243,6 +243,13 @@ class ChannelsLast(Op):
 
 
 @dataclass(frozen=True)
+class Shuffle(AxisOp):
+    """The top takes one channel from each of the bottom's groups in turn."""
+
+    groups: int
+
+
+@dataclass(frozen=True)
 class Detection(Op):
     """Decoding and suppression within each class. Its layer is not planned, and calls the kernel for each image.
 

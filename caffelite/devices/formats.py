@@ -1,6 +1,7 @@
 """Where and how one copy of a tensor is stored."""
 
 import math
+import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -62,9 +63,15 @@ PRECISIONS = {"fp32": FLOAT32, "fp64": FLOAT64, "tf32": FLOAT32, "bf16": BFLOAT1
 class Within(NamedTuple):
     """A place among the channels of a wider tensor's channels-last copy."""
 
-    whole: "Tensor"
+    reference: "weakref.ref[Tensor]"  # weak, since kernels that wait for the garbage collector hold formats
     channels: int  # of the whole
     first: int
+
+    @property
+    def whole(self) -> "Tensor":
+        tensor = self.reference()
+        assert tensor, "its net holds it"
+        return tensor
 
 
 class Format(NamedTuple):

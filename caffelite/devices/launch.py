@@ -33,8 +33,8 @@ def source_of(path: Path) -> str:
 
 
 @functools.cache
-def _compiled(path: Path, name: str) -> Any:
-    return cuda.compile_function(source_of(path), name)
+def _compiled(module_file: str, name: str, *arguments: Element | str | int) -> Any:
+    return cuda.compile_function(source_of(Path(module_file).with_suffix(".cu")), template(name, *arguments))
 
 
 def template(name: str, *arguments: Element | str | int) -> str:
@@ -52,7 +52,7 @@ class Function:
     """One instance of a `__global__` template in the `.cu` file beside a Python module."""
 
     def __init__(self, module_file: str, name: str, *arguments: Element | str | int) -> None:
-        self._function = _compiled(Path(module_file).with_suffix(".cu"), template(name, *arguments))
+        self._function = _compiled(module_file, name, *arguments)
 
     def bind(self, blocks: int, threads: int, *arguments: Any, cooperative: bool = False) -> Launch:
         """Nothing checks `arguments`: an int arrives as Index, a float as double, and None as a null pointer.

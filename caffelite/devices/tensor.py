@@ -82,9 +82,9 @@ class Tensor:
     def buffer(self, format: Format) -> Array:
         """The memory of one copy, whether or not it is up to date. It may be longer than `count`."""
         if format.within and format.channels_last:
-            whole, channels, first = format.within
+            _, channels, first = format.within
             wider = Format(format.gpu, format.element, format.channels_last._replace(channels=channels))
-            return whole.buffer(wider)[first:]
+            return format.within.whole.buffer(wider)[first:]
         slot = _slot(format)
         if slot not in self._buffers:
             if self.arena and format == self.plain(format.gpu):

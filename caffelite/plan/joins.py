@@ -3,6 +3,7 @@
 Any other reader of a part gets a copy on demand, so this is right whichever engines run.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class Joint(NamedTuple):
         if any(size % element.per_pack or not size for size in op.sizes) or any(map(self._reorders, self.users)):
             return None
         first = sum(op.sizes[: self.position])
-        return Portion(*(Within(tensor, op.extent.channels, first) for tensor in (whole.data, whole.diff)))
+        return Portion(*(Within(weakref.ref(tensor), op.extent.channels, first) for tensor in (whole.data, whole.diff)))
 
     def _reorders(self, node: Node) -> bool:
         """The parts lie in one channels-last order of the whole, and any other would take that memory."""

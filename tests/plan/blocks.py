@@ -107,7 +107,8 @@ BLOCKS = {
             layer("cut", "Slice", "stem", "left middle right", "slice_param { slice_point: [8, 24] }"),
             convolve("point", "left", 24) + rectify("point"),
             convolve("halves", "middle", 16, f"{PADDED} group: 2") + rectify("halves"),
-            layer("first", "Concat", "point right halves", "first"),
+            layer("mix", "ShuffleChannel", "right", "mix", "shuffle_channel_param { group: 2 }"),
+            layer("first", "Concat", "point mix halves", "first"),
             convolve("normal", "first", 8, PADDED) + normalise("normal"),
             convolve("bare", "first", 16, "kernel_size: 1 bias_term: false"),
             convolve("each", "first", 56, f"{PADDED} group: 56") + rectify("each"),
@@ -137,7 +138,9 @@ BLOCKS = {
             + convolve("odd", "ready", 6, PADDED)
             + layer("sum", "Eltwise", "stem odd", "sum"),
             layer("gain", "Scale", "sum", "gain") + rectify("gain") + add("twice", "gain", "gain"),
+            layer("turned", "Permute", "twice", "turned", "permute_param { order: [0, 2, 3, 1] }"),
+            layer("back", "Permute", "turned", "back", "permute_param { order: [0, 3, 1, 2] }"),
         ],
-        "twice",
+        "back",
     ),
 }

@@ -31,11 +31,17 @@ def test_a_deep_net_with_keep_needs_few_buffers(dry_gpu, monkeypatch):
     assert len({buffer.ctypes.data for buffer in buffers}) == 3  # two in turn, and the output
 
 
-def test_a_dropped_net_frees_its_memory_at_once(mode):
-    net = BLOCKS["basic"].net(TRAIN)
+@pytest.mark.parametrize("device", ["cpu", "gpu", "dry_gpu"])
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_dropped_net_frees_its_memory_at_once(request, device, name):
+    if device != "cpu":
+        request.getfixturevalue(device)
+    net = BLOCKS[name].net(TRAIN)
     sgd = caffelite.SGD(net, 0.1)
     for _ in range(3):
         sgd.step()
+    if device == "dry_gpu":
+        request.getfixturevalue(device).queued.clear()
     tensors = [weakref.ref(value.data) for node in net._plan.graph.nodes for value in node.top + node.params]
     gc.disable()
     try:

@@ -10,6 +10,7 @@ from .functions import FunctionKernel
 from .join import JoinKernel
 from .lrn import LRNKernel
 from .matmul import MatmulKernel
+from .moves import ChannelsLastKernel, ShuffleKernel
 from .norm import NormKernel
 from .pointwise import ForkKernel, PointwiseKernel, ProductKernel, SumKernel
 from .pool import PoolKernel
@@ -25,6 +26,7 @@ def _convolution(op: ops.Conv, setting: Setting) -> Kernel:
 
 KERNELS = {
     ops.Accuracy: AccuracyKernel,
+    ops.ChannelsLast: ChannelsLastKernel,
     ops.Conv: _convolution,
     ops.Dropout: DropoutKernel,
     ops.Fork: ForkKernel,
@@ -38,6 +40,7 @@ KERNELS = {
     ops.PReLU: PReLUKernel,
     ops.Product: ProductKernel,
     ops.Scale: ScaleKernel,
+    ops.Shuffle: ShuffleKernel,
     ops.Softmax: StagedSoftmaxKernel,
     ops.Sum: SumKernel,
 }

@@ -72,6 +72,10 @@ class ShuffleChannelLayer(_Transposition):
         self._order = (0, 2, 1, *range(3, len(self._view)))
         top[0].reshape(shape)
 
+    def _op(self) -> ops.Op:
+        num, groups, depth, *rest = self._view
+        return ops.Shuffle((num, groups * depth, *rest), 1, groups)
+
 
 @register_layer("Reorg")
 class ReorgLayer(_Transposition):
