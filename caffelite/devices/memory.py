@@ -11,14 +11,14 @@ from .formats import Array, Format
 _PADDING = 16  # elements: kernels move whole 16-byte packs
 _CACHE_LINE = 64
 _MARGIN = 2 * _CACHE_LINE
-_PINNED_BYTES = range(1 << 20, 1 << 30)  # less gains nothing, and more would lock up too much of the host's memory
+PINNED_BYTES = range(1 << 20, 1 << 30)  # less gains nothing, and more would lock up too much of the host's memory
 
 
 def aligned_zeros(count: int, dtype: Any, pinned: bool = False) -> Array:
     """A host array that starts on a cache line, so that no vector straddles two. Vectors may read around its ends."""
     size = np.dtype(dtype).itemsize
     total = count * size + 2 * _MARGIN + _CACHE_LINE
-    if pinned and total in _PINNED_BYTES:
+    if pinned:
         (array := cuda.pinned_bytes(total).view(dtype)).fill(0)
     else:
         array = np.zeros(total // size, dtype)
