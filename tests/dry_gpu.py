@@ -66,7 +66,6 @@ class DryGpu:
             "activate": lambda: None,
             "stream": lambda: 0,
             "synchronize": lambda: None,
-            "wait_for_stream": lambda: None,
             "chip": lambda: cuda.Chip("dry", (9, 0), 132, 80 << 30),
             "zeros": self._counted("allocations", np.zeros),
             "address": lambda array: array.ctypes.data,

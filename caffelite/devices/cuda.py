@@ -102,10 +102,6 @@ def synchronize() -> None:
         faults.raise_reported()
 
 
-def wait_for_stream() -> None:
-    cupy().cuda.get_current_stream().synchronize()
-
-
 def zeros(count: int, dtype: str) -> Array:
     activate()
     try:

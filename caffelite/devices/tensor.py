@@ -9,8 +9,7 @@ import numpy as np
 from . import cuda, faults
 from .convert import converter
 from .formats import Array, Element, Format
-from .memory import PINNED_BYTES, allocate
-from .mode import gpu_mode
+from .memory import allocate
 from .reuse import SharedMemory
 
 
@@ -42,8 +41,6 @@ class Tensor:
         self.version = 0  # counts the times that it was written
         self.current: tuple[Format, ...] = ()  # the copies that are up to date; the first is the one last written
         self.arena: Arena | None = None
-        self.is_input = False  # so in GPU mode it is uploaded for every pass
-        self._pinned = False  # its plain copy on the host
         self._shared: SharedMemory | None = None
         self._offset = 0
         self.capacity = 0
@@ -92,14 +89,8 @@ class Tensor:
                 self._buffers[slot] = self.arena.buffer(format.gpu)[self._offset : self._offset + self.capacity]
             else:
                 shared = self._shared.take(self, format) if self._shared else None
-                self._buffers[slot] = self._allocate(format) if shared is None else shared
+                self._buffers[slot] = allocate(self.capacity, format) if shared is None else shared
         return self._buffers[slot]
-
-    def _allocate(self, format: Format) -> Array:
-        if format != self.plain(gpu=False):
-            return allocate(self.capacity, format)
-        self._pinned = self.is_input and gpu_mode() and self.capacity * self.element.size in PINNED_BYTES
-        return allocate(self.capacity, format, self._pinned)
 
     def lies_in_arena(self, gpu: bool) -> bool:
         return self.arena is not None and (
@@ -137,8 +128,6 @@ class Tensor:
         if source.gpu != format.gpu and format == plain:
             move = cuda.upload if format.gpu else cuda.download
             move(self.buffer(format)[: self.count], self.read(self.plain(source.gpu))[: self.count])
-            if self._pinned:
-                cuda.wait_for_stream()  # a copy from pinned memory goes on, and the user may now overwrite that
             return
         if source.gpu != format.gpu or (
             source.channels_last and format.channels_last not in (None, source.channels_last)

@@ -97,7 +97,6 @@ class Graph:
                     raise ModelError(f"its top {name!r} is already a top of layer {earlier.name!r}")
                 node.replaces[position] = self.named[name]
             self.named[name], self.name_of[value], self.producer[value] = value, name, node
-            value.data.is_input = node.traits.role == "input"
         try:
             node.setup()
         except ModelError as error:

@@ -26,17 +26,6 @@ def test_gpu_views_are_writable_and_stay_live(gpu):
     assert_close(outputs[3], np.full((2, 8, 4, 4), 0.1), 1e-2)
 
 
-def test_a_large_input_may_be_overwritten_as_soon_as_its_pass_is_queued(gpu):
-    net = build(inputs(x=(1 << 24,)), layer("op", "Power", "x", "y", "power_param { scale: 2 }"))
-    x = net.blobs["x"].data
-    assert not x.any()
-    for value in range(4):
-        x[...] = value
-        net.forward_pass()
-        x[::-1] = -1
-        assert (net.blobs["y"].data == 2 * value).all()
-
-
 def test_gpu_data_reaches_pytorch_without_a_copy(gpu):
     torch = pytest.importorskip("torch")
     net = build(inputs(x=(2, 5)), layer("op", "Softmax", "x", "y"))

@@ -26,7 +26,7 @@ def fences(monkeypatch):
     """NaN lies around every buffer and in all scratch memory: it must neither reach a result nor be overwritten."""
     margins, scratch = [], Operands.scratch
 
-    def fenced(count, dtype, pinned=False):
+    def fenced(count, dtype):
         whole = np.zeros(count * np.dtype(dtype).itemsize + 8 * MARGIN, np.uint8)
         margins.extend([whole[: 4 * MARGIN], whole[-4 * MARGIN :]])
         margins[-2][...] = margins[-1][...] = 255
