@@ -13,7 +13,7 @@ demo: $(or $(GPU),.venv/has-base)
 	$(BIN)/caffelite demo
 
 test: .venv/has-test $(GPU)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
