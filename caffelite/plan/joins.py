@@ -16,6 +16,8 @@ from ..engines.kernel import Portion
 from .fusion import ChainFusion, Fusion, Wiring
 from .node import Node
 
+_MOST_NEIGHBOURS = 64  # parts, or users of the whole: each part is checked against them all
+
 
 class Joint(NamedTuple):
     """A part that may lie inside the whole, if the shapes allow."""
@@ -56,6 +58,8 @@ def _joints(
     join: Node, op: ops.Join, wiring: Wiring, fusions: Mapping[Node, Fusion], users: Mapping[Tensor, list[Node]]
 ) -> Iterator[tuple[Value, Joint]]:
     (whole,), parts = (join.bottom, join.top) if op.slices else (join.top, join.bottom)
+    if max(len(parts), len(users[whole.data])) > _MOST_NEIGHBOURS:
+        return
     if join.exact or whole not in wiring.dropped or not all(node.planned for node in users[whole.data]):
         return
     later = (node for node in users[whole.data] if node.index > join.index and node.traits.role != "fork")

@@ -71,6 +71,13 @@ def test_parts_stay_apart_where_the_whole_would_not_keep_them():
     ) == {"b"}
 
 
+@pytest.mark.parametrize("parts, expected", [(64, 64), (65, 0)])
+def test_a_concat_of_very_many_parts_copies(parts, expected):
+    names = [f"p{at}" for at in range(parts)]
+    join = layer("both", "Concat", " ".join(names), "both")
+    assert len(inside(branching(*(convolve(name, "x", 8) for name in names), join, ending()))) == expected
+
+
 def test_a_solver_blames_the_branch_that_overflowed(gpu, tmp_path):
     (tmp_path / "net").write_text(BLOCKS["joined"].text())
     (tmp_path / "solver").write_text(f'net: "{tmp_path / "net"}" base_lr: 0.1 lr_policy: "fixed"')
