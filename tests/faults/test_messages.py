@@ -86,7 +86,8 @@ def test_escapes_that_protobuf_writes_are_no_windows_paths(path):
 
 @pytest.mark.parametrize("name", ["net", "weights"])
 @pytest.mark.parametrize(
-    ("content", "message"), [(LFS, "Git LFS pointer"), (PAGE, "web page"), (gzip.compress(b"x"), "compressed archive")]
+    ("content", "message"),
+    [(LFS, "Git LFS pointer"), (PAGE, "web page"), (gzip.compress(b"x", mtime=0), "compressed archive")],
 )
 def test_downloads_that_are_something_else(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
