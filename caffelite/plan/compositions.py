@@ -43,10 +43,8 @@ class Composition(Fusion):
 
 
 def _passes_on(last: Node, value: Value, node: Node, wiring: Wiring) -> bool:
-    """Both layers run backward or neither does, and nothing but `node` needs the value."""
-    passes_diff = node.runs_backward and node.propagate_down[node.bottom.index(value)]
-    alike = last.runs_backward == node.runs_backward == passes_diff
-    return alike and wiring.planned_together(last, node) and not any(last.loss_weights)
+    """A loss weight would need the value too."""
+    return wiring.run_alike(last, value, node) and not any(last.loss_weights)
 
 
 def _functions_from(first: Node, wiring: Wiring, taken: Container[Node]) -> list[Node]:

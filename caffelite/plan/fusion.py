@@ -128,6 +128,11 @@ class Wiring:
     def planned_together(self, first: Node, last: Node) -> bool:
         return first.planned and self._stages[first.index] == self._stages[last.index]
 
+    def run_alike(self, first: Node, value: Value, last: Node) -> bool:
+        """Whether its writer and its reader share a stage, and either pass its diff back or have no backward pass."""
+        passes_diff = last.runs_backward and last.propagate_down[last.bottom.index(value)]
+        return self.planned_together(first, last) and first.runs_backward == last.runs_backward == passes_diff
+
     def is_hidden(self, value: Value, first: Node) -> bool:
         """Whether a kernel that starts at `first` may write neither its data nor its diff.
 

@@ -70,8 +70,7 @@ def _joints(
         if other is None or part not in wiring.dropped or not _works_inside(other, fusions.get(other), not op.slices):
             continue
         first, last = (join, other) if op.slices else (other, join)
-        passes_diff = last.runs_backward and last.propagate_down[last.bottom.index(part)]
-        if wiring.planned_together(first, last) and first.runs_backward == last.runs_backward == passes_diff:
+        if wiring.run_alike(first, part, last):
             yield part, Joint(join, position, whole, [other, *users[whole.data]])
 
 
