@@ -28,7 +28,7 @@ class Workspace:
         self.tables: dict[tuple[float, ...], Tensor] = {}
         self.derived: dict[Hashable, Derived] = {}
         self.lender: SharedMemory | None = None
-        self.outgrown = 0  # bytes in the GPU blocks that larger ones have replaced
+        self.outgrown = 0  # bytes in the blocks that larger ones have replaced
 
     def block(self, name: Hashable, count: int, dtype: str, gpu: bool = True) -> Array:
         size, old = max(count, 1) * np.dtype(dtype).itemsize, self._blocks.get((name, gpu))
@@ -36,7 +36,7 @@ class Workspace:
             # Steps that are already bound keep the old block; doubling bounds what the small ones add up to.
             doubled = 0 if old is None else min(2 * old.size, _LARGEST_DOUBLED)
             self._blocks[name, gpu] = allocate(max(size, doubled), Format(gpu, BYTE))
-            self.outgrown += old.size if gpu and old is not None else 0
+            self.outgrown += 0 if old is None else old.size
         return self._blocks[name, gpu].view(dtype)
 
 

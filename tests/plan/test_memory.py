@@ -139,3 +139,10 @@ def test_a_pass_keeps_no_scratch_memory_that_it_has_outgrown(dry_gpu):
     net.forward_pass()
     (stage,) = next(iter(net._plan._passes.values()))
     assert len({tuple(block.ctypes.data for block in step.io.owned) for step in stage.__self__._program._bound}) == 1
+
+
+def test_outgrown_scratch_memory_counts_on_the_host_too():
+    workspace = operands.Workspace()
+    for megabytes in 5, 6, 7:
+        workspace.block("columns", megabytes << 20, "uint8", gpu=False)
+    assert workspace.outgrown == 11 << 20
