@@ -96,7 +96,7 @@ def convolution_graph(
     ]
     operations = [Descriptor(kind, dict(enumerate(values, _FIRST_ATTRIBUTE[kind])))]
     operations += [_pointwise(mode, element, x, other, y) for (mode, other), x, y in zip(steps, results, results[1:])]
-    # For a small kernel an FFT never wins, and one trial can take minutes.
+    # For a small kernel an FFT saves little, and is a suspect when a trial stalls.
     no_fft = tensor_cores or max(window.kernel, default=0) <= 3
     notes = {TENSOR_CORE: not tensor_cores, FFT: no_fft, NONDETERMINISTIC: deterministic}
     return OperationGraph(operations, {note for note, refused in notes.items() if refused}, may_compile=not fused)
