@@ -8,26 +8,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import layers as _builtin_layers  # noqa: F401
+from .. import layers as _builtin_layers  # noqa: F401
+from ..debug_info import log_magnitudes
+from ..devices import mode
+from ..devices.formats import PRECISIONS, Array
+from ..engines import check_engine
+from ..errors import ModelError, did_you_mean
+from ..plan import transfer
+from ..plan.explain import explain
+from ..plan.graph import Graph
+from ..plan.node import blame
+from ..plan.plan import Plan
+from ..plan.profile import Profile, measure
+from ..plan.rewrite import select_layers
+from ..proto import caffe_pb2
+from ..proto.files import FilePath
+from ..proto.schema import enum_name
+from ..proto.text import Prototxt, parse_prototxt, read_prototxt
+from ..proto.upgrade import upgrade
+from ..proto.weights import read_weights, write_hdf5_weights, write_weights
 from .batches import over_batches
-from .debug_info import log_magnitudes
-from .devices import mode
-from .devices.formats import PRECISIONS, Array
-from .engines import check_engine
-from .errors import ModelError, did_you_mean
-from .plan import transfer
-from .plan.explain import explain
-from .plan.graph import Graph
-from .plan.node import blame
-from .plan.plan import Plan
-from .plan.profile import Profile, measure
-from .plan.rewrite import select_layers
-from .proto import caffe_pb2
-from .proto.files import FilePath
-from .proto.schema import enum_name
-from .proto.text import Prototxt, parse_prototxt, read_prototxt
-from .proto.upgrade import upgrade
-from .proto.weights import read_weights, write_hdf5_weights, write_weights
 
 TRAIN: int = caffe_pb2.TRAIN
 TEST: int = caffe_pb2.TEST
@@ -262,17 +262,17 @@ class Net:
 
     def summary(self) -> str:
         """A table of each layer's shapes, parameters, FLOPs, memory and engine."""
-        from .summary import summary
+        from ..summary import summary
 
         return summary(self)
 
     def __repr__(self) -> str:
-        from .summary import one_line
+        from ..summary import one_line
 
         return one_line(self) if hasattr(self, "outputs") else super().__repr__()  # a debugger may ask before the build
 
     def _repr_svg_(self) -> str | None:
-        from .diagram import notebook_svg
+        from ..diagram import notebook_svg
 
         return notebook_svg(self)
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from .blob import Blob
-from .devices.formats import Array
-from .errors import ModelError, did_you_mean
+from ..blob import Blob
+from ..devices.formats import Array
+from ..errors import ModelError, did_you_mean
 
 Arrays = dict[str, Array]
 
