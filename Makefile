@@ -3,7 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 # The GPU extra that suits the NVIDIA driver, if there is one. Override it with EXTRA=cuda12, or EXTRA= for none.
-EXTRA ?= $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\(1[23]\)\..*/cuda\1/p' | head -n 1)
+# CUDA 13 has dropped the cards below capability 7.5.
+OLD_CARD = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([1-6]\.|7\.[0-4])')
+BY_DRIVER = $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\(1[23]\)\..*/cuda\1/p' | head -n 1)
+EXTRA ?= $(if $(and $(BY_DRIVER),$(OLD_CARD)),cuda12,$(BY_DRIVER))
 GPU := $(if $(EXTRA),.venv/has-$(EXTRA))
 
 .PHONY: demo test lint proto docs

@@ -1,18 +1,21 @@
 """Blob: an N-D array of `data` with a `diff` of the same shape, on the host or the GPU."""
 
+import contextlib
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Sequence
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 
 from .devices.formats import FLOAT32, FLOAT64, Array, Element, Shape
 from .devices.tensor import Tensor
 from .errors import ModelError
+from .process.turns import Turns
 
 MOST_AXES = 32
 MOST_ELEMENTS = 2**40
+_AT_ONCE = contextlib.nullcontext()
 
 
 def shape_fault(shape: Shape) -> str:
@@ -44,6 +47,17 @@ class Value:
         self.data.resize(self.count)
         self.diff.resize(self.count)
 
+    def contents(self, values: bool = True) -> tuple[Shape, Array, Array]:
+        """Its shape, and copies of its data and its diff, each None if it was never written."""
+        data, diff = (each.peek().copy() if values and each.current else None for each in (self.data, self.diff))
+        return self.shape, data, diff
+
+    def restore(self, shape: Shape, data: Array, diff: Array) -> None:
+        self.reshape(shape)
+        for tensor, array in (self.data, data), (self.diff, diff):
+            if array is not None:
+                tensor.expose(gpu=False)[: self.count] = array
+
 
 class Blob:
     """Values and their gradients.
@@ -51,6 +65,8 @@ class Blob:
     `data` and `diff` are writable, C-contiguous NumPy views; `gpu_data` and `gpu_diff` are the same in CuPy.
     Each access brings that side up to date, and copies only if the other side changed.
     """
+
+    _turns: Turns | None = None  # its net's: taking a view in the middle of another thread's pass would spoil that
 
     def __init__(self, shape: Sequence[SupportsIndex] = (0,), dtype: Any = np.float32) -> None:
         element = {"float32": FLOAT32, "float64": FLOAT64}.get(np.dtype(dtype).name)
@@ -60,13 +76,14 @@ class Blob:
         self.reshape(*shape)
 
     @classmethod
-    def _of(cls, value: Value) -> "Blob":
+    def _of(cls, value: Value, turns: Turns | None = None) -> "Blob":
         blob = cls.__new__(cls)
-        blob._value = value
+        blob._value, blob._turns = value, turns
         return blob
 
     def _view(self, tensor: Tensor, gpu: bool) -> Array:
-        return tensor.expose(gpu)[: self.count].reshape(self.shape)
+        with self._turns.lock if self._turns else _AT_ONCE:
+            return tensor.expose(gpu)[: self.count].reshape(self.shape)
 
     @property
     def data(self) -> Array:
@@ -88,7 +105,8 @@ class Blob:
         """Take sizes, or one sequence of them. The values stay unless the blob outgrows its largest size so far."""
         if len(dims) == 1 and np.ndim(dims[0]) == 1:
             dims = tuple(dims[0])
-        self._value.reshape(tuple(operator.index(size) for size in dims))
+        with self._turns.lock if self._turns else _AT_ONCE:
+            self._value.reshape(tuple(operator.index(size) for size in dims))
 
     @property
     def shape(self) -> Shape:
@@ -122,9 +140,36 @@ class Blob:
     def __repr__(self) -> str:
         return f"Blob(shape={self.shape}, dtype={self._value.data.element.name})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Blob, ((0,), self._value.data.element.name), self._value.contents()
+
+    def __setstate__(self, contents: tuple[Shape, Array, Array]) -> None:
+        self._value.restore(*contents)
+
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+
+def _watched(name: str) -> Any:
+    def method(self: "BlobVec", *arguments: Any) -> Any:
+        changed = list(self)
+        result = getattr(changed, name)(*arguments)
+        if strangers := [type(each).__name__ for each in changed if not isinstance(each, Blob)]:
+            raise TypeError(f"a parameter is a Blob, not a {strangers[0]}; to set its values, write blob.data[...] =")
+        if self._watcher:
+            self._watcher(changed)
+        list.__setitem__(self, slice(None), changed)
+        return self if result is changed else result
+
+    return method
+
 
 class BlobVec(list[Blob]):
-    """A layer's parameters."""
+    """A layer's parameters. A blob that is put here is the layer's from then on, shared with whoever else has it."""
+
+    _watcher: Callable[[list[Blob]], None] | None = None  # hears of a change first, and may refuse it
 
     def __init__(self, element: Element = FLOAT32) -> None:
         super().__init__()
@@ -134,3 +179,13 @@ class BlobVec(list[Blob]):
         blob = Blob(dtype=self._element.name)
         blob.reshape(*dims)
         self.append(blob)
+
+    __setitem__, __delitem__, __iadd__ = map(_watched, ("__setitem__", "__delitem__", "__iadd__"))
+    append, extend, insert = map(_watched, ("append", "extend", "insert"))
+    pop, remove, clear, reverse = map(_watched, ("pop", "remove", "clear", "reverse"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlobVec, (), self._element.name, iter(self)
+
+    def __setstate__(self, dtype: str) -> None:
+        self._element = FLOAT64 if dtype == FLOAT64.name else FLOAT32

@@ -29,6 +29,10 @@ class EngineError(CaffeliteError):
     """A device, library or engine is missing, or cannot do what was asked."""
 
 
+class OutOfGpuMemoryError(EngineError, MemoryError):
+    """A layer needs more memory than the GPU has."""
+
+
 class GradientError(CaffeliteError):
     """A backward pass disagrees with finite differences."""
 

@@ -5,9 +5,17 @@ from typing import Any, TypeVar
 
 from .blob import Blob, BlobVec
 from .errors import ModelError, did_you_mean
+from .proto import caffe_pb2
 from .proto.unsupported import explain_type
 
 Blobs = Sequence[Blob]
+
+
+class Phase(int):
+    """0 or 1, as in Caffe. It prints as its name, because Faster R-CNN's layers look up settings by `str(phase)`."""
+
+    def __str__(self) -> str:
+        return caffe_pb2.Phase.Name(self)
 
 
 class Layer:
@@ -21,10 +29,21 @@ class Layer:
     layer_param: Any  # the layer's LayerParameter
     param_str: str  # python_param.param_str, for settings of your own
     param_str_: str  # the same, under the name that Faster R-CNN's layers use
-    blobs: BlobVec  # the parameters; `setup` may call `self.blobs.add_blob(*dims)`
+    __blobs: BlobVec | None = None
 
     def __init__(self, layer_param: Any = None) -> None:
         """The argument is for classes written for Caffe, which pass it on."""
+
+    @property
+    def blobs(self) -> BlobVec:
+        """The parameters. `setup` or the first `reshape` may call `self.blobs.add_blob(*dims)`."""
+        if self.__blobs is None:
+            self.__blobs = BlobVec()
+        return self.__blobs
+
+    @blobs.setter
+    def blobs(self, blobs: Blobs) -> None:
+        self.blobs[:] = blobs
 
     @classmethod
     def _for_net(cls, param: Any, allow_python: bool) -> "Layer":

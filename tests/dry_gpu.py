@@ -14,7 +14,7 @@ import numpy as np
 
 from caffelite import randomness
 from caffelite.blob import Value
-from caffelite.devices import cuda, faults, launch, mode
+from caffelite.devices import cuda, faults, launch, libraries, mode
 from caffelite.devices.formats import FLOAT64
 from caffelite.engines import cudnn, tuning
 from caffelite.engines.caffe import gemm, head, lt
@@ -46,6 +46,13 @@ def compile_with_nvrtc(source, name, architecture):
     ]
 
 
+def oldest_architecture():
+    """The GTX 10 series with CUDA 12, and Turing with CUDA 13."""
+    from cuda.bindings import nvrtc
+
+    return 61 if nvrtc.nvrtcVersion()[1] == 12 else 75
+
+
 def _kind(argument):
     if isinstance(argument, np.ndarray) and argument.dtype.names:
         return argument.itemsize
@@ -67,6 +74,8 @@ class DryGpu:
             "stream": lambda: 0,
             "synchronize": lambda: None,
             "chip": lambda: cuda.Chip("dry", (9, 0), 132, 80 << 30),
+            "chosen_chip": lambda: cuda.chip(),
+            "wait_for_stream": lambda: None,
             "zeros": self._counted("allocations", np.zeros),
             "address": lambda array: array.ctypes.data,
             "upload": self._counted("uploads", np.copyto),
@@ -84,6 +93,8 @@ class DryGpu:
             monkeypatch.setattr(cuda, name, replacement)
         monkeypatch.setattr(mode, "_gpu_mode", True)
         monkeypatch.setattr(cudnn, "KERNELS", {})
+        monkeypatch.setattr(libraries, "why_no_cudnn", lambda: "")
+        monkeypatch.setattr(libraries, "fits_cluster", lambda *_: True)
         monkeypatch.setattr(gemm, "cublas", MagicMock)
         monkeypatch.setattr(gemm, "_handle", MagicMock)
         monkeypatch.setattr(lt, "cublaslt", MagicMock)
@@ -121,7 +132,7 @@ class DryGpu:
     def _function(self, source, name):
         template = name.partition("<")[0]
         if self.compiles and template not in self.kernels and not template.startswith("cluster"):
-            compile_with_nvrtc(source, name, 75)  # the oldest that CUDA 13 supports
+            compile_with_nvrtc(source, name, oldest_architecture())
         self.kernels.add(template)
 
         def run(blocks, threads, arguments, *_):

@@ -42,8 +42,13 @@ def run(options: argparse.Namespace) -> None:
             print(f"{name:8} {query()}")
         except EngineError as error:
             print(f"{name:8} not found")
-            problem = problem or error
-    print(f"{'Engines':8} {', '.join(CPU_ENGINES if problem else ENGINES)}")
+            problem = problem or (None if name == "cuDNN" else error)
+    try:
+        no_cudnn = "" if problem else libraries.why_no_cudnn()
+    except EngineError as error:
+        problem, no_cudnn = error, ""
+    engines = [name for name in (CPU_ENGINES if problem else ENGINES) if not (name == "CUDNN" and no_cudnn)]
+    print(f"{'Engines':8} {', '.join(engines)}")
     if problem and index is not None:
         raise problem
     if problem:

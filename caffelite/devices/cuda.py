@@ -12,16 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import EngineError
+from ..errors import EngineError, OutOfGpuMemoryError
+from ..process.interrupts import uninterrupted
 from . import faults
 from .formats import Array
 
 INSTALL_HINT = (
     'install caffelite with its cuda12 or cuda13 extra (in a clone: pip install ".[cuda12]"), '
-    "whichever CUDA version nvidia-smi shows"
+    "whichever CUDA version nvidia-smi shows; a card from before 2018 (capability under 7.5) needs cuda12"
 )
+TURING = 7, 5  # CUDA 13, and cuDNN from 9.11, have dropped the cards before it
 
-# cuDNN and cuBLAS handles must not be used by two threads at once.
+# cuDNN and cuBLAS handles must not be used by two threads at once, nor the device be waited for during a capture.
 launch_lock = threading.RLock()
 
 _device_index = 0
@@ -39,7 +41,8 @@ class Chip:
 @functools.cache
 def cupy() -> Any:
     try:
-        import cupy
+        with uninterrupted():
+            import cupy
     except ImportError as error:
         raise EngineError(f"the GPU needs CuPy, which cannot be imported ({error}): {INSTALL_HINT}") from None
     return cupy
@@ -66,7 +69,15 @@ def describe(index: int) -> Chip:
 @functools.cache
 def chip() -> Chip:
     activate()
-    return describe(_device_index)
+    return chosen_chip()
+
+
+def chosen_chip() -> Chip:
+    """As `chip`, but the choice stays open. Raises if the installed CUDA cannot drive it."""
+    found = describe(_device_index)
+    if found.capability < TURING and cupy().cuda.runtime.runtimeGetVersion() >= 13000:
+        raise EngineError(f"CUDA 13 has dropped the {found.name}: uninstall cupy-cuda13x, and {INSTALL_HINT}")
+    return found
 
 
 def card_identity() -> tuple[str, str]:
@@ -97,9 +108,21 @@ def stream() -> int:
 
 def synchronize() -> None:
     if _in_use:
+        _wait_for_device()
+        faults.raise_reported()
+
+
+def _wait_for_device() -> None:
+    with launch_lock:
         activate()
         cupy().cuda.runtime.deviceSynchronize()
-        faults.raise_reported()
+
+
+def wait_for_stream() -> None:
+    """For this thread's own passes, and not for other streams'."""
+    activate()
+    cupy().cuda.get_current_stream().synchronize()
+    faults.raise_reported()
 
 
 def zeros(count: int, dtype: str) -> Array:
@@ -107,7 +130,7 @@ def zeros(count: int, dtype: str) -> Array:
     try:
         return cupy().zeros(count, dtype)
     except MemoryError:
-        raise EngineError(f"the GPU has no room for {count * np.dtype(dtype).itemsize} more bytes") from None
+        raise OutOfGpuMemoryError(f"the GPU has no room for {count * np.dtype(dtype).itemsize} more bytes") from None
 
 
 def address(array: Array) -> int:
@@ -184,7 +207,7 @@ def new_fault(describe_value: Callable[[float], str]) -> faults.Fault:
     activate()
     record = np.frombuffer(cupy().cuda.alloc_pinned_memory(16), np.float64, 2)
     record[:] = 0
-    return faults.Fault(record, describe_value, cupy().cuda.runtime.deviceSynchronize)
+    return faults.Fault(record, describe_value, _wait_for_device)
 
 
 def compile_function(source: str, name: str) -> Any:

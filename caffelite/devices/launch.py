@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from . import cuda
+from . import cuda, libraries
 from .formats import Element
 
 Launch = Callable[[], object]
 
 THREADS = 256
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
-_MOST_BLOCKS = 2**31 - 1
+MOST_BLOCKS = 2**31 - 1
 
 
 def blocks_for(count: int, per_block: int = THREADS) -> int:
@@ -59,10 +59,13 @@ class Function:
 
         A cooperative launch guarantees that all blocks run at once, so that they may wait for each other.
         """
-        assert 0 < blocks <= _MOST_BLOCKS
+        assert 0 < blocks <= MOST_BLOCKS
         values = tuple(int(value) if isinstance(value, bool) else value for value in arguments)
         return functools.partial(self._function, (blocks,), (threads,), values, 0, None, cooperative)
 
+    def fits_cluster(self, threads: int) -> bool:
+        return libraries.fits_cluster(self._function, threads)
+
     def over(self, count: int, *arguments: Any) -> Launch:
         """A thread for each of `count` items. The kernel takes `count` first, and loops with FOR_EACH."""
-        return self.bind(min(blocks_for(count), _MOST_BLOCKS), THREADS, count, *arguments)
+        return self.bind(min(blocks_for(count), MOST_BLOCKS), THREADS, count, *arguments)

@@ -2,13 +2,15 @@
 
 import ctypes
 import functools
+import importlib.metadata
+import sys
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any
 
-from ..errors import EngineError
+from ..errors import EngineError, logger
 from . import cuda
 
 _P = c_void_p
@@ -69,6 +71,7 @@ CUBLASLT_FUNCTIONS: dict[str, list[Any]] = {
 
 # If cuDNN cannot find one of these by itself it aborts the process, so load them while a failure is an OSError.
 _CUDNN_PARTS = ("graph", "ops", "cnn")
+_CUDNN_FOR_TURING_ON = 91100
 
 
 class StatusError(EngineError):
@@ -129,6 +132,37 @@ def cudnn() -> Library:
         raise _missing("cuDNN 9", error) from None
 
 
+def why_no_cudnn() -> str:
+    """Empty if it can run on the chosen GPU. Otherwise the other engines do its work, after one notice."""
+    return _why_no_cudnn(cuda.chosen_chip())
+
+
+@functools.cache
+def _why_no_cudnn(chip: cuda.Chip) -> str:
+    try:
+        cudnn()
+    except EngineError as error:
+        reason = str(error)
+    else:
+        dropped = chip.capability < cuda.TURING and cudnn().dll.cudnnGetVersion() >= _CUDNN_FOR_TURING_ON
+        reason = f"cuDNN {cudnn_version()} has dropped the {chip.name}; 9.10 still runs on it" * dropped
+    if reason:
+        logger.warning("The CAFFE and FUSED engines will run alone, and most convolutions slowly: %s", reason)
+    elif clash := cudnn_clash():
+        logger.warning("%s", clash)
+    return reason
+
+
+def cudnn_clash() -> str:
+    wheels = "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"
+    if not all(next(iter(importlib.metadata.distributions(name=name)), None) for name in wheels):
+        return ""
+    return (
+        f"{' and '.join(wheels)} are both installed, and overwrite each other's files: "
+        "uninstall both, and install the one that suits CuPy and any PyTorch"
+    )
+
+
 @functools.cache
 def cublas() -> Library:
     try:
@@ -145,9 +179,29 @@ def cublaslt() -> Library:
         raise _missing("cuBLASLt", error) from None
 
 
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", _P),
+        ("attributes", _P),
+        ("attribute_count", c_uint),
+    )
+
+
+@functools.cache
+def fits_cluster(function: Any, threads: int) -> bool:
+    """Whether the GPU can place one cluster of a kernel that declares its size. Small GPUs and MIG slices may not."""
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    clusters, config = c_int(), _LaunchConfig((8, 1, 1), (threads, 1, 1))  # every cluster's size divides 8
+    status = driver.cuOccupancyMaxActiveClusters(ctypes.byref(clusters), _P(function.ptr), ctypes.byref(config))
+    return not status and clusters.value > 0
+
+
 def _missing(library: str, cause: Exception) -> EngineError:
     first_line = str(cause).partition("\n")[0]
-    return EngineError(f"the GPU needs {library}, which cannot be loaded ({first_line}): {cuda.INSTALL_HINT}")
+    return EngineError(f"{library} cannot be loaded ({first_line}): {cuda.INSTALL_HINT}")
 
 
 def cudnn_version() -> str:

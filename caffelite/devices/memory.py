@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ModelError
+from ..errors import OutOfMemoryError
 from . import cuda
 from .formats import Array, Format
 
@@ -28,4 +28,10 @@ def allocate(count: int, format: Format) -> Array:
     try:
         return aligned_zeros(count, format.element.storage)
     except MemoryError:
-        raise ModelError(f"the host has no room for {count * format.element.size} more bytes") from None
+        raise OutOfMemoryError(f"the host has no room for {count * format.element.size} more bytes") from None
+
+
+class Tables:
+    """Kernels count here what they build for one shape alone, so that a plan can tell what a bound pass weighs."""
+
+    bytes_made = 0

@@ -20,10 +20,14 @@ def set_mode_cpu() -> None:
 def set_mode_gpu() -> None:
     """Run every net's next passes on the GPU. If that cannot work, raise an EngineError that says what to install."""
     global _gpu_mode
-    cuda.device_count()
-    libraries.cudnn()
-    libraries.cublas()
+    check_gpu()
     _gpu_mode = True
+
+
+def check_gpu() -> None:
+    cuda.chosen_chip()
+    libraries.cublas()
+    libraries.why_no_cudnn()
 
 
 def set_device(index: int) -> None:

@@ -12,6 +12,8 @@ from .formats import Array, Element, Format
 from .memory import allocate
 from .reuse import SharedMemory
 
+_LARGE = 1 << 20  # elements
+
 
 def _slot(format: Format) -> tuple[bool, Element, bool]:
     return format.gpu, format.element, format.channels_last is not None
@@ -24,6 +26,13 @@ class _Lease:
         self.buffer = buffer
         if not format.gpu:
             self.__array_interface__ = buffer.__array_interface__
+
+
+def is_leased(array: Array) -> bool:
+    """Whether a NumPy array is a view of a tensor."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, _Lease)
 
 
 class Tensor:
@@ -59,11 +68,21 @@ class Tensor:
             return
         self.notice_edits()
         self.count, self.current = count, self.current[:1]
-        if count > self.capacity:
-            self.capacity, self._buffers, self.current, self.arena, self.lease = count, {}, (), None, None
-            self.generation += 1
-            if self._shared:
-                self._shared.release(self)
+        # A large size that never got its memory, perhaps because it was refused, must not be asked for again.
+        if count > self.capacity or (self.capacity > _LARGE and not self._buffers and not self.arena):
+            self._start_again()
+
+    def _start_again(self) -> None:
+        self.capacity, self._buffers, self.current, self.arena, self.lease = self.count, {}, (), None, None
+        self.generation += 1
+        Tensor.epoch = object()
+        if self._shared:
+            self._shared.release(self)
+
+    def shed(self) -> None:
+        """Give up the values and the memory, if that is large and no user holds a view of it."""
+        if self.capacity > _LARGE and not (self.lease and self.lease()):
+            self._start_again()
 
     def share(self, memory: SharedMemory) -> None:
         """Give up the values, and take memory from there from now on."""
@@ -89,8 +108,17 @@ class Tensor:
                 self._buffers[slot] = self.arena.buffer(format.gpu)[self._offset : self._offset + self.capacity]
             else:
                 shared = self._shared.take(self, format) if self._shared else None
-                self._buffers[slot] = allocate(self.capacity, format) if shared is None else shared
+                self._buffers[slot] = self._allocate(format) if shared is None else shared
         return self._buffers[slot]
+
+    def _allocate(self, format: Format) -> Array:
+        try:
+            return allocate(self.capacity, format)
+        except MemoryError:
+            if self.count == self.capacity:
+                raise
+        self.capacity = self.count  # the copies that it has are merely longer than that
+        return allocate(self.capacity, format)
 
     def lies_in_arena(self, gpu: bool) -> bool:
         return self.arena is not None and (

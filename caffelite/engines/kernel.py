@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..blob import Value
-from ..devices.formats import Element, Extent, Format, Within
+from ..devices import cuda
+from ..devices.formats import BFLOAT16, Element, Extent, Format, Within
 from ..devices.launch import Launch
 from ..ops import AxisOp
 from .operands import Operands as Operands
@@ -12,6 +13,15 @@ from .operands import Operands as Operands
 
 class Unsupported(Exception):
     """An engine cannot run an op. The message is the reason, which users see."""
+
+
+def has_matrix_units(element: Element) -> bool:
+    return element is not BFLOAT16 or cuda.chip().capability >= (8, 0)
+
+
+def check_matrix_units(element: Element) -> None:
+    if not has_matrix_units(element):
+        raise Unsupported("this GPU has no bfloat16 matrix units")
 
 
 class Portion(NamedTuple):

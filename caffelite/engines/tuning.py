@@ -26,7 +26,8 @@ _shapes_met: dict[Hashable, set[Hashable]] = defaultdict(set)
 
 def cache_path() -> Path:
     folder = os.environ.get("CAFFELITE_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "caffelite")
-    versions = _METHODS_VERSION, cuda.chip().name, libraries.cudnn_version(), libraries.cublas_version()
+    cudnn = "" if libraries.why_no_cudnn() else libraries.cudnn_version()
+    versions = _METHODS_VERSION, cuda.chip().name, cudnn, libraries.cublas_version()
     return Path(os.path.expanduser(folder), f"timings-{hashlib.sha256(repr(versions).encode()).hexdigest()[:16]}.json")
 
 

@@ -1,40 +1,42 @@
 """Net: a prototxt's layers, ready to run forward and backward."""
 
 import os
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
 
 from .. import layers as _builtin_layers  # noqa: F401
+from ..blob import Blob
 from ..debug_info import log_magnitudes
-from ..devices import mode
-from ..devices.formats import PRECISIONS, Array
+from ..devices import cuda, mode
+from ..devices.formats import Array
 from ..engines import check_engine
 from ..errors import ModelError, did_you_mean
 from ..plan import transfer
 from ..plan.explain import explain
-from ..plan.graph import Graph
 from ..plan.node import blame
-from ..plan.plan import Plan
 from ..plan.profile import Profile, measure
-from ..plan.rewrite import select_layers
 from ..proto import caffe_pb2
-from ..proto.files import FilePath
-from ..proto.schema import enum_name
+from ..proto.files import FilePath, path_text
 from ..proto.text import Prototxt, parse_prototxt, read_prototxt
 from ..proto.upgrade import upgrade
 from ..proto.weights import read_weights, write_hdf5_weights, write_weights
+from . import copying
 from .batches import over_batches
+from .parameters import Params
+from .recipe import Options, make_plan, names
 
 TRAIN: int = caffe_pb2.TRAIN
 TEST: int = caffe_pb2.TEST
 
 
-def _names(given: Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
+def _is_users(callback: object) -> bool:
+    return getattr(callback, "__module__", None) != log_magnitudes.__module__
 
 
 class Net:
@@ -59,11 +61,10 @@ class Net:
         allow_python: bool = True,
         deterministic: bool = False,
     ) -> None:
-        if isinstance(phase, str | os.PathLike):
+        if isinstance(phase, str | bytes | os.PathLike):
             weights, phase, level = phase, TEST if level is None else level, None
-        self._build(
-            read_prototxt(network_file), phase, level, stages, weights, precision, keep, allow_python, deterministic
-        )
+        options = Options(phase, level, stages, precision, keep, allow_python, deterministic)
+        self._build(read_prototxt(path_text(network_file)), options, weights)
 
     @classmethod
     def from_string(
@@ -80,61 +81,30 @@ class Net:
         deterministic: bool = False,
     ) -> Self:
         """Build a net from the text of a prototxt."""
+        if not isinstance(text, str):
+            raise ModelError(f"from_string takes text, not a {type(text).__name__}; for a message, pass str(message)")
         net = cls.__new__(cls)
-        net._build(
-            parse_prototxt(text, "<string>"),
-            phase,
-            level,
-            stages,
-            weights,
-            precision,
-            keep,
-            allow_python,
-            deterministic,
-        )
+        options = Options(phase, level, stages, precision, keep, allow_python, deterministic)
+        net._build(parse_prototxt(text, "<string>"), options, weights)
         return net
 
-    def _build(
-        self,
-        prototxt: Prototxt,
-        phase: int,
-        level: int | None = None,
-        stages: Sequence[str] | None = None,
-        weights: FilePath | None = None,
-        precision: str | None = None,
-        keep: Sequence[str] | None = None,
-        allow_python: bool = True,
-        deterministic: bool = False,
-    ) -> None:
-        precision = precision or enum_name(prototxt.net, "precision").lower()
-        if precision not in PRECISIONS:
-            raise ModelError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
-        if phase not in (TRAIN, TEST):
-            raise ModelError(f"phase is {phase!r}; it must be caffelite.TRAIN or caffelite.TEST")
-        if not isinstance(level, int | np.integer | None):
-            raise ModelError(f"level is {level!r}; it must be a whole number. For a weight file, write weights=...")
+    def _build(self, prototxt: Prototxt, options: Options, weights: FilePath | None = None, fills: bool = True) -> None:
+        options = options.checked(prototxt.net)
         upgrade(prototxt)
-        specs = select_layers(prototxt, phase, level or 0, _names(stages or ()))
-        if not specs:
-            raise ModelError(f"{prototxt.source}: has no layers for this phase, level and stage")
-        stored = None if weights is None else read_weights(weights)
-        graph = Graph(
-            transfer.without_fillers(specs, stored or ()),
-            phase,
-            PRECISIONS[precision].wide,
-            prototxt.net.force_backward,
-            None if keep is None or prototxt.net.debug_info else _names(keep),
-            allow_python,
-        )
-        self._phase = phase
+        self._recipe = prototxt.net.SerializeToString(), prototxt.source, list(prototxt.layer_lines), options._asdict()
+        stored = None if weights is None else read_weights(weights := path_text(weights))
+        self._plan = plan = make_plan(prototxt, options, stored or (), fills)
+        graph = plan.graph
+        self._phase = options.phase
         self._net_name: str = prototxt.net.name
-        self._plan = Plan(graph, precision, deterministic or prototxt.net.deterministic)
         # Bound passes refer back to the plan, and would hold their memory until the garbage collector ran.
-        weakref.finalize(self, self._plan.forget).atexit = False
+        weakref.finalize(self, plan.forget).atexit = False
         self._layer_names = [node.name for node in graph.nodes]
+        self._indices = {node.name: node.index for node in reversed(graph.nodes)}
+        self._home: int | None = threading.get_ident()  # the thread that built it, until another runs it
 
-        self.blobs = OrderedDict((name, graph.public_blob(name)) for name in graph.named)
-        self.params = OrderedDict((node.name, node.layer.blobs) for node in graph.nodes if node.params)
+        self.blobs = OrderedDict((name, graph.public_blob(name, plan.turns)) for name in graph.named)
+        self.params = Params(plan)
         self.layers = [node.layer for node in graph.nodes]
         self.layer_dict = OrderedDict(zip(self._layer_names, self.layers))
         self.top_names = OrderedDict((node.name, list(node.top_names)) for node in graph.nodes)
@@ -143,21 +113,46 @@ class Net:
         self.inputs = list(graph.inputs)
         self.outputs = list(graph.outputs)
         self._blob_names = list(self.blobs)
+        self._blob_ids = {name: at for at, name in enumerate(self.blobs)}
         self._callbacks: dict[str, list[Callable[[int], object]]] = {}
         if prototxt.net.debug_info:
             log_magnitudes(self)
+        self._built = {*vars(self), "_built"}  # the attributes that a copy makes for itself
         if stored is not None:
             transfer.load(graph, stored, str(weights))
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name not in self._built}
+        callbacks = {when: list(filter(_is_users, given)) for when, given in self._callbacks.items()}
+        with self._plan.turns.lock:
+            return {**copying.capture(self._plan), "recipe": self._recipe, "callbacks": callbacks, "attributes": own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        copying.check_version(state)
+        message, source, lines, options = state["recipe"]
+        self._build(
+            Prototxt(caffe_pb2.NetParameter.FromString(message), source, lines), Options(**options), fills=False
+        )
+        copying.restore(self._plan, state)
+        for when, callbacks in state["callbacks"].items():
+            self._callbacks.setdefault(when, []).extend(callbacks)
+        vars(self).update(state["attributes"])
+
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def forward(
         self, blobs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **inputs: Array
     ) -> dict[str, Array]:
         """Run the layers from `start` to `end`; return views of the outputs (or the tops of `end`) and of `blobs`."""
         self._range(start, end)
-        wanted = self._known_blobs([*(self.outputs if end is None else self.top_names[end]), *_names(blobs or ())])
-        self._assign("data", inputs, self.inputs, "inputs")
-        self.forward_pass(start, end)
-        return self._views("data", wanted)
+        wanted = self._known_blobs([*(self.outputs if end is None else self.top_names[end]), *self._listed(blobs)])
+        with self._turn():
+            self._assign("data", inputs, self.inputs, "inputs")
+            self.forward_pass(start, end)
+            return self._views("data", wanted)
 
     def backward(
         self, diffs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **top_diffs: Array
@@ -167,10 +162,11 @@ class Net:
         Blobs' diffs are overwritten, and parameters' diffs are added to.
         """
         self._range(end, start)
-        wanted = self._known_blobs([*(self.inputs if end is None else self.bottom_names[end]), *_names(diffs or ())])
-        self._assign("diff", top_diffs, self.outputs, "outputs")
-        self.backward_pass(start, end)
-        return self._views("diff", wanted)
+        wanted = self._known_blobs([*(self.inputs if end is None else self.bottom_names[end]), *self._listed(diffs)])
+        with self._turn():
+            self._assign("diff", top_diffs, self.outputs, "outputs")
+            self.backward_pass(start, end)
+            return self._views("diff", wanted)
 
     def forward_pass(self, start: str | None = None, end: str | None = None) -> None:
         """As `forward`, but copy nothing to the host and do not wait for the GPU."""
@@ -182,18 +178,19 @@ class Net:
 
     def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Array) -> dict[str, Array]:
         """`forward` over any number of samples, a batch at a time. The results are copies."""
-        blobs = _names(blobs or ())
+        blobs = self._listed(blobs)
         return over_batches(self.blobs, inputs, lambda batch: [self.forward(blobs, **batch)])[0]
 
     def forward_backward_all(
         self, blobs: Iterable[str] | None = None, diffs: Iterable[str] | None = None, **arrays: Array
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """Both passes over any number of samples. The keywords give the inputs' data and the outputs' diffs."""
-        blobs, diffs = _names(blobs or ()), _names(diffs or ())
+        blobs, diffs = self._listed(blobs), self._listed(diffs)
 
         def both(batch: dict[str, Array]) -> list[dict[str, Array]]:
             inputs = {name: batch.pop(name) for name in self.inputs if name in batch}
-            return [self.forward(blobs, **inputs), self.backward(diffs, **batch)]
+            with self._turn():
+                return [self.forward(blobs, **inputs), self.backward(diffs, **batch)]
 
         outputs, gradients = over_batches(self.blobs, arrays, both)
         return outputs, gradients
@@ -227,16 +224,47 @@ class Net:
 
     def _run(self, direction: str, run: Callable[[int, int], None], indices: range) -> None:
         before, after = (self._callbacks.get(f"{when}_{direction}", ()) for when in ("before", "after"))
-        if not (before or after):
-            if indices:
-                run(*sorted((indices[0], indices[-1])))
-            return
-        for index in indices:
-            for callback in before:
-                callback(index)
-            run(index, index)
-            for callback in after:
-                callback(index)
+        with self._turn():
+            if not (before or after):
+                if indices:
+                    run(*sorted((indices[0], indices[-1])))
+                return
+            for index in indices:
+                for callback in before:
+                    callback(index)
+                run(index, index)
+                for callback in after:
+                    callback(index)
+
+    def _turn(self) -> AbstractContextManager[object]:
+        if self._home != threading.get_ident():
+            self._home = None
+        return self._plan.turns.lock
+
+    # Converters walk a net through these members of pycaffe's.
+    _set_input_arrays = set_input_arrays
+
+    @property
+    def _blobs(self) -> list[Blob]:
+        return list(self.blobs.values())
+
+    @property
+    def _blob_loss_weights(self) -> list[float]:
+        return [self.blob_loss_weights[name] for name in self._blob_names]
+
+    @property
+    def _inputs(self) -> list[int]:
+        return [self._blob_ids[name] for name in self.inputs]
+
+    @property
+    def _outputs(self) -> list[int]:
+        return [self._blob_ids[name] for name in self.outputs]
+
+    def _top_ids(self, layer: int) -> list[int]:
+        return [self._blob_ids[name] for name in self._plan.graph.nodes[layer].top_names]
+
+    def _bottom_ids(self, layer: int) -> list[int]:
+        return [self._blob_ids[name] for name in self._plan.graph.nodes[layer].bottom_names]
 
     def reshape(self) -> None:
         """Carry the inputs' shapes through the net. A forward pass does this by itself."""
@@ -249,7 +277,8 @@ class Net:
         """Run a layer on an engine from the next pass on, or raise an EngineError that says why it cannot."""
         check_engine(engine)
         self._index(layer)
-        self._plan.set_engine([node for node in self._plan.graph.nodes if node.name == layer], engine)
+        with self._plan.turns.lock:
+            self._plan.set_engine([node for node in self._plan.graph.nodes if node.name == layer], engine)
 
     @property
     def engines(self) -> dict[str, str]:
@@ -278,7 +307,8 @@ class Net:
 
     def profile(self, iterations: int = 10, backward: bool = True) -> Profile:
         """Time each layer over real passes, which move data layers on and add to gradients and statistics."""
-        return measure(self._plan, iterations, backward)
+        with self._plan.turns.lock:
+            return measure(self._plan, iterations, backward)
 
     def copy_from(self, path: FilePath) -> transfer.CopyReport:
         """Load a `.caffemodel` or HDF5 weights by layer name. Other layers keep their values; on a misfit all do.
@@ -286,22 +316,26 @@ class Net:
         The result lists the layers that were `loaded`, those of the file that were `skipped`, and those left at
         their `initial` values.
         """
-        return transfer.load(self._plan.graph, read_weights(path), str(path))
+        with self._plan.turns.lock:
+            return transfer.load(self._plan.graph, read_weights(path := path_text(path)), path)
 
     load_hdf5 = copy_from
 
     def share_with(self, other: "Net") -> None:
         """Use the other net's parameters, by layer name and without a copy."""
-        if transfer.share(self._plan.graph, other._plan.graph):
-            self._plan.forget()
+        with self._plan.turns.lock:
+            if transfer.share(self._plan.graph, other._plan.graph):
+                self._plan.forget()
 
     def save(self, path: FilePath) -> None:
         """Write a `.caffemodel` in float32, which Caffe reads too. An existing file is replaced in one step."""
-        write_weights(path, self._net_name, transfer.saved_layers(self._plan.graph))
+        with self._plan.turns.lock:
+            write_weights(path_text(path), self._net_name, transfer.saved_layers(self._plan.graph))
 
     def save_hdf5(self, path: FilePath) -> None:
         """As `save`, in Caffe's HDF5 layout, which has no limit on size."""
-        write_hdf5_weights(path, transfer.saved_layers(self._plan.graph))
+        with self._plan.turns.lock:
+            write_hdf5_weights(path_text(path), transfer.saved_layers(self._plan.graph))
 
     # In 2014 these global switches were methods of the net.
     set_mode_cpu, set_mode_gpu = staticmethod(mode.set_mode_cpu), staticmethod(mode.set_mode_gpu)
@@ -321,18 +355,25 @@ class Net:
             )
 
     def _index(self, layer: str) -> int:
-        if layer not in self.layer_dict:
+        if layer not in self._indices:
             raise ValueError(f"the net has no layer {layer!r}{did_you_mean(str(layer), self._layer_names)}")
-        return self._layer_names.index(layer)
+        return self._indices[layer]
 
     def _range(self, first: str | None, last: str | None) -> tuple[int, int]:
         return 0 if first is None else self._index(first), len(self.layers) - 1 if last is None else self._index(last)
 
-    def _known_blobs(self, names: list[str]) -> list[str]:
-        for name in names:
+    def _listed(self, given: Iterable[str] | None) -> list[str]:
+        listed = [] if given is None or (isinstance(given, str) and not given) else names(given)
+        if not all(isinstance(name, str) for name in listed):
+            example = f"forward({[*self.inputs, 'data'][0]}=array)"
+            raise ModelError(f"the first argument lists blobs to return by name; arrays go by keyword, as in {example}")
+        return listed
+
+    def _known_blobs(self, wanted: list[str]) -> list[str]:
+        for name in wanted:
             if name not in self.blobs:
                 raise ModelError(f"the net has no blob {name!r}{did_you_mean(name, self.blobs)}")
-        return names
+        return wanted
 
     def _assign(self, field: str, arrays: Mapping[str, Any], expected: Sequence[str], kind: str) -> None:
         if arrays and set(arrays) != set(expected):
@@ -348,7 +389,22 @@ class Net:
                 )
             getattr(blob, field)[...] = array
 
-    def _views(self, field: str, names: Iterable[str]) -> dict[str, Array]:
-        if mode.gpu_mode():
-            mode.synchronize()
-        return {name: getattr(self.blobs[name], field) for name in names}
+    def _views(self, field: str, wanted: Iterable[str]) -> dict[str, Array]:
+        """Copies, on a net that threads share: another's pass would overwrite a view before it was read."""
+        if self._plan.gpu:
+            cuda.wait_for_stream()
+        views = {}
+        for name in wanted:
+            try:
+                views[name] = getattr(self.blobs[name], field)
+            except MemoryError:
+                self._plan.shed_memory()
+                with blame(self._plan.graph.producer[self._plan.graph.named[name]].place):
+                    raise
+        return views if self._home else {name: view.copy() for name, view in views.items()}
+
+
+def build_net(prototxt: Prototxt, options: Options) -> Net:
+    net = Net.__new__(Net)
+    net._build(prototxt, options)
+    return net

@@ -3,7 +3,6 @@
 import textwrap
 
 from ..devices import cuda
-from ..devices.mode import gpu_mode
 from ..tables import WIDTH, named_rows, printable, table
 from .plan import Plan
 
@@ -22,7 +21,7 @@ def explain(name: str, plan: Plan) -> str:
             cells.append(("", "") if node.traits.role == "input" else (engine, format))
             remarks.append([note, fallback and f"fallback: {fallback}"])
 
-    device = f"GPU ({cuda.chip().name})" if gpu_mode() else "CPU"
+    device = f"GPU ({cuda.chip().name})" if plan.gpu else "CPU"
     lines = [f"{printable(name) or 'net'}: {device}, {plan.selector.precision}"]
     for line, notes in zip(named_rows(names, table(cells)), remarks):
         lines.append(line)

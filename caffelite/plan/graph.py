@@ -8,6 +8,7 @@ import numpy as np
 from ..blob import Blob, Value
 from ..devices.formats import Element
 from ..errors import ModelError, logger
+from ..process.turns import Turns
 from . import analysis
 from .compositions import gated, ungated
 from .fusion import Wiring, chain, find_fusions, loss
@@ -39,6 +40,9 @@ class Graph:
         self._log_shapes()
         self.parameters.gather(element)
         analysis.find_gradients(self.nodes, force_backward)
+        # Only a layer that runs backward can leave a gradient in a value.
+        backward = (pair for node in self.nodes if node.runs_backward for pair in zip(node.bottom, node.propagate_down))
+        self.fed = {value for value, wanted in backward if wanted}
         analysis.find_labels(self.nodes)
         analysis.find_lanes(self.nodes)
 
@@ -68,9 +72,9 @@ class Graph:
     def written_nodes(self) -> list[Node]:
         return [node for node in self.nodes if not self.is_automatic(node)]
 
-    def public_blob(self, name: str) -> Blob:
+    def public_blob(self, name: str, turns: Turns) -> Blob:
         value = self.named[name]
-        return DroppedBlob(value, name) if value in self.dropped else Blob._of(value)
+        return DroppedBlob(value, name) if value in self.dropped else Blob._of(value, turns)
 
     def check_cut(self, first: int, last: int) -> None:
         """A pass over some of the layers exchanges blobs with the rest, so those must be kept."""

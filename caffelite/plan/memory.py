@@ -26,7 +26,6 @@ def lives(graph: Graph, backward_once: bool) -> dict[Tensor, tuple[int, int]]:
     nodes, fusions, dropped = graph.nodes, graph.fusions, graph.dropped
     moments: dict[Tensor, list[int]] = defaultdict(list)
     private: set[Tensor] = set()
-    fed = {v for node in nodes if node.runs_backward for v, wanted in zip(node.bottom, node.propagate_down) if wanted}
     for node in nodes:
         fusion, reads = fusions.get(node), node.traits.backward_reads
         first, last = (fusion.first, fusion.last) if fusion else (node, node)
@@ -43,7 +42,7 @@ def lives(graph: Graph, backward_once: bool) -> dict[Tensor, tuple[int, int]]:
                 if reads in (side, "both") or refills:
                     moments[value.data] += back if backward_once else [0, _END + _SLACK]
                 moments[value.diff] += back
-                if value not in fed:  # its diff must stay zeros
+                if value not in graph.fed:  # its diff must stay zeros
                     private.add(value.diff)
     for part, joint in graph.joints.items():
         for inside, whole in (part.data, joint.whole.data), (part.diff, joint.whole.diff):

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
-from ..blob import Blob, BlobVec, Value
+from ..blob import Blob, Value
 from ..devices.formats import Element, Shape
 from ..errors import CaffeliteError, ModelError, OutOfMemoryError
-from ..layer import create_layer
+from ..layer import Phase, create_layer
 from ..layers.base import ANY, BuiltinLayer, Traits
 from ..ops import Op
 from ..proto.checks import check_settings
@@ -41,8 +41,8 @@ class Node:
         self.name: str = spec.param.name
         self.place = spec.place
         self.layer = layer = create_layer(spec.param, allow_python)
-        layer.layer_param, layer.type, layer.blobs = spec.param, spec.param.type, BlobVec(element)
-        layer.phase = optional(spec.param, "phase", phase)
+        layer.layer_param, layer.type, layer.blobs._element = spec.param, spec.param.type, element
+        layer.phase = Phase(optional(spec.param, "phase", phase))
         layer.param_str = layer.param_str_ = spec.param.python_param.param_str
         self.builtin = layer if isinstance(layer, BuiltinLayer) else None
         if self.builtin:
@@ -66,6 +66,7 @@ class Node:
         self.propagate_down: list[bool] = []
         self.learns: list[bool] = []
         self.lane = 0  # on a GPU, layers in different lanes may overlap
+        self.noticed = False  # it has been told what its bottom holds in backward
         self.exact = False  # its tops end up as labels, which a narrow type would change
 
         self._param_shapes: list[Shape] = []
@@ -104,11 +105,26 @@ class Node:
         for field, kind, count in ("loss_weight", "top", len(self.top)), ("propagate_down", "bottom", len(self.bottom)):
             if (given := len(getattr(self.param, field))) not in (0, count):
                 raise ModelError(f"has {given} {field} values for {count} {kind}s; give one for each, or none")
+        self._shape_in_place_tops()
         self.layer.setup(*self.blobs())
         check_settings(self.param)
         self.params = [blob._value for blob in self.layer.blobs]
         self._param_shapes = [value.shape for value in self.params]
         self.reshape()
+        if not self.builtin:  # as in Caffe, its first reshape may add some too
+            self.params = [blob._value for blob in self.layer.blobs]
+            self._reshaped_for = self.shapes()
+
+    def _shape_in_place_tops(self) -> None:
+        """To a user's layer they are its bottoms, so it need not."""
+        for position, old in () if self.builtin else self.replaces.items():
+            self.top[position].reshape(old.shape)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "of the objects that hold layers only a caffelite.Net can be copied or pickled; "
+            "for a solver use snapshot() and restore()"
+        )
 
     def is_reshaped(self) -> bool:
         return self._reshaped_for == self.shapes()
@@ -121,6 +137,7 @@ class Node:
         with blame(self.place):
             if self.builtin and (found := [value.shape for value in self.params]) != self._param_shapes:
                 raise ModelError(f"its parameters were reshaped to {found}; they must be {self._param_shapes}")
+            self._shape_in_place_tops()
             self.layer.reshape(*self.blobs())
         self.accept_shapes()
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..blob import Blob, Value
 from ..devices.formats import Element
-from ..devices.tensor import Arena
-from ..errors import ModelError
+from ..devices.tensor import Arena, Tensor
+from ..errors import ModelError, logger
 from ..proto import caffe_pb2
 from ..proto.blobs import StoredBlob, read_blob
 from .node import Node
@@ -29,11 +29,15 @@ class Parameters:
     def __init__(self) -> None:
         self.distinct: list[Parameter] = []
         self._by_name: dict[str, Parameter] = {}
-        self._borrowed: set[Value] = set()
+        self._lenders: dict[tuple[Node, int], tuple[Node, int]] = {}  # for each that is shared by name
+        self._first_by_name: dict[str, tuple[Node, int]] = {}
+        self._slotless: dict[tuple[Node, int], Value] = {}  # assigned, with no slot in `distinct` to spare
+        self._seated_for: object = None
 
     def owned(self, node: Node) -> list[bool]:
         """For each of its parameters, whether no earlier one shares it."""
-        return [value not in self._borrowed for value in node.params]
+        lenders = (self._lenders.get((node, at)) for at in range(len(node.params)))
+        return [not by or value.data not in _data(by[0].params[by[1] :][:1]) for value, by in zip(node.params, lenders)]
 
     def add(self, node: Node) -> None:
         specs = list(node.param.param)
@@ -52,15 +56,58 @@ class Parameters:
             node.learns.append(spec.lr_mult != 0)
             if spec.name in self._by_name:
                 _share(self._by_name[spec.name], value, spec)
-                self._borrowed.add(value)
+                self._lenders[node, at] = self._first_by_name[spec.name]
                 continue
             self.distinct.append(Parameter(value, node.name, spec))
             if spec.name:
-                self._by_name[spec.name] = self.distinct[-1]
+                self._by_name[spec.name], self._first_by_name[spec.name] = self.distinct[-1], (node, at)
 
     def gather(self, element: Element) -> None:
         self.data = Arena([parameter.value.data for parameter in self.distinct], element)
         self.diff = Arena([parameter.value.diff for parameter in self.distinct], element)
+
+    def replace(self, node: Node, values: Sequence[Value], nodes: Sequence[Node]) -> None:
+        """Give a layer other parameters. One from outside takes over the slot, and so the history, of one unused."""
+        ours, theirs = ([value.shape for value in side] for side in (node.params, values))
+        if node.builtin and ours != theirs:
+            raise ModelError(f"its parameters must keep the shapes {ours}, and cannot take blobs of shapes {theirs}")
+        if others := {value.data.element.name for value in values} - {self.data.element.name}:
+            raise ModelError(f"its parameters are {self.data.element.name}, so they cannot take a {others.pop()} blob")
+        if len(values) > len(node.params) and node.runs_backward:
+            logger.warning("%s: a parameter added after its first reshape is saved, but not learnt", node.place)
+        replaced, node.params = node.params, list(values)
+        node.learns = [*node.learns, *[False] * len(values)][: len(values)]
+        used = {value.diff for each in nodes for value in each.params}
+        for at, value in enumerate(values):
+            for tensor in value.data, value.diff:
+                if tensor.arena is None:  # which is how a pass tells weights from blobs
+                    Arena([tensor], tensor.element)
+            self._slotless.pop((node, at), None)
+            if not node.learns[at] or any(each.value.diff is value.diff for each in self.distinct):
+                continue
+            free = [each for each in self.distinct if each.value.diff not in used and each.value.shape == value.shape]
+            if slot := next((each for each in free if each.value.diff is replaced[at].diff), free and free[0]):
+                Arena([slot.value.diff], value.diff.element)
+                slot.value = value
+            else:
+                self._slotless[node, at] = value
+
+    def prepare_update(self) -> None:
+        """An update wants all gradients in one arena, and one that is shared with another net may be in that net's."""
+        for node, at in self._slotless:
+            raise ModelError(
+                f"{node.place}: the blob assigned to its parameter {at} cannot be learnt, because the one that it "
+                "replaced is still another layer's; give the two layers `param` blocks with different names"
+            )
+        for each, offset in () if self._seated_for is Tensor.epoch else zip(self.distinct, self.diff.offsets):
+            if each.value.diff.arena not in (None, self.diff):
+                each.value.diff.expose(gpu=False)  # so that even zeros move
+                each.value.diff.move_into(self.diff, offset)
+        self._seated_for = Tensor.epoch
+
+
+def _data(values: Sequence[Value]) -> list[Tensor]:
+    return [value.data for value in values]
 
 
 def _share(parameter: Parameter, value: Value, spec: Any) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..devices import cuda
-from ..devices.mode import gpu_mode, synchronize
+from ..devices.mode import synchronize
 from ..errors import ModelError
 from ..tables import named_rows, table
 from .node import Node
@@ -56,9 +56,10 @@ def _cells(passes: int, ms: float) -> tuple[object, str]:
 
 
 class _Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, gpu: bool) -> None:
+        self._gpu = gpu
         self._spans: dict[Node | None, list[tuple[Any, Any]]] = defaultdict(list)
-        self._now: Callable[[], Any] = cuda.timed_event if gpu_mode() else time.perf_counter
+        self._now: Callable[[], Any] = cuda.timed_event if self._gpu else time.perf_counter
 
     def __call__(self, node: Node | None, work: Callable[[], None]) -> None:
         start = self._now()
@@ -67,7 +68,7 @@ class _Stopwatch:
 
     def of(self, node: Node) -> tuple[int, float]:
         spans = self._spans[node]
-        total = sum(cuda.ms_between(start, end) if gpu_mode() else 1000 * (end - start) for start, end in spans)
+        total = sum(cuda.ms_between(start, end) if self._gpu else 1000 * (end - start) for start, end in spans)
         return len(spans), total / max(len(spans), 1)
 
 
@@ -85,7 +86,7 @@ def measure(plan: Plan, iterations: int, backward: bool) -> Profile:
     last = len(plan.graph.nodes) - 1
     passes = [functools.partial(run, 0, last) for run in (plan.forward, plan.backward)[: 1 + backward]]
     times = [[_whole_ms(run) for run in passes] for _ in range(_WARM_UPS + iterations)][_WARM_UPS:]
-    watches = _Stopwatch(), _Stopwatch()
+    watches = _Stopwatch(plan.gpu), _Stopwatch(plan.gpu)
     try:
         for _ in range(iterations):
             for run, watch in zip(passes, watches):

@@ -100,7 +100,8 @@ class Replay:
 class Program:
     """Steps bound to buffers, for one set of shapes. It is disposable: it holds no values."""
 
-    def __init__(self, bound: Sequence[Step], gpu: bool = False) -> None:
+    def __init__(self, bound: Sequence[Step], gpu: bool = False, weight: float = 0) -> None:
+        self.weight = weight  # its share of its stage's cache
         self._bound, self._gpu = [step for step in bound if any(step.parts())], gpu
         steps = [part for step in bound for part in step.parts()]
         self._parts: list[Step | Replay] = []

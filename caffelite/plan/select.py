@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..blob import Value
+from ..devices import libraries
 from ..devices.formats import PRECISIONS
 from ..engines import CPU_ENGINES, ENGINES, GPU_ENGINES, offer
-from ..engines.kernel import Kernel, Portion, Setting, Unsupported
+from ..engines.kernel import Kernel, Portion, Setting, Unsupported, has_matrix_units
 from ..errors import EngineError, logger
 from .fusion import Fusion
 from .joins import Joint
@@ -35,6 +36,8 @@ class Selector:
         """For the layers of one stage, in the net's order: a kernel follows the layout of its first bottom."""
         if not gpu and self.precision not in ("fp32", "fp64"):
             self._notice(self.precision, f"precision {self.precision} needs the GPU; the CPU computes in fp32")
+        if gpu and not has_matrix_units(PRECISIONS[self.precision]):
+            self._notice("units", "this GPU has no bfloat16 matrix units, so products run slowly in fp32; try fp16")
         choices: dict[Node, Choice] = {}
         present = set(nodes)
         for node in nodes:
@@ -96,7 +99,7 @@ class Selector:
     def _fallback(self, node: Node, choice: Choice, gpu: bool) -> str:
         if gpu or node.engine not in GPU_ENGINES:
             return ""
-        return self._noted(node, f"{node.engine} cannot run it: it needs set_mode_gpu()", choice.engine)
+        return self._noted(node, f"{node.engine} cannot run it: it needs set_mode_gpu()", choice.engine, gpu)
 
     def _first_able(self, node: Node, gpu: bool) -> Choice:
         fallback, setting = "", self._setting(node, node)
@@ -119,10 +122,12 @@ class Selector:
 
         best = _best(able())
         assert best, "NUMPY runs every layer"
-        return best._replace(fallback=fallback and self._noted(node, fallback, best.engine))
+        return best._replace(fallback=fallback and self._noted(node, fallback, best.engine, gpu))
 
-    def _noted(self, node: Node, fallback: str, engine: str) -> str:
-        self._notice(fallback, f"{node.place}: {fallback}; {engine} runs it. net.explain() lists all fallbacks")
+    def _noted(self, node: Node, fallback: str, engine: str, gpu: bool) -> str:
+        # To Caffe, whose stock files say so, CAFFE on a CPU means its own code. A missing cuDNN has had its notice.
+        if not (node.engine == "CUDNN" and libraries.why_no_cudnn() if gpu else node.engine == "CAFFE"):
+            self._notice(fallback, f"{node.place}: {fallback}; {engine} runs it. net.explain() lists all fallbacks")
         return fallback
 
     def _notice(self, topic: str, message: str) -> None:

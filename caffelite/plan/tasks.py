@@ -10,6 +10,7 @@ from ..devices import cuda
 from ..devices.convert import converter
 from ..engines.operands import Operands, Part, Workspace
 from ..errors import ModelError
+from . import in_place
 from .fusion import Fusion
 from .memory import moment
 from .node import Node, blame
@@ -89,10 +90,13 @@ class LayerTask(Task):
         if node.builtin:
             node.builtin._on_gpu, node.builtin._learns, node.builtin._kernel = on_gpu, node.learns, kernel
         with blame(node.place):
-            if self.backward:
+            if node.replaces and not node.builtin:
+                (in_place.backward if self.backward else in_place.forward)(node)
+            elif self.backward:
                 node.layer.backward(top, list(node.propagate_down), bottom)
             else:
                 node.layer.forward(bottom, top)
+            if not self.backward:
                 node.accept_shapes()
 
 

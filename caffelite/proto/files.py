@@ -14,6 +14,13 @@ FilePath = str | os.PathLike[str]
 LARGEST_MESSAGE = 2**31 - 1  # protobuf writes a larger one without complaint, and then cannot read it
 
 
+def path_text(path: FilePath | bytes) -> str:
+    """Scripts from Python 2 pass bytes."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise ModelError(f"a file is given by its path, not by a {type(path).__name__}")
+    return os.fsdecode(path)
+
+
 @contextmanager
 def _naming(path: FilePath, action: str) -> Iterator[None]:
     try:

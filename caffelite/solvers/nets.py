@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import ModelError, logger
-from ..net import Net
+from ..net import Net, build_net
+from ..net.recipe import Options
 from ..plan import transfer
 from ..proto import caffe_pb2
 from ..proto.text import Prototxt, read_prototxt
@@ -25,9 +26,7 @@ def _build(field: str, source: Any, solver_path: str, phase: int, state: Any, op
     merged = caffe_pb2.NetState(phase=phase)
     merged.MergeFrom(prototxt.net.state)
     merged.MergeFrom(state)
-    net = Net.__new__(Net)
-    net._build(prototxt, merged.phase, merged.level, merged.stage, **options)
-    return net
+    return build_net(prototxt, Options(merged.phase, merged.level, merged.stage, **options))
 
 
 def train_net(param: Any, path: str, options: dict[str, Any]) -> Net:

@@ -5,6 +5,7 @@ import math
 from .. import ops
 from ..errors import ModelError
 from ..net import Net
+from ..process.interrupts import Gate
 from .trainer import Trainer
 
 
@@ -28,7 +29,9 @@ class SGD:
         rates = self.learning_rate, self.momentum, self.weight_decay
         if not all(0 <= rate < math.inf for rate in rates):
             raise ModelError(f"learning_rate, momentum and weight_decay must be finite and not negative: {rates}")
-        self._trainer.step(ops.Rates(self.learning_rate, self.momentum, decay=self.weight_decay))
+        with self.net._plan.turns.lock, Gate() as gate, gate.closed():
+            self.net._plan.graph.parameters.prepare_update()
+            self._trainer.step(ops.Rates(self.learning_rate, self.momentum, decay=self.weight_decay))
 
     @property
     def loss(self) -> float:

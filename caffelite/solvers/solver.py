@@ -11,7 +11,8 @@ from ..devices.mode import gpu_mode, synchronize
 from ..errors import ModelError
 from ..net import Net
 from ..plan.node import blame
-from ..proto.files import FilePath
+from ..process.interrupts import Gate
+from ..proto.files import FilePath, path_text
 from . import checkpoint, nets, progress, settings, snapshots
 from .parallel import NCCL, Team
 from .report import Display, Report
@@ -38,7 +39,8 @@ class Solver:
         allow_python: bool = True,
         comm: Any = None,
     ) -> None:
-        self._start(settings.read_solver(solver_file), str(solver_file), comm, precision, keep, allow_python)
+        path = path_text(solver_file)
+        self._start(settings.read_solver(path), path, comm, precision, keep, allow_python)
 
     def _start(
         self, param: Any, path: str, comm: Any, precision: str | None, keep: Sequence[str] | None, allow_python: bool
@@ -132,14 +134,20 @@ class Solver:
         self._settle()
         if self._team:
             self._team.average_gradients()
-        self._trainer.apply_update(settings.rates(self.param, self.lr, self._iter))
-        self._iter += 1
-        self._watch.restart(self._iter)
+        with self.net._plan.turns.lock, Gate() as gate, gate.closed():
+            self.net._plan.graph.parameters.prepare_update()
+            self._trainer.apply_update(settings.rates(self.param, self.lr, self._iter))
+            self._iter += 1
+            self._watch.restart(self._iter)
 
     def step(self, iters: int) -> None:
-        """Train, testing, logging and snapshotting on the file's schedule."""
+        """Train, testing, logging and snapshotting on the file's schedule. Ctrl-C waits for the iteration's end."""
         self._prepare()
-        param, end = self.param, self._iter + operator.index(iters)
+        with Gate() as gate:
+            self._step_until(self._iter + operator.index(iters), gate)
+
+    def _step_until(self, end: int, gate: Gate) -> None:
+        param = self.param
         self._stopped, self._snapshot_at = False, -1  # the weights may have been edited since
         self._report.start_clock(self._iter)
         while self._iter < end and not self._stopped:
@@ -149,15 +157,20 @@ class Solver:
                     break
             for callback in self._on_start:
                 callback()
-            rate = self.lr
-            self._trainer.step(settings.rates(param, rate, self._iter), self._on_gradients)
-            if self._due(param.display):
-                self.displays.append(Display(self._iter, self._team.mean(self.loss) if self._team else self.loss, rate))
-                self._report.display(self.displays[-1], self.net, param.display)
-            self._iter += 1
+            with self.net._plan.turns.lock, gate.closed():
+                self._iterate()
             if self._due(param.snapshot):
                 self.snapshot()
             self._obey_requests()
+
+    def _iterate(self) -> None:
+        param, rate = self.param, self.lr
+        self.net._plan.graph.parameters.prepare_update()
+        self._trainer.step(settings.rates(param, rate, self._iter), self._on_gradients)
+        if self._due(param.display):
+            self.displays.append(Display(self._iter, self._team.mean(self.loss) if self._team else self.loss, rate))
+            self._report.display(self.displays[-1], self.net, param.display)
+        self._iter += 1
 
     def solve(self, resume_file: FilePath | None = None) -> None:
         """Train to `max_iter`, then snapshot and test once more."""
@@ -209,9 +222,11 @@ class Solver:
     def restore(self, path: FilePath) -> None:
         """Continue from a `.solverstate`. If it does not fit, nothing changes."""
         self._settle()
-        self._iter, ours = checkpoint.load(path, [self.net, *self.test_nets], self._trainer.state, self._rank)
-        self._fixed_lr, self._snapshot_at = ours.lr if ours else self._fixed_lr, -1
-        self._watch.restart(self._iter)
+        with Gate() as gate, gate.closed():
+            every_net = [self.net, *self.test_nets]
+            self._iter, ours = checkpoint.load(path_text(path), every_net, self._trainer.state, self._rank)
+            self._fixed_lr, self._snapshot_at = ours.lr if ours else self._fixed_lr, -1
+            self._watch.restart(self._iter)
         self._report.stop_clock()
 
     def _prepare(self) -> None:
@@ -283,6 +298,6 @@ class AdamSolver(Solver):
 
 def get_solver(solver_file: FilePath, **options: Any) -> Solver:
     """The solver of the file's `type`. The options are Solver's."""
-    kind = settings.read_solver(solver_file).type
+    kind = settings.read_solver(path_text(solver_file)).type
     named = (each for each in Solver.__subclasses__() if each._type == kind)
     return next(named, Solver)(solver_file, **options)

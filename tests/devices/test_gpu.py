@@ -82,6 +82,23 @@ def test_passes_run_on_the_users_stream_and_from_several_threads(gpu):
     assert len(worst) == 60 and max(worst) < 1e-6
 
 
+def test_one_threads_waits_do_not_break_anothers_captures(gpu):
+    done, captured = threading.Event(), []
+
+    def capture():
+        for _ in range(30):
+            net = build(inputs(x=(2, 8)), dense("fc", "x", 8), layer("op", "Softmax", "fc", "y"))
+            captured.append([net.forward()["y"].sum() for _ in range(3)][-1])
+        done.set()
+
+    thread, waiting = threading.Thread(target=capture), build(inputs(x=(2, 8)), layer("op", "TanH", "x", "y"))
+    thread.start()
+    while thread.is_alive():
+        waiting.forward()
+        caffelite.synchronize()
+    assert done.is_set() and np.allclose(captured, 2)
+
+
 def test_memory_stays_flat_over_reshapes_and_returns_with_the_net(gpu):
     pool = cuda.cupy().get_default_memory_pool()
     gc.collect()

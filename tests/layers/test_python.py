@@ -1,3 +1,4 @@
+import importlib
 import logging
 import sys
 
@@ -55,6 +56,25 @@ class Energy(caffelite.Layer):
         top[0].data[...] = (bottom[0].data ** 2).sum() / 2
     def backward(self, top, propagate_down, bottom):
         bottom[0].diff[...] = top[0].diff * bottom[0].data
+
+class Looks(caffelite.Layer):
+    def forward(self, bottom, top):
+        self.one_blob = np.shares_memory(bottom[0].data, top[0].data)
+    def backward(self, top, propagate_down, bottom):
+        pass
+
+class Exp(caffelite.Layer):
+    def forward(self, bottom, top):
+        top[0].data[...] = bottom[0].data / 2
+        bottom[0].data[...] = np.exp(2 * bottom[0].data)
+    def backward(self, top, propagate_down, bottom):
+        bottom[0].diff[...] *= bottom[0].data
+
+class Doubles(caffelite.Layer):
+    def forward(self, bottom, top):
+        bottom[0].data[...] *= 2
+    def backward(self, top, propagate_down, bottom):
+        top[0].diff[...] *= 2
 
 class Fails(caffelite.Layer):
     def setup(self, bottom, top):
@@ -167,3 +187,30 @@ def test_faster_rcnns_proposal_layer_has_a_stand_in(mode, caplog):
     net.blobs["info"].data[...] = 150, 150, 1
     rois = net.forward()["rois"]
     assert len(rois) > 1 and rois.shape[1] == 5 and rois.min() == 0 and rois.max() == 149
+
+
+@pytest.mark.parametrize("side_branch", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "registered", "value", "slope"),
+    [
+        *[("Looks", registered, lambda h: h, np.ones_like) for registered in (False, True)],
+        *[("Doubles", registered, lambda h: 2 * h, lambda h: 2) for registered in (False, True)],
+        ("Exp", False, np.exp, np.exp),
+    ],
+)
+def test_in_place_a_layer_may_write_either_side_or_neither(mode, caplog, kind, registered, value, slope, side_branch):
+    caffelite.register_layer("InPlace")(getattr(importlib.import_module("zoo.mine"), kind))
+    own = layer("op", "InPlace", "h", "h") if registered else python(kind, "h", "h")
+    beside = layer("side", "Power", "h", "side") * side_branch
+    net, x = build(inputs(x=(2, 3)), layer("act", "TanH", "x", "h"), beside, own), noise(2, 3)
+    for _ in range(3):
+        assert_close(net.forward(x=x)["h"], value(np.tanh(x)))
+        net.blobs["h"].diff[...] = 3
+        assert_close(net.backward()["x"], 3 * slope(np.tanh(x)) * (1 - np.tanh(x) ** 2))
+    assert getattr(net.layer_dict["op"], "one_blob", not registered) != registered
+    assert caplog.text.count("is its output") == (kind == "Exp")
+
+
+def test_the_phase_is_a_number_that_prints_as_a_name():
+    phase = build(inputs(x=(1,)), python("Gain"), phase=caffelite.TEST).layers[1].phase
+    assert (phase, {1: "found"}[phase], str(phase), f"{phase} {phase:d}") == (1, "found", "TEST", "TEST 1")

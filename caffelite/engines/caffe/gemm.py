@@ -9,7 +9,7 @@ from ...devices import cuda
 from ...devices.formats import FLOAT64, Array, Element
 from ...devices.launch import Launch
 from ...devices.libraries import Resource, cublas
-from ..kernel import Operands, Unsupported
+from ..kernel import Operands, Unsupported, check_matrix_units
 
 DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
@@ -33,8 +33,7 @@ def compute_type(element: Element, tf32: bool) -> int:
 def check_product(element: Element, *sizes: int) -> None:
     if max(sizes) >= 2**31:
         raise Unsupported("cuBLAS takes 32-bit sizes")
-    if element.name == "bfloat16" and cuda.chip().capability < (8, 0):
-        raise Unsupported("this GPU has no bfloat16 matrix units")
+    check_matrix_units(element)
 
 
 class Matrix(NamedTuple):

@@ -1,6 +1,5 @@
 """What the GPU's convolutions and matrix products share: folding, the epilogue, and choosing methods by timing."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple, get_args
@@ -204,12 +203,20 @@ class HeadKernel(Kernel):
         return Arrays(*arrays[:3], per_channel if self.has_bias else None, narrow_bias, addend, per_channel)
 
     def _time(self, direction: Direction) -> list[_Timed]:
-        times, arrays = list[_Timed](), self._samples(direction, _ORDINARY)
+        """Empty if there is no room for a trial beside the net's own blobs."""
+        try:
+            times, arrays, failure = list[_Timed](), self._samples(direction, _ORDINARY), ""
+        except MemoryError:
+            return []
         for name, method in self._built(direction):
             io = Operands(Workspace())
-            with contextlib.suppress(EngineError):  # such as no room for its workspace
+            try:
                 ms = tuning.milliseconds(method(io, arrays), min((entry.ms for entry in times), default=math.inf))
                 times.append(_Timed(name, method, ms, sum(block.nbytes for block in io.owned)))
+            except EngineError as error:  # such as no room for its workspace
+                failure = str(error)
+        if failure and not times:
+            raise Unsupported(f"each of its methods failed, the last with: {failure}")
         return times
 
     def activation(self, value: Value) -> Format:

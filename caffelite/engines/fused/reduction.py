@@ -6,7 +6,7 @@ import numpy as np
 
 from ...devices import cuda
 from ...devices.formats import Array, Extent
-from ...devices.launch import Function, Launch
+from ...devices.launch import MOST_BLOCKS, Function, Launch
 from ..kernel import Operands
 from . import regimes
 from .regimes import Job, Regime
@@ -21,14 +21,15 @@ _ARGUMENTS = np.dtype(
 )
 _MAILBOX_WORDS = 16  # Team::MAILBOX
 _MOST_RESIDENT_BLOCKS = 4  # of a team kernel, on one multiprocessor
-_MOST_BLOCKS = 2**31 - 1
 _LOSS_BLOCKS_PER_MULTIPROCESSOR = 64  # few enough for one block to add up their losses in microseconds
 
 
 def bind_job(io: Operands, job: Job, extent: Extent, **fields: Any) -> Launch:
     """`fields` are those of Arguments that the job reads, as arrays or numbers."""
     regime = regimes.choose(job, extent, cuda.chip())
-    return _bind(io, job, extent, regime, min(regime.blocks, _MOST_BLOCKS), fields)
+    if regime.kernel.startswith("cluster") and not _function(job, regime).fits_cluster(regime.threads):
+        regime = regimes.choose(job._replace(clusters=False), extent, cuda.chip())
+    return _bind(io, job, extent, regime, min(regime.blocks, MOST_BLOCKS), fields)
 
 
 class LossTotal:
@@ -50,6 +51,10 @@ class LossTotal:
         return function.bind(1, 1024, self._block_losses, self._blocks, float(fixed_divisor or 0), loss, divisor)
 
 
+def _function(job: Job, regime: Regime) -> Function:
+    return Function(__file__, regime.kernel, job.name, regime.threads, *regime.sizes)
+
+
 def _bind(io: Operands, job: Job, extent: Extent, regime: Regime, blocks: int, fields: dict[str, Any]) -> Launch:
     if regime.parts > 1:
         words = (1 + _MOST_RESIDENT_BLOCKS * cuda.chip().multiprocessors) * _MAILBOX_WORDS
@@ -61,5 +66,4 @@ def _bind(io: Operands, job: Job, extent: Extent, regime: Regime, blocks: int, f
     for name, value in (fields | sizes).items():
         if value is not None:
             arguments[name] = value if isinstance(value, int | float) else cuda.address(value)
-    function = Function(__file__, regime.kernel, job.name, regime.threads, *regime.sizes)
-    return function.bind(blocks, regime.threads, arguments, cooperative=regime.parts > 1)
+    return _function(job, regime).bind(blocks, regime.threads, arguments, cooperative=regime.parts > 1)

@@ -22,6 +22,7 @@ class Job(NamedTuple):
     element: Element
     inputs: int
     writes: bool = True  # otherwise it adds up a loss
+    clusters: bool = True  # false once the GPU has said that it cannot place them
 
     @property
     def words(self) -> int:
@@ -35,7 +36,7 @@ class Job(NamedTuple):
 
     def may_cluster(self, chip: Chip) -> bool:
         """Clusters came with Hopper. Narrow types have too few bytes in flight to hide a cluster's barriers."""
-        return chip.capability >= (9, 0) and self.writes and self.element.size >= 4
+        return chip.capability >= (9, 0) and self.clusters and self.writes and self.element.size >= 4
 
 
 class Regime(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...devices.formats import FLOAT32, Array, Format, Shape
 from ...devices.launch import blocks_for
-from ...devices.memory import allocate
+from ...devices.memory import Tables, allocate
 from ..kernel import Kernel, Operands, Setting, Unsupported
 from .kernels.arguments import LANES
 
@@ -57,6 +57,7 @@ def offsets(*axes: Axis) -> Array:
         for size, step in axes:
             table = np.add.outer(table, np.arange(size, dtype=np.int64) * step).ravel()
         _tables[axes] = table
+        Tables.bytes_made += table.nbytes
     return table
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import logger
+from ...process.interrupts import uninterrupted
 from .kernels.arguments import LANES
 
 _lock = threading.Lock()
@@ -45,6 +46,7 @@ class Machine(NamedTuple):
 
 
 @functools.cache
+@uninterrupted()
 def machine() -> Machine:
     import llvmlite.binding as llvm
 
@@ -120,7 +122,7 @@ def _load(arguments: Any, signature: object) -> int:
 def address_of(arguments: Any, signature: object) -> int:
     """The kernel that takes these arguments, whose types and constants `signature` tells from any others'."""
     if signature not in _addresses:
-        with _lock:
+        with uninterrupted(), _lock:
             if signature not in _addresses:
                 _addresses[signature] = _load(arguments, signature)
     return _addresses[signature]

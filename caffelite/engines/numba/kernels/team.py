@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .arguments import CURSORS, DISMISSED, WORDS_APART, Board
 from .compiler import inlined
 
 _CALL, _SERIAL, _INSIDE, _LED = 0, 1, 16, 32  # places on the board
+_X86_FLUSH, _ARM_FLUSH = 1 << 15 | 1 << 6, 1 << 24  # flush-to-zero and denormals-are-zero; FZ
 
 
 def _atomic(operation: str) -> Any:
@@ -57,6 +59,44 @@ def _invoke(_: Any, address: Any, arguments: Any) -> Any:
     return types.none(types.int64, arguments), generate
 
 
+def _control_word(builder: Any, change: Any) -> Any:
+    """Replace the thread's floating-point control word by `change(word, flush bits)`, and return the old one."""
+
+    def call(name: str, result: Any, *given: Any) -> Any:
+        kind = ir.FunctionType(result, [value.type for value in given])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), given)
+
+    word, architecture = ir.IntType(64), builder.module.triple.partition("-")[0]
+    if architecture in ("aarch64", "arm64"):
+        old = call("aarch64.get.fpcr", word)
+        call("aarch64.set.fpcr", ir.VoidType(), change(old, _ARM_FLUSH))
+        return old
+    if architecture != "x86_64":
+        return word(0)
+    place = cgutils.alloca_once(builder, ir.IntType(32))
+    call("x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t))
+    old = builder.zext(builder.load(place), word)
+    builder.store(builder.trunc(change(old, _X86_FLUSH), ir.IntType(32)), place)
+    call("x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t))
+    return old
+
+
+@intrinsic
+def _flush_subnormals(_: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, ___: Any) -> Any:
+        return _control_word(builder, lambda old, flags: builder.or_(old, old.type(flags)))
+
+    return types.int64(), generate
+
+
+@intrinsic
+def _restore(_: Any, control_word: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        _control_word(builder, lambda *_: values[0])
+
+    return types.none(types.int64), generate
+
+
 @inlined
 def _work(board: Board, call: int, seat: int) -> None:
     kernel, units = _words_at(call)[0], _words_at(call)[1]
@@ -71,6 +111,14 @@ def _work(board: Board, call: int, seat: int) -> None:
 
 @inlined
 def take_part(board: Board, call: int) -> None:
+    """Subnormal numbers count as 0 meanwhile: trained nets are full of them, and Intel's cores crawl through those."""
+    callers_own = _flush_subnormals()
+    _lead_or_help(board, call)
+    _restore(callers_own)
+
+
+@inlined
+def _lead_or_help(board: Board, call: int) -> None:
     """Lead the call at this address or, if it is the negative of a seat, help until none has come for a while."""
     words = board.words
     if call < 0:

@@ -1,0 +1,61 @@
+"""Hearing of the blobs that scripts and layers put among a net's parameters."""
+
+import functools
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from ..blob import Blob, BlobVec
+from ..errors import ModelError, did_you_mean
+from ..plan.node import blame
+from ..plan.plan import Plan
+
+
+class Params(OrderedDict[str, BlobVec]):
+    """`net.params`. Assigning to a layer's name gives that layer the blobs."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self._plan = plan
+        for node in plan.graph.nodes:
+            # Weakly, so that a net's memory goes with it and does not wait for the garbage collector.
+            node.layer.blobs._watcher = functools.partial(_changed, weakref.ref(self), node.index)
+            for blob in node.layer.blobs if node.builtin else ():
+                blob._turns = plan.turns
+        self._list_layers()
+
+    def _list_layers(self) -> None:
+        self.clear()
+        for node in self._plan.graph.nodes:
+            if node.params:
+                super().__setitem__(node.name, node.layer.blobs)
+
+    def __setitem__(self, name: str, blobs: Sequence[Blob]) -> None:
+        if name not in self:
+            raise ModelError(f"the net has no layer {name!r} with parameters{did_you_mean(str(name), self)}")
+        self[name][:] = blobs
+
+    def replace(self, index: int, blobs: Sequence[Blob]) -> None:
+        graph = self._plan.graph
+        node = graph.nodes[index]
+        with self._plan.turns.lock, blame(node.place):
+            had_any = bool(node.params)
+            graph.parameters.replace(node, [blob._value for blob in blobs], graph.nodes)
+            self._plan.forget()
+            if had_any != bool(blobs):
+                self._list_layers()
+
+    def copy(self) -> Any:
+        return OrderedDict(self)
+
+    def __or__(self, other: Any) -> Any:
+        return OrderedDict(self) | other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def _changed(params: "weakref.ref[Params]", index: int, blobs: Sequence[Blob]) -> None:
+    if (alive := params()) is not None:
+        alive.replace(index, blobs)
