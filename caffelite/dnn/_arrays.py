@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.formats import Array
+from ..devices.formats import Array, Shape
 from ..errors import DataError
 
 
@@ -18,6 +18,13 @@ def numbers(given: Any, name: str) -> Array:
     if array.dtype.kind not in "buif":
         raise DataError(f"{name} must hold numbers, not {array.dtype} (it is a {type(given).__name__})")
     return array
+
+
+def as_shape(given: Any) -> Shape:
+    sizes = numbers(given, "a shape")
+    if sizes.ndim != 1 or sizes.dtype.kind not in "iu" or sizes.min() < 0:
+        raise DataError(f"a shape is a sequence of whole numbers that are not negative, not {repr(given)[:80]}")
+    return tuple(sizes.tolist())
 
 
 def normalise(blob: Array, scalefactor: float, mean: Any) -> None:

@@ -1,5 +1,6 @@
 """A prototxt's layers under OpenCV's names and numbers, with the one copy of their weights."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,13 +12,10 @@ from ..layers.base import peek
 from ..net import TEST, Net
 from ..plan import transfer
 from ..plan.node import Node, blame
-from ..plan.rewrite import select_layers
-from ..proto import caffe_pb2
+from ..plan.rewrite import insert_splits, select_layers
 from ..proto.text import Prototxt
-from ..proto.upgrade import upgrade
 from ..proto.weights import StoredLayer
-from ..subnet import drop_weight_fillers
-from . import _custom
+from . import _custom, _dialect, _weights
 from ._arrays import as_matrix, numbers
 
 
@@ -42,40 +40,51 @@ class Layer:
 
     @property
     def blobs(self) -> tuple[Array, ...]:
-        return () if self._index is None else self._model.weights(self._node)
+        return () if self._index is None else self._model.weights(self._index)
 
     @blobs.setter
     def blobs(self, arrays: Sequence[Any]) -> None:
         if self._index is None:
             raise ModelError("the input layer has no weights")
-        with blame(self._node.place):
-            self._model.set_weights(self._node, [numbers(array, "a blob") for array in arrays])
+        self._model.set_weights(self._index, arrays)
 
     def __repr__(self) -> str:
         return f"<dnn.Layer {self.name!r} ({self.type})>"
 
 
 class Model:
-    """`net` has every layer and holds the weights, but never runs. It waits until all inputs have a shape."""
+    """`net` has every layer and holds the weights, but never runs.
+
+    It is built for the declared input shapes if the layers and weights fit those, and otherwise waits for real ones.
+    """
 
     def __init__(self, prototxt: Prototxt, stored: Sequence[StoredLayer] | None, weights_name: str) -> None:
         self._stored, self._weights_name, self._prototxt = stored, weights_name, prototxt
         self.source = prototxt.source
-        _upgrade(prototxt)
+        _dialect.upgrade_loosely(prototxt)
         self._specs = select_layers(prototxt, TEST, 0, ())
-        self._inputs = [spec.param for spec in self._specs if spec.param.type == "Input"]
-        self.input_names: list[str] = [name for layer in self._inputs for name in layer.top]
+        self.input_names: list[str] = [name for s in self._specs if s.param.type == "Input" for name in s.param.top]
+        self.declared = _dialect.declared_shapes(self._specs)
+        self.given: dict[str, Shape] = {}  # by setInput or setInputShape
         self.layers = [Layer(self, "_input", "")]
         self.ids = {"_input": 0}
         self._name_layers()
         self.unconnected = self._find_unconnected()
         self.net: Net | None = None
-        self.revision = 0  # of the weights of users' layers, which are handed over once
+        self.revision = 0  # of `net`, and of the weights of users' layers, which are handed over once
         self.lacking: set[Node] = set()
+        self._indices: dict[Node, int] = {}  # in the prototxt's order
         self._nodes: list[Node] = []
-        self._written: dict[Node, Any] = {}  # each node's LayerParameter, as the prototxt has it
-        self._foreign: dict[Node, list[Array]] = {}  # the weights of types that only a user's class knows
-        self.build({})
+        self._built_for: Mapping[str, Shape] = {}
+        self._held: dict[int, list[Array]] = {}  # weights outside `net`: of users' classes, or set before it is built
+        self._foreign: set[int] = set()  # the layers that `net` runs through a user's class
+        if self.declared.keys() >= set(self.input_names):
+            with contextlib.suppress(Exception):  # a user's class may raise anything; a true fault will show again
+                self._build(self.declared)
+            if not self.net:
+                self._check_without_shapes()
+        if self._stored and not self.net:
+            self._stored = _weights.in_memory(self._stored)
 
     def _name_layers(self) -> None:
         """OpenCV numbers repeated names, and makes a layer of each top of a Convolution, under the top's name."""
@@ -105,31 +114,39 @@ class Model:
             producers |= dict.fromkeys(param.top[part], number)
         return [number for number in range(1, len(self.layers)) if number not in consumed]
 
-    def build(self, shapes: Mapping[str, Shape]) -> None:
-        """`shapes` are for the inputs to which the prototxt gives none."""
-        shapeless = [layer for layer in self._inputs if not layer.input_param.shape]
-        if self.net or not all(name in shapes for layer in shapeless for name in layer.top):
-            return
-        prototxt = Prototxt(Prototxt.of(self._prototxt.net, "").net, self.source, self._prototxt.layer_lines)
-        stored, classes, foreign = {layer.name: layer for layer in self._stored or ()}, _custom.registered(), {}
+    def parts(self) -> list[tuple[int, int | None]]:
+        """From id 1 on: each layer's index in `nodes`, and which of that node's tops it stands for, if not all."""
+        return [(layer._index, layer._top) for layer in self.layers if layer._index is not None]
+
+    def _check_without_shapes(self) -> None:
+        """Refuse at once what no input could mend."""
+        if not self.input_names:
+            self._build({})
+        insert_splits(select_layers(_dialect.rewritten(self._prototxt, self._specs, {}), TEST, 0, ()))
+        if self._stored is not None:
+            _weights.check_outputs(self._specs, self._stored, self._weights_name)
+
+    def _build(self, shapes: Mapping[str, Shape]) -> None:
+        prototxt, classes = _dialect.rewritten(self._prototxt, self._specs, shapes), _custom.registered()
+        foreign = {
+            index: self._unbuilt_weights(index) for index, s in enumerate(self._specs) if s.param.type in classes
+        }
         net = Net.__new__(Net)
         with _custom.building():
-            for index, param in enumerate(spec.param for spec in select_layers(prototxt, TEST, 0, ())):
-                drop_weight_fillers(param)
-                if param.type == "Input" and not param.input_param.shape:
-                    for name in param.top:
-                        param.input_param.shape.add(dim=shapes[name])
-                elif param.type in classes:
-                    blobs = stored[param.name].blobs if param.name in stored else ()
-                    foreign[index] = [as_matrix(blob.read().reshape(blob.shape)) for blob in blobs if blob]
-                    _custom.hand_over(param, classes[param.type], foreign[index])
+            for index, arrays in foreign.items():
+                param = prototxt.net.layer[index]
+                _custom.hand_over(param, classes[param.type], [as_matrix(array) for array in arrays])
             net._build(prototxt, TEST, precision="fp32", keep=())
         nodes = net._plan.graph.written_nodes()
         loaded = self._load(net, {nodes[index].name for index in foreign})
-        self.lacking = {node for node in nodes if node.params and node.name not in loaded and not node.param.blobs}
-        self._foreign = {nodes[index]: arrays for index, arrays in foreign.items()}
-        self._written = {node: spec.param for node, spec in zip(nodes, self._specs)}
-        self.net, self._nodes, self._stored = net, nodes, None
+        assigned = {nodes[index]: arrays for index, arrays in self._held.items() if index not in foreign}
+        for node, arrays in assigned.items():
+            with blame(node.place):
+                _weights.assign(node, arrays)
+        empty = {node for node in nodes if node.params and node.name not in loaded and not node.param.blobs}
+        self.lacking, self._held, self._foreign = empty - assigned.keys(), foreign, set(foreign)
+        self._indices = {node: index for index, node in enumerate(nodes)}
+        self.net, self._nodes, self._built_for, self._stored = net, nodes, shapes, None
 
     def _load(self, net: Net, foreign: set[str]) -> set[str]:
         if self._stored is None:
@@ -137,52 +154,64 @@ class Model:
         ours = [layer for layer in self._stored if layer.name not in foreign]
         return set(transfer.load(net._plan.graph, ours, self._weights_name).loaded)
 
-    def nodes(self) -> list[Node]:
+    def _unbuild(self) -> None:
+        for index, node in enumerate(self._nodes):
+            if node.params and node not in self.lacking:
+                self._held[index] = [peek(blob) for blob in node.layer.blobs]
+        self.net = None
+        self.revision += 1
+
+    def nodes(self, asked: Mapping[str, Shape] | None = None) -> list[Node]:
+        """If the net is still to be built, that is for the shapes `asked` about, or else for those given so far."""
         if not self.net:
-            raise ModelError(f"{self.source}: gives no shapes for the inputs {self.input_names}; call setInput first")
+            real = self.given | dict(asked or {})
+            unset = sorted((name for name in self.input_names if name not in real), key=self.declared.__contains__)
+            if unset and unset[0] not in self.declared:
+                raise ModelError(not_set(unset[0]))
+            try:
+                self._build(self.declared | real)
+            except ModelError as error:
+                if unset:
+                    error.args = (f"{not_set(unset[0])}. With its declared shape {self.declared[unset[0]]}: {error}",)
+                raise
         return self._nodes
 
     def rewrite(self, node: Node, param: Any) -> None:
         """Put a user's class in a layer's place, if one is registered now."""
-        kind = self._written[node]
-        if layer_class := _custom.registered().get(kind.type):
-            param.python_param.CopyFrom(kind.python_param)
-            _custom.hand_over(param, layer_class, self.weights(node))
-        elif node in self._foreign:
-            raise ModelError(f"{node.place}: the class for type {kind.type!r} was unregistered; read the net again")
+        written = self._specs[index := self._indices[node]].param
+        if layer_class := _custom.registered().get(written.type):
+            param.python_param.CopyFrom(written.python_param)
+            _custom.hand_over(param, layer_class, self.weights(index))
+        elif index in self._foreign:
+            raise ModelError(f"{node.place}: the class for type {written.type!r} was unregistered; read the net again")
 
-    def weights(self, node: Node) -> tuple[Array, ...]:
-        arrays = self._foreign.get(node) or [peek(blob) for blob in node.layer.blobs if node not in self.lacking]
-        if node.layer.type == "InnerProduct":  # its bias is a row
+    def _unbuilt_weights(self, index: int) -> list[Array]:
+        return self._held[index] if index in self._held else _weights.as_stored(self._specs, index, self._stored or ())
+
+    def weights(self, index: int) -> tuple[Array, ...]:
+        if not self.net or index in self._foreign:
+            arrays = self._unbuilt_weights(index)
+        else:
+            node = self._nodes[index]
+            arrays = [peek(blob) for blob in node.layer.blobs if node not in self.lacking]
+        if self._specs[index].param.type == "InnerProduct" and index not in self._foreign:  # its bias is a row
             arrays = [array.reshape(-1, array.shape[-1]) for array in arrays]
         return tuple(map(as_matrix, arrays))
 
-    def set_weights(self, node: Node, arrays: Sequence[Array]) -> None:
-        """Axes of size 1 do not count. As in OpenCV, a bias that is left out is zero."""
-        self.revision += node in self._foreign or node.layer.type in _custom.registered()
-        if node in self._foreign:
-            self._foreign[node] = [as_matrix(array) for array in arrays]
-            return
-        blobs = node.layer.blobs
-        lacks_bias = len(blobs) == 2 and len(arrays) == 1 and len(blobs[1].shape) == 1
-        given, wanted = [array.shape for array in arrays], [blob.shape for blob in blobs]
-        if _squeezed(given) != _squeezed(wanted[: 1 if lacks_bias else None]):
-            raise ModelError(f"its parameters have shapes {wanted}, not {given}")
-        for at, blob in enumerate(blobs):
-            blob.data[...] = arrays[at].reshape(blob.shape) if at < len(arrays) else 0
-        self.lacking.discard(node)
+    def set_weights(self, index: int, given: Sequence[Any]) -> None:
+        with blame(self._specs[index].place):
+            arrays = [as_matrix(numbers(array, "a blob")) for array in given]
+            self.revision += index in self._foreign or self._specs[index].param.type in _custom.registered()
+            if self.net and index not in self._foreign:
+                node = self._nodes[index]
+                # Without weights, a layer has only the input's shape to go by, and that may not be the real one.
+                if _weights.fit(node, arrays) or node not in self.lacking or self._built_for == self.given:
+                    _weights.assign(node, arrays)
+                    self.lacking.discard(node)
+                    return
+                self._unbuild()
+            self._held[index] = arrays
 
 
-def _squeezed(shapes: Sequence[Shape]) -> list[list[int]]:
-    return [[size for size in shape if size != 1] for shape in shapes]
-
-
-def _upgrade(prototxt: Prototxt) -> None:
-    """OpenCV also takes `input` with no shape."""
-    net = prototxt.net
-    names = [] if net.input_dim or net.input_shape else list(net.input)
-    del net.input[: len(names)]
-    upgrade(prototxt)
-    if names:
-        net.layer.insert(0, caffe_pb2.LayerParameter(name="input", type="Input", top=names))
-        prototxt.layer_lines.insert(0, 0)
+def not_set(name: str) -> str:
+    return f"input {name!r} is not set; call setInput(blob, {name!r}) first"

@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from ..blob import Value
-from ..devices.formats import Array
+from ..devices.formats import Array, Shape
 from ..devices.mode import synchronize
 from ..errors import ModelError, did_you_mean
 from ..layers.base import peek
 from ..plan.node import Node
 from ..subnet import Subnet, needed_nodes, origin
 from . import _custom, _targets
-from ._arrays import as_matrix, normalise, numbers
-from ._layers import Layer, Model
+from ._arrays import as_matrix, as_shape, normalise, numbers
+from ._layers import Layer, Model, not_set
+from ._survey import Facts, Shapes, detection_rows, survey
 
 _SUBNETS_KEPT = 8
+_INPUT_TYPE = "__NetInputLayer__"
 
 
 class Net:
@@ -34,6 +36,7 @@ class Net:
         self._ticks = 0
         self._layer_ticks: Counter[Node | None] = Counter()
         self._gpu_profile: tuple[Hashable, Counter[Node | None]] = None, Counter()
+        self._surveyed: tuple[Hashable, list[Facts]] = None, []
 
     @property
     def _loaded(self) -> Model:
@@ -82,6 +85,67 @@ class Net:
     def getUnconnectedOutLayersNames(self) -> tuple[str, ...]:
         return tuple(self._loaded.layers[number].name for number in self._loaded.unconnected)
 
+    def _types(self) -> list[str]:
+        return [_INPUT_TYPE, *(layer.type for layer in self._loaded.layers[1:])]
+
+    def getLayerTypes(self) -> tuple[str, ...]:
+        return tuple(sorted(set(self._types())))
+
+    def getLayersCount(self, layerType: str) -> int:
+        return self._types().count(layerType)
+
+    def getLayersShapes(
+        self, netInputShapes: Any = (), *, netInputShape: Any = None
+    ) -> tuple[Array, tuple[Shapes, ...], tuple[Shapes, ...]]:
+        """All ids, and the shapes of each layer's bottoms and tops, for one input shape or for one for each input."""
+        facts = self._facts(None, netInputShapes, netInputShape)
+        bottoms, tops = zip(*(layer.shapes() for layer in facts))
+        return np.arange(len(facts), dtype=np.int32), bottoms, tops
+
+    def getLayerShapes(
+        self, netInputShapes: Any = (), layerId: int | str = 0, *, netInputShape: Any = None
+    ) -> tuple[Shapes, Shapes]:
+        """The shapes of one layer's bottoms and tops."""
+        return self._facts(layerId, netInputShapes, netInputShape)[0].shapes()
+
+    def getFLOPS(self, layerId: Any = None, netInputShapes: Any = None, *, netInputShape: Any = None) -> int:
+        """`getFLOPS(shapes)` for the net, or `getFLOPS(layerId, shapes)` for a layer. A multiply-add is two."""
+        return sum(layer.flops for layer in self._facts(layerId, netInputShapes, netInputShape))
+
+    def getMemoryConsumption(
+        self, layerId: Any = None, netInputShapes: Any = None, *, netInputShape: Any = None
+    ) -> tuple[int, int]:
+        """The bytes of the weights and of the tops, in float32 and with none shared. The arguments are getFLOPS's."""
+        facts = self._facts(layerId, netInputShapes, netInputShape)
+        return sum(layer.weight_bytes for layer in facts), sum(layer.top_bytes for layer in facts)
+
+    def _facts(self, layer: Any, several: Any, one: Any) -> list[Facts]:
+        """Of one layer or of all. The arguments may have moved up, as in OpenCV's overloads."""
+        model, given = self._loaded, several if one is None else one
+        if given is None and not (layer is None or np.isscalar(layer)):
+            layer, given = None, layer
+        shapes = self._asked_shapes(() if given is None else given)
+        model.nodes(shapes)
+        key = tuple(shapes.values()), model.revision, *_custom.registered().items()
+        if self._surveyed[0] != key:  # scripts ask about each layer in turn
+            with _targets.on_device(gpu=False):
+                self._surveyed = key, survey(model, shapes)
+        facts = self._surveyed[1]
+        return facts if layer is None else [facts[model.layers.index(self.getLayer(layer))]]
+
+    def _asked_shapes(self, given: Any) -> dict[str, Shape]:
+        model, names = self._loaded, self._loaded.input_names
+        items = list(given) if np.iterable(given) else [given]
+        if not items:
+            known = model.declared | model.given
+            if unknown := [name for name in names if name not in known]:
+                raise ModelError(f"input {unknown[0]!r} has no shape; give one, or call setInputShape first")
+            return {name: known[name] for name in names}
+        shapes = [as_shape(shape) for shape in (items if np.iterable(items[0]) else [given])]
+        if len(shapes) != len(names):
+            raise ModelError(f"needs one shape for each of the inputs {names}, not {shapes}")
+        return dict(zip(names, shapes))
+
     def setPreferableBackend(self, backendId: int) -> None:
         """A hint: the target alone picks the engines."""
         _targets.check_backend(backendId)
@@ -98,13 +162,20 @@ class Net:
 
     def setInput(self, blob: Any, name: str = "", scalefactor: float = 1.0, mean: Any = None) -> None:
         """Copy (blob - mean) * scalefactor, of any shape, to the named input or else the first."""
+        name = self._input_named(name)
+        array = np.array(numbers(blob, "the blob"), np.float32, order="C")
+        normalise(array, scalefactor, mean)
+        self._inputs[name], self._loaded.given[name] = array, array.shape
+
+    def setInputShape(self, inputName: str, shape: Sequence[int]) -> None:
+        """The shape that queries assume for this input when they are given none, until the next `setInput`."""
+        self._loaded.given[self._input_named(inputName)] = as_shape(shape)
+
+    def _input_named(self, name: str) -> str:
         names = self._loaded.input_names
         if not names or (name and name not in names):
             raise ModelError(f"the net has no input {name!r}; its inputs are {names}")
-        array = np.array(numbers(blob, "the blob"), np.float32, order="C")
-        normalise(array, scalefactor, mean)
-        self._inputs[name or names[0]] = array
-        self._loaded.build({name: array.shape for name, array in self._inputs.items()})
+        return name or names[0]
 
     def forward(
         self, outputName: str | Sequence[str] | None = None, *, outBlobNames: Sequence[str] | None = None
@@ -125,6 +196,7 @@ class Net:
         return self.getLayer(name) if name else self._loaded.layers[-1]
 
     def _run(self, wanted: Sequence[Value]) -> list[Array]:
+        self._loaded.nodes()
         assert self._loaded.net
         graph, gpu = self._loaded.net._plan.graph, self._target in _targets.CUDA_TARGETS
         with _targets.on_device(gpu):
@@ -136,7 +208,7 @@ class Net:
                 )
             for value in subnet.inputs:
                 if (name := graph.name_of[value]) not in self._inputs:
-                    raise ModelError(f"input {name!r} is not set; call setInput(blob, {name!r}) first")
+                    raise ModelError(not_set(name))
                 subnet.set_input(value, self._inputs[name])
             self._last, self._layer_ticks = subnet, Counter()
             subnet.net._plan.timer = None if gpu else self._timed  # a timer would stop the GPU's replays
@@ -191,10 +263,9 @@ class Net:
 
 def _as_opencv(producer: Node | None, array: Array) -> Array:
     """OpenCV orders detections by image and score, and pads them with zeros to `keep_top_k` rows an image."""
-    if not (producer and producer.builtin) or producer.layer.type != "DetectionOutput":
+    if not (producer and (rows := detection_rows(producer))):
         return as_matrix(array)
     found = array[0, 0, array[0, 0, :, 1] >= 0]
-    rows = max(producer.bottom[0].shape[0] * producer.builtin._settings.keep_top_k, len(found), 1)
-    table = np.zeros((1, 1, rows, array.shape[-1]), np.float32)
+    table = np.zeros((1, 1, max(rows, len(found)), array.shape[-1]), np.float32)
     table[0, 0, : len(found)] = found[np.lexsort((-found[:, 2], found[:, 0]))]
     return table

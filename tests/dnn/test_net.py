@@ -10,6 +10,7 @@ from caffelite.devices import mode as modes
 
 from ..conftest import why_no_gpu
 from ..nets import ROOT, assert_close, conv, dense, inputs, layer, noise
+from .reading import opencv, saved
 
 HEAD = """detection_output_param { num_classes: 2 share_location: true background_label_id: 2 code_type: CENTER_SIZE
     keep_top_k: 50 confidence_threshold: 0.8 nms_param { nms_threshold: 0.4 } }"""
@@ -32,15 +33,6 @@ SSD = "".join(
 X = noise(1, 3, 6, 6)
 
 
-def saved(text, folder):
-    net = caffelite.Net.from_string(text)
-    for blob in net.params.get("norm", ()):
-        blob.data[...] = 1.5 + noise(*blob.shape) / 4
-    (folder / "net.prototxt").write_text(text)
-    net.save(folder / "net.caffemodel")
-    return str(folder / "net.prototxt"), str(folder / "net.caffemodel")
-
-
 @pytest.fixture
 def files(tmp_path):
     return saved(SSD, tmp_path)
@@ -55,11 +47,7 @@ def net(files):
 
 @pytest.fixture
 def theirs(files):
-    cv2 = pytest.importorskip("cv2")
-    if not hasattr(cv2.dnn, "readNetFromCaffe"):
-        pytest.skip("needs OpenCV 4")
-    net = cv2.dnn.readNetFromCaffe(*files)
-    net.enableFusion(False)
+    net = opencv(*files)
     net.setInput(X)
     return net
 
@@ -88,6 +76,47 @@ def test_every_layers_output_matches_opencv(net, theirs):
         assert_close(net.forward(name), want, what=name)
     assert net.forward().shape == (1, 1, 100, 7) and 0 < np.count_nonzero(net.forward()[..., 2]) < 100
     assert_close(net.forwardAndRetrieve(["cut"])[0][1], net.forward("relu")[:, 2:])
+
+
+def listed(shapes):
+    return [[shape.tolist() for shape in layer] for layer in shapes]
+
+
+@pytest.mark.parametrize("shapes", [(2, 3, 6, 6), [(2, 3, 6, 6)], np.array([3, 3, 6, 6])])
+def test_queries_match_opencv(net, theirs, shapes):
+    assert net.getLayerTypes() == theirs.getLayerTypes()
+    for kind in (*net.getLayerTypes(), "relu", "Input"):
+        assert net.getLayersCount(kind) == theirs.getLayersCount(kind)
+    (ids, bottoms, tops), want = net.getLayersShapes(shapes), theirs.getLayersShapes(shapes)
+    np.testing.assert_array_equal(ids, want[0], strict=True)
+    assert (listed(bottoms), listed(tops)) == (listed(want[1]), listed(want[2]))
+    for number in ids.tolist():
+        assert listed(net.getLayerShapes(shapes, number)) == listed([bottoms[number], tops[number]])
+        assert net.getMemoryConsumption(number, shapes) == theirs.getMemoryConsumption(number, shapes)
+    assert net.getMemoryConsumption(shapes) == theirs.getMemoryConsumption(tops[0][0])
+    assert net.getFLOPS(2, shapes) == pytest.approx(theirs.getFLOPS(2, shapes), rel=0.02)
+    assert net.getFLOPS(shapes) == sum(net.getFLOPS(number, shapes) for number in ids)
+
+
+def test_queries_take_any_shapes_and_leave_the_net_alone(tmp_path):
+    twins = conv("conv", "x z", 4).replace('top: "conv"', 'top: "a" top: "b"')
+    files = saved(inputs(x=(0, 0, 0, 0), z=(0,)) + twins, tmp_path, like=inputs(x=X.shape, z=X.shape) + twins)
+    net, shape = dnn.readNetFromCaffe(*files), (2, 3, 5, 7)
+    each = 2 * 27 * 2 * 4 * 5 * 7
+    assert (net.getFLOPS([shape] * 2), net.getFLOPS(layerId="b", netInputShapes=[shape] * 2)) == (2 * each, each)
+    net.setInput(X, "x")
+    net.setInputShape("z", X.shape)
+    assert listed(net.getLayersShapes()[2]) == [[[1, 3, 6, 6]] * 2, [[1, 4, 6, 6]], [[1, 4, 6, 6]]]
+    for shapes, message in [
+        (shape, "one shape for each of the inputs"),
+        ([shape, (2, 3, -1, 7)], "not negative"),
+        ([shape, (2, 3, 1.5, 7)], "whole numbers"),
+        ([(2, 5, 5, 7)] * 2, "layer 'conv'"),
+    ]:
+        with pytest.raises(dnn.error, match=message):
+            net.getFLOPS(shapes)
+    net.setInput(X, "z")
+    assert net.forward().shape == (1, 4, 6, 6)
 
 
 def test_in_place_layers_change_neither_inputs_nor_results(net):
@@ -142,6 +171,7 @@ def test_bad_files_and_calls(files, net):
         (lambda: dnn.readNetFromCaffe(weights, prototxt), "swapped"),
         (lambda: dnn.readNetFromCaffe(prototxt, b"junk"), "^<weights buffer>: "),
         (lambda: dnn.readNetFromCaffe(layer("p", "Python", "", "y").encode()), "runs no code"),
+        (lambda: dnn.readNetFromCaffe(layer("p", "python", "", "y").encode()), "Python layers are not allowed"),
         (lambda: dnn.readNet("model.onnx"), "reads only Caffe's"),
         (lambda: dnn.readNet(weights), "needs its prototxt"),
         (lambda: dnn.readNetFromCaffe(*files).forward(), "input 'x' is not set"),

@@ -1,0 +1,103 @@
+"""What OpenCV takes in a prototxt and Caffe does not, rewritten so that a caffelite.Net can run it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from .. import ops
+from ..devices.formats import FLOAT32, Shape
+from ..errors import ModelError
+from ..layer import Blobs
+from ..layers.eltwise import EltwiseLayer
+from ..net import TEST
+from ..plan.node import Node, blame
+from ..plan.rewrite import LayerSpec
+from ..proto import caffe_pb2
+from ..proto.text import Prototxt
+from ..proto.upgrade import upgrade
+from ..subnet import Names, drop_weight_fillers
+from . import _custom
+
+
+class ChannelEltwise(EltwiseLayer):
+    """A bottom may have one value for each channel of each image, which then stands for all of its positions."""
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        shapes = [blob.shape for blob in bottom]
+        whole = next((shape for shape in shapes if shape != _per_channel(shape)), shapes[0])
+        if not set(shapes) <= {whole, _per_channel(whole)}:
+            raise ModelError(
+                f"all bottoms must have one shape, or one value for each image and channel as in "
+                f"{_per_channel(whole)}, not {', '.join(map(str, shapes))}"
+            )
+        self._spreads = len(set(shapes)) > 1
+        top[0].reshape(whole)
+
+    def _op(self) -> ops.Op | None:
+        return None if self._spreads else super()._op()
+
+
+def _per_channel(shape: Shape) -> Shape:
+    return shape[:2] + (1,) * len(shape[2:])
+
+
+@dataclass(frozen=True)
+class Rewritten(Prototxt):
+    """Messages name its layers as the user wrote them."""
+
+    places: Sequence[str]
+
+    def place(self, index: int) -> str:
+        return self.places[index]
+
+
+def upgrade_loosely(prototxt: Prototxt) -> None:
+    """OpenCV also takes `input` with no shape."""
+    net = prototxt.net
+    names = [] if net.input_dim or net.input_shape else list(net.input)
+    del net.input[: len(names)]
+    upgrade(prototxt)
+    if names:
+        net.layer.insert(0, caffe_pb2.LayerParameter(name="input", type="Input", top=names))
+        prototxt.layer_lines.insert(0, 0)
+
+
+def declared_shapes(specs: Sequence[LayerSpec]) -> dict[str, Shape]:
+    declared = {}
+    for param, place, *_ in (spec for spec in specs if spec.param.type == "Input"):
+        shapes = [tuple(shape.dim) for shape in param.input_param.shape]
+        if len(shapes) not in (0, 1, len(param.top)):
+            raise ModelError(
+                f"{place}: give one shape, or one for each of the {len(param.top)} tops, not {len(shapes)}"
+            )
+        declared |= dict(zip(param.top, shapes * len(param.top)))
+    return declared
+
+
+def rewritten(original: Prototxt, specs: Sequence[LayerSpec], shapes: Mapping[str, Shape]) -> Rewritten:
+    """A copy of each of these layers, with the inputs at `shapes`. Those of users' classes are left to the caller."""
+    net = caffe_pb2.NetParameter(name=original.net.name, layer=[spec.param for spec in specs])
+    names, current = Names(name for layer in net.layer for name in layer.top), dict[str, str]()
+    for layer, spec in zip(net.layer, specs):
+        for field in ("include", "exclude"):
+            layer.ClearField(field)
+        drop_weight_fillers(layer)
+        with blame(spec.place):
+            keeps_shape = layer.type not in _custom.registered() and _overwrites(spec._replace(param=layer))
+        # To OpenCV a top with a bottom's name is a new blob, which may have another shape.
+        renamed = [name for name in layer.top if name in spec.in_place and not keeps_shape]
+        layer.bottom[:] = [current.get(name, name) for name in layer.bottom]
+        current |= {name: names.fresh(name) for name in renamed}
+        layer.top[:] = [current.get(name, name) for name in layer.top]
+        if layer.type == "Input":
+            layer.ClearField("input_param")
+            for name in layer.top:
+                layer.input_param.shape.add(dim=shapes.get(name, ()))
+        elif layer.type == "Eltwise" and layer.type not in _custom.registered():
+            layer.type, layer.python_param.module, layer.python_param.layer = "Python", __name__, "ChannelEltwise"
+    return Rewritten(net, original.source, [0] * len(specs), [spec.place for spec in specs])
+
+
+def _overwrites(spec: LayerSpec) -> bool:
+    """Whether it really can work in place, which saves a copy. An unknown type is refused."""
+    node = Node(0, spec, TEST, FLOAT32, allow_python=False)
+    return node.traits.overwrites and node.top_names == node.bottom_names[:1]
