@@ -1,64 +1,26 @@
 """From images to a batch, with OpenCV's bilinear resizing."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..blob import Blob
+from ..data.resize import Axis, resample
 from ..devices.formats import Array
 from ..errors import DataError
 from ._arrays import normalise, numbers
 
 CV_8U, CV_32F = 0, 5
-_ONE = 2048  # 8-bit images are resized with weights of 11 bits
 
 
-class _Axis(NamedTuple):
-    """`length` pixels from `start` on, of an axis enlarged by `factor`."""
-
-    length: int
-    factor: float
-    start: int = 0
-
-    def taps(self, old: int, clamp: bool) -> tuple[Array, Array]:
-        """The two old pixels under each new one, and their weights. Each is (2, length)."""
-        centres = ((np.arange(self.start, self.start + self.length) + 0.5) * (1 / self.factor) - 0.5).astype(np.float32)
-        centres = centres.clip(0, old - 1) if clamp else centres
-        below = np.floor(centres)
-        places, shares = np.stack([below, below + 1]), centres - below
-        return places.astype(np.intp).clip(0, old - 1), np.stack([1 - shares, shares])
-
-
-def _axes(old: Sequence[int], new: Sequence[int], crop: bool) -> list[_Axis]:
+def _axes(old: Sequence[int], new: Sequence[int], crop: bool) -> list[Axis]:
     if not crop:
-        return [_Axis(count, count / size) for size, count in zip(old, new)]
+        return [Axis(count, count / size) for size, count in zip(old, new)]
     factor = float(max(np.float32(count) / np.float32(size) for size, count in zip(old, new)))
     whole = [round(size * factor) for size in old]
     factor = 1 if whole == list(old) else factor
-    return [_Axis(count, factor, (size - count) // 2) for size, count in zip(whole, new)]
-
-
-def _resized(image: Array, down: _Axis, across: _Axis) -> Array:
-    """From (height, width, channels) to (height, channels, width)."""
-    height, width, channels = image.shape
-    (rows, row_weights), (columns, column_weights) = down.taps(height, False), across.taps(width, True)
-    is_bytes = image.dtype == np.uint8
-    if is_bytes:
-        row_weights, column_weights = (np.rint(part * _ONE).astype(np.int32) for part in (row_weights, column_weights))
-    used, rows = np.unique(rows, return_inverse=True)
-    lines = (image if len(used) == height else image[used]).reshape(len(used), -1)
-    left, right = columns[:, None] * channels + np.arange(channels)[:, None]
-    lines = lines.take(left, axis=1) * column_weights[0] + lines.take(right, axis=1) * column_weights[1]
-    if is_bytes:
-        lines >>= 4
-    upper, lower = (lines[at] * weights[:, None, None] for at, weights in zip(rows.reshape(2, -1), row_weights))
-    if is_bytes:
-        upper >>= 16
-        lower >>= 16
-        upper += lower + 2
-        return upper >> 2
-    return np.rint(upper + lower) if image.dtype.kind in "iu" else upper + lower
+    return [Axis(count, factor, (size - count) // 2) for size, count in zip(whole, new)]
 
 
 def _image(given: Any) -> Array:
@@ -100,10 +62,11 @@ def blobFromImages(
     blob = np.empty(Blob(shape).shape, np.uint8 if ddepth == CV_8U else np.float32)  # Blob refuses absurd sizes
     order = [2, 1, 0, 3][:channels] if swapRB and channels > 1 else range(channels)
     for image, planes in zip(arrays, blob):
-        fits = image.shape[:2] == sides
-        lines = image.transpose(0, 2, 1) if fits else _resized(image, *_axes(image.shape[:2], sides, crop))
+        source = image.transpose(2, 0, 1)
+        if image.shape[:2] != sides:
+            source = resample(source, *_axes(image.shape[:2], sides, crop))
         for plane, channel in zip(planes, order):
-            plane[...] = lines[:, channel]
+            plane[...] = source[channel]
     normalise(blob, scalefactor, mean)
     return blob
 

@@ -33,7 +33,7 @@ def eltwise(bottoms, top, operation="SUM", coefficients=()):
 def test_eltwise_spreads_one_value_a_channel(small, operation, sides, in_place):
     arrays = {f"x{at}": noise(2, 3, *([1] * len(sides) if one else sides), seed=at) for at, one in enumerate(small)}
     weights = [2, -3, 0.5, 1][: len(small)] if operation == "weighted" else ()
-    text = inputs(**{name: (1, 1, 1, 1) for name in arrays})
+    text = inputs(**dict.fromkeys(arrays, (1, 1, 1, 1)))
     text += eltwise(" ".join(arrays), "x0" if in_place else "y", "SUM" if weights else operation, weights)
     combine = {"PROD": np.multiply, "MAX": np.maximum}.get(operation, np.add)
     want = functools.reduce(combine, (array * weight for array, weight in zip(arrays.values(), weights or [1] * 4)))
