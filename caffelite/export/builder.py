@@ -34,7 +34,7 @@ class Builder:
         self.constants: dict[str, Array] = {}
         self._small: dict[tuple[Any, ...], str] = {}
 
-    def constant(self, value: Any, dtype: Any = None) -> "Tensor":
+    def constant(self, value: Any, dtype: Any = None) -> "Term":
         """Whole numbers are int64, and others float32."""
         array = np.asarray(value)
         array = array.astype(dtype or (np.int64 if array.dtype.kind in "iu" else np.float32), copy=False)
@@ -43,24 +43,24 @@ class Builder:
         self.constants[name] = array
         if key:
             self._small[key] = name
-        return Tensor(self, name)
+        return Term(self, name)
 
-    def several(self, count: int, kind: str, *inputs: Any, **attributes: Any) -> list["Tensor"]:
-        names = [(given if isinstance(given, Tensor) else self.constant(given)).name for given in inputs]
+    def several(self, count: int, kind: str, *inputs: Any, **attributes: Any) -> list["Term"]:
+        names = [(given if isinstance(given, Term) else self.constant(given)).name for given in inputs]
         outputs = [self.names.fresh(f"{self.scope}/{kind}") for _ in range(count)]
         self.nodes.append(helper.make_node(kind, names, outputs, outputs[0], **attributes))
-        return [Tensor(self, name) for name in outputs]
+        return [Term(self, name) for name in outputs]
 
-    def op(self, kind: str, *inputs: Any, **attributes: Any) -> "Tensor":
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> "Term":
         return self.several(1, kind, *inputs, **attributes)[0]
 
-    def concat(self, parts: Sequence[Any], axis: int) -> "Tensor":
+    def concat(self, parts: Sequence[Any], axis: int) -> "Term":
         return self.op("Concat", *parts, axis=axis)
 
-    def subgraph(self, inputs: int, body: Callable[..., Sequence["Tensor"]]) -> onnx.GraphProto:
+    def subgraph(self, inputs: int, body: Callable[..., Sequence["Term"]]) -> onnx.GraphProto:
         """Of float tensors. It may use those of the graph around it."""
         outer, self.nodes = self.nodes, []
-        arguments = [Tensor(self, self.names.fresh(f"{self.scope}/argument")) for _ in range(inputs)]
+        arguments = [Term(self, self.names.fresh(f"{self.scope}/argument")) for _ in range(inputs)]
         results = [result.op("Identity") for result in body(*arguments)]
         nodes, self.nodes = self.nodes, outer
         ends = ([helper.make_tensor_value_info(end.name, FLOAT, None) for end in side] for side in (arguments, results))
@@ -71,16 +71,16 @@ class Builder:
             graph.initializer.append(numpy_helper.from_array(array, name))
 
 
-def _arithmetic(kind: str, reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
-    def apply(self: "Tensor", other: Any) -> "Tensor":
+def _arithmetic(kind: str, reflected: bool = False) -> Callable[["Term", Any], "Term"]:
+    def apply(self: "Term", other: Any) -> "Term":
         return self.builder.op(kind, other, self) if reflected else self.op(kind, other)
 
     return apply
 
 
 @dataclass(frozen=True)
-class Tensor:
-    """Operands that are not tensors become constants, so a float tensor needs 1.0 and not 1."""
+class Term:
+    """An ONNX tensor in an expression. Other operands become constants, so a float tensor needs 1.0 and not 1."""
 
     builder: Builder
     name: str
@@ -90,61 +90,61 @@ class Tensor:
     __radd__, __rmul__ = _arithmetic("Add", True), _arithmetic("Mul", True)
     __gt__, __ge__, __matmul__ = _arithmetic("Greater"), _arithmetic("GreaterOrEqual"), _arithmetic("MatMul")
 
-    def op(self, kind: str, *others: Any, **attributes: Any) -> "Tensor":
+    def op(self, kind: str, *others: Any, **attributes: Any) -> "Term":
         return self.builder.op(kind, self, *others, **attributes)
 
-    def affine(self, scale: float, shift: float = 0.0) -> "Tensor":
+    def affine(self, scale: float, shift: float = 0.0) -> "Term":
         scaled = self if scale == 1 else self * float(scale)
         return scaled + float(shift) if shift else scaled
 
-    def cast(self, to: int = FLOAT) -> "Tensor":
+    def cast(self, to: int = FLOAT) -> "Term":
         return self.op("Cast", to=to)
 
-    def reshape(self, *dims: int | None) -> "Tensor":
+    def reshape(self, *dims: int | None) -> "Term":
         """0 copies a size. Of several unknown sizes, all but the last must keep their places."""
         last = max((at for at, size in enumerate(dims) if size is None), default=-1)
         sizes = [-1 if at == last else size or 0 for at, size in enumerate(dims)]
         return self.op("Reshape", np.array(sizes, np.int64))
 
-    def transpose(self, *order: int) -> "Tensor":
+    def transpose(self, *order: int) -> "Term":
         return self.op("Transpose", perm=order)
 
-    def cut(self, axis: int, start: int, end: int | None = None) -> "Tensor":
+    def cut(self, axis: int, start: int, end: int | None = None) -> "Term":
         return self.op("Slice", [start], [_END if end is None else end], [axis])
 
-    def expand(self, *axes: int) -> "Tensor":
+    def expand(self, *axes: int) -> "Term":
         return self.op("Unsqueeze", list(axes)) if axes else self
 
-    def take(self, indices: Any, axis: int = 0) -> "Tensor":
+    def take(self, indices: Any, axis: int = 0) -> "Term":
         return self.op("Gather", indices, axis=axis)
 
-    def size(self, axis: int) -> "Tensor":
+    def size(self, axis: int) -> "Term":
         """A vector of one number."""
         return self.op("Shape", start=axis, end=axis + 1)
 
-    def sum(self, axes: Sequence[int], keepdims: bool = True) -> "Tensor":
+    def sum(self, axes: Sequence[int], keepdims: bool = True) -> "Term":
         return self.op("ReduceSum", list(axes), keepdims=int(keepdims))
 
-    def mean(self, axes: Sequence[int]) -> "Tensor":
+    def mean(self, axes: Sequence[int]) -> "Term":
         return self.op("ReduceMean", axes=list(axes))
 
-    def zeros_like(self) -> "Tensor":
+    def zeros_like(self) -> "Term":
         return self.op("Shape").op("ConstantOfShape")
 
 
 @dataclass(frozen=True)
-class Step:
+class ExportStep:
     """What a converter is given: a layer, the tensors of its bottoms, and the shapes on both sides."""
 
     builder: Builder
     node: Node
-    bottom: Sequence[Tensor]
+    bottom: Sequence[Term]
     bottom_dims: Sequence[Dims]
     top_dims: Sequence[Dims]
     evaluate: Callable[[], Array]  # the first top, for a layer that reads only its bottoms' shapes
 
     @property
-    def x(self) -> Tensor:
+    def x(self) -> Term:
         return self.bottom[0]
 
     @property
@@ -171,7 +171,7 @@ class Step:
             raise Unexportable(f"it needs fixed sizes where its bottom's, {self.bottom_dims[bottom]}, vary")
         return [size for size in sizes if size is not None]
 
-    def as_top(self, y: Tensor) -> Tensor:
+    def as_top(self, y: Term) -> Term:
         return y.reshape(*self.top_dims[0])
 
     def aligned(self, values: Array, axis: int = 1) -> Array:
@@ -179,4 +179,4 @@ class Step:
         return values.reshape(values.shape + (1,) * max(self.rank - axis - values.ndim, 0))
 
 
-Converter = Callable[[Step], Tensor | Sequence[Tensor]]
+Converter = Callable[[ExportStep], Term | Sequence[Term]]

@@ -9,31 +9,31 @@ import numpy as np
 from ..layers.forks.boxes import DETECTION_COLUMNS
 from ..layers.forks.proposal import PythonProposalLayer
 from ..proto.schema import enum_name, optional
-from .builder import INT64, Converter, Step, Tensor, Unexportable
+from .builder import INT64, Converter, ExportStep, Term, Unexportable
 
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def _pairs(boxes: Tensor) -> list[Tensor]:
+def _pairs(boxes: Term) -> list[Term]:
     return boxes.builder.several(2, "Split", boxes, axis=-1)
 
 
-def _corners(centres: Tensor, sizes: Tensor) -> Tensor:
+def _corners(centres: Term, sizes: Term) -> Term:
     halves = sizes * 0.5
     return centres.builder.concat([centres - halves, centres + halves], -1)
 
 
-def _best(scores: Tensor, count: int) -> list[Tensor]:
+def _best(scores: Term, count: int) -> list[Term]:
     """The highest of each row, and their places. Of equal scores, the earlier comes first."""
     return scores.builder.several(2, "TopK", scores, [count])
 
 
-def _gather(values: Tensor, places: Tensor) -> Tensor:
+def _gather(values: Term, places: Term) -> Term:
     """From (groups, candidates, ...) by (groups, count)."""
     return values.op("GatherND", places.expand(2), batch_dims=1)
 
 
-def _suppress(boxes: Tensor, scores: Tensor, most: int, overlap: float, least: float) -> Tensor:
+def _suppress(boxes: Term, scores: Term, most: int, overlap: float, least: float) -> Term:
     """(groups, count, 4) and (groups, count) give a row of (group, index) for each box that stays, best first."""
     starts, ends = _pairs(boxes)
     proper = boxes.builder.concat([starts, ends.op("Max", starts)], -1)  # ONNX would turn an inverted box round
@@ -41,12 +41,12 @@ def _suppress(boxes: Tensor, scores: Tensor, most: int, overlap: float, least: f
     return chosen.take([0, 2], axis=1)
 
 
-def _rows(chosen: Tensor, *columns: Tensor) -> Tensor:
+def _rows(chosen: Term, *columns: Term) -> Term:
     """The image's index and then the columns, which are (images, count, width), for each (image, index)."""
     return chosen.builder.concat([chosen.cut(1, 0, 1).cast(), *(part.op("GatherND", chosen) for part in columns)], 1)
 
 
-def _detections(step: Step, rows: Tensor) -> Tensor:
+def _detections(step: ExportStep, rows: Term) -> Term:
     """If there are none at all, each image gets one row of -1."""
     builder, images = step.builder, step.x.size(0)
     count = (images * rows.size(0).op("Equal", 0).cast(INT64)).take(0)
@@ -55,7 +55,7 @@ def _detections(step: Step, rows: Tensor) -> Tensor:
     return builder.concat([rows, blanks], 0).expand(0, 1)
 
 
-def _ssd_boxes(step: Step, priors: int) -> Tensor:
+def _ssd_boxes(step: ExportStep, priors: int) -> Term:
     """(images, priors, 1 or classes, 4)"""
     settings, table = step.settings, step.bottom[2].reshape(2, priors, 1, 4)
     offsets, anchors, code = step.x.reshape(0, priors, -1, 4), table.take(0), enum_name(settings, "code_type")
@@ -70,7 +70,7 @@ def _ssd_boxes(step: Step, priors: int) -> Tensor:
     return boxes.op("Clip", 0.0, 1.0) if settings.clip else boxes
 
 
-def _detection_output(step: Step) -> Tensor:
+def _detection_output(step: ExportStep) -> Term:
     settings, nms, priors = step.settings, step.settings.nms_param, step.fixed(2, 3, bottom=2)[0] // 4
     if nms.eta != 1 and nms.nms_threshold > 0.5:
         raise Unexportable(f"ONNX's NonMaxSuppression has no threshold that adapts, as eta {nms.eta:g} asks")
@@ -103,7 +103,7 @@ def _cells(height: int, width: int, each: int) -> Any:
     return np.indices((height, width), float)[::-1].reshape(2, -1).T.repeat(each, axis=0)
 
 
-def _yolo(step: Step, classify: Callable[[Tensor], tuple[Tensor, Tensor]], least: float) -> Tensor:
+def _yolo(step: ExportStep, classify: Callable[[Term], tuple[Term, Term]], least: float) -> Term:
     """`classify` turns (images, boxes, classes) logits into the labels and probabilities of each box's candidates."""
     settings, layer, parts, total = step.settings, step.node.layer, [], 0
     for at, (x, anchors) in enumerate(zip(step.bottom, layer._anchors)):  # type: ignore[attr-defined]
@@ -121,21 +121,21 @@ def _yolo(step: Step, classify: Callable[[Tensor], tuple[Tensor, Tensor]], least
     return _detections(step, _rows(_suppress(table.cut(2, 2), table.take(1, axis=2), total, overlap, least), table))
 
 
-def _yolo_v2(step: Step) -> Tensor:
-    def classify(logits: Tensor) -> tuple[Tensor, Tensor]:
+def _yolo_v2(step: ExportStep) -> Term:
+    def classify(logits: Term) -> tuple[Term, Term]:
         return logits.op("ArgMax", axis=2).cast(), logits.op("Softmax", axis=2).op("ReduceMax", axes=[2])
 
     return _yolo(step, classify, float(np.nextafter(np.float32(step.settings.confidence_threshold), -1)))
 
 
-def _yolo_v3(step: Step) -> Tensor:
-    def classify(logits: Tensor) -> tuple[Tensor, Tensor]:
+def _yolo_v3(step: ExportStep) -> Term:
+    def classify(logits: Term) -> tuple[Term, Term]:
         return logits.zeros_like() + np.arange(step.settings.num_classes, dtype=float), logits.op("Sigmoid")
 
     return _yolo(step, classify, step.settings.confidence_threshold)
 
 
-def _proposal(step: Step) -> list[Tensor]:
+def _proposal(step: ExportStep) -> list[Term]:
     settings, layer, (_, height, width) = step.settings, step.node.layer, step.fixed(1)
     anchors, columns = layer._anchor_sizes, layer._info_shape[1]  # type: ignore[attr-defined]
     info, sizes = step.bottom[2].reshape(-1, 1, columns), np.tile(anchors, (height * width, 1))
@@ -157,7 +157,7 @@ def _proposal(step: Step) -> list[Tensor]:
     return [_rows(chosen, boxes), *(scores.op("GatherND", chosen).reshape(*dims) for dims in step.top_dims[1:])]
 
 
-def _prior_box(step: Step) -> Tensor:
+def _prior_box(step: ExportStep) -> Term:
     step.fixed(2)
     return step.builder.constant(step.evaluate())
 

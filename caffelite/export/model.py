@@ -17,7 +17,7 @@ from ..proto.files import LARGEST_MESSAGE
 from ..subnet import Names, Subnet, needed_nodes, origin
 from . import detection, moves, norms, pointwise, pooling, products
 from .batching import find_batching
-from .builder import FLOAT, IR_VERSION, OPSET, Builder, Converter, Step, Tensor, Unexportable
+from .builder import FLOAT, IR_VERSION, OPSET, Builder, Converter, ExportStep, Term, Unexportable
 
 CONVERTERS: dict[str, Converter] = {
     kind: converter
@@ -115,16 +115,16 @@ class Export:
         assert converter
         builder.scope, start = node.name, len(builder.nodes)
         bottom = [origin(self.graph, value) for value in node.bottom]
-        step = Step(
+        step = ExportStep(
             builder,
             node,
-            [Tensor(builder, self.names[value]) for value in bottom],
+            [Term(builder, self.names[value]) for value in bottom],
             [dims[value] for value in bottom],
             [dims[value] for value in node.top],
             functools.partial(self._evaluate, node),
         )
         results = converter(step)
-        for value, result in zip(node.top, [results] if isinstance(results, Tensor) else results, strict=True):
+        for value, result in zip(node.top, [results] if isinstance(results, Term) else results, strict=True):
             if not any(result.name in made.output for made in builder.nodes[start:]):
                 result = result.op("Identity")
             for made in builder.nodes[start:]:

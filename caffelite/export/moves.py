@@ -3,48 +3,48 @@
 import itertools
 
 from ..layers.base import canonical_axis
-from .builder import INT64, Converter, Step, Tensor
+from .builder import INT64, Converter, ExportStep, Term
 
 
-def _axis(step: Step) -> int:
+def _axis(step: ExportStep) -> int:
     return canonical_axis(step.settings.axis, step.node.bottom[0].shape)
 
 
-def _slice(step: Step) -> list[Tensor]:
+def _slice(step: ExportStep) -> list[Term]:
     axis, points = step.op.axis, step.settings.slice_point
     if not points:
         return step.builder.several(len(step.top_dims), "Split", step.x, axis=axis)
     return [step.x.cut(axis, start or 0, end) for start, end in itertools.pairwise([0, *points, None])]
 
 
-def _crop(step: Step) -> Tensor:
+def _crop(step: ExportStep) -> Term:
     axes = range(_axis(step), step.rank)
     offsets = (list(step.settings.offset or [0]) * len(axes))[: len(axes)]
     return step.x.op("Slice", offsets, step.bottom[1].op("Shape", start=axes[0]) + offsets, list(axes))
 
 
-def _crop_center(step: Step) -> Tensor:
+def _crop_center(step: ExportStep) -> Term:
     cuts = list(step.settings.crop_size)
     return step.x.op("Slice", cuts, step.x.op("Shape") - cuts)
 
 
-def _tile(step: Step) -> Tensor:
+def _tile(step: ExportStep) -> Term:
     return step.x.op("Tile", [step.settings.tiles if axis == _axis(step) else 1 for axis in range(step.rank)])
 
 
-def _permute(step: Step) -> Tensor:
+def _permute(step: ExportStep) -> Term:
     order = list(step.settings.order)
     return step.x.transpose(*order, *(axis for axis in range(step.rank) if axis not in order))
 
 
-def _regroup(step: Step) -> Tensor:
+def _regroup(step: ExportStep) -> Term:
     """ShuffleChannel and Reorg: a transposition of the bottom seen in another shape."""
     step.fixed(1)
     view, order = step.node.layer._view, step.node.layer._order  # type: ignore[attr-defined]
     return step.as_top(step.x.reshape(-1, *view[1:]).transpose(*order))
 
 
-def _filter(step: Step) -> list[Tensor]:
+def _filter(step: ExportStep) -> list[Term]:
     chosen = step.bottom[-1].reshape(-1).op("NonZero").take(0)
     return [x.take(chosen) for x in step.bottom[:-1]]
 

@@ -7,20 +7,20 @@ import numpy as np
 from ..devices.formats import Array
 from ..layers.base import canonical_axis
 from ..proto.schema import enum_name
-from .builder import Converter, Step, Tensor
+from .builder import Converter, ExportStep, Term
 
 
-def _softmax(step: Step) -> Tensor:
+def _softmax(step: ExportStep) -> Term:
     return step.x.op("LogSoftmax" if step.op.algorithm == "LOG" else "Softmax", axis=step.op.axis)
 
 
-def _stored_norm(step: Step, scale: Array, bias: Array, mean: Array, variance: Array, epsilon: float) -> Tensor:
+def _stored_norm(step: ExportStep, scale: Array, bias: Array, mean: Array, variance: Array, epsilon: float) -> Term:
     x = step.x if step.rank > 1 else step.x.reshape(-1, 1)
     y = x.op("BatchNormalization", *(values.ravel() for values in (scale, bias, mean, variance)), epsilon=epsilon)
     return y if step.rank > 1 else step.as_top(y)
 
 
-def _from_batch(step: Step, epsilon: float) -> list[Tensor]:
+def _from_batch(step: ExportStep, epsilon: float) -> list[Term]:
     """The normalised values, the mean and the variance."""
     axes = [axis for axis in range(step.rank) if axis != 1]
     mean = step.x.mean(axes)
@@ -29,7 +29,7 @@ def _from_batch(step: Step, epsilon: float) -> list[Tensor]:
     return [centred / (variance + epsilon).op("Sqrt"), mean, variance]
 
 
-def _batch_norm(step: Step) -> Tensor:
+def _batch_norm(step: ExportStep) -> Term:
     means, variances, weight, *affine = step.weights
     if step.node.traits.statistics == "read":
         factor = 1 / weight[0] if weight[0] else np.float32(0)
@@ -39,7 +39,7 @@ def _batch_norm(step: Step) -> Tensor:
     return y * step.aligned(affine[0]) + step.aligned(affine[1]) if affine else y
 
 
-def _bn(step: Step) -> list[Tensor]:
+def _bn(step: ExportStep) -> list[Term]:
     scale, shift, *averages = (values.ravel() for values in step.weights)
     if step.node.traits.statistics == "read":
         return [_stored_norm(step, scale, shift, averages[0], averages[1], step.settings.eps)]
@@ -50,7 +50,7 @@ def _bn(step: Step) -> list[Tensor]:
     return [y * step.aligned(scale) + step.aligned(shift), *extra]
 
 
-def _lrn(step: Step) -> Tensor:
+def _lrn(step: ExportStep) -> Term:
     settings, x, size = step.settings, step.x, step.settings.local_size
     across = enum_name(settings, "norm_region") == "ACROSS_CHANNELS"
     if across and settings.alpha > 0 and settings.beta > 0:  # ONNX Runtime's LRN takes no others
@@ -62,18 +62,18 @@ def _lrn(step: Step) -> Tensor:
     return x * means.affine(settings.alpha, settings.k if across else 1).op("Pow", -settings.beta)
 
 
-def _mvn(step: Step) -> Tensor:
+def _mvn(step: ExportStep) -> Term:
     x, axes = step.x if step.rank == 4 else step.as_top(step.x), range(1 if step.settings.across_channels else 2, 4)
     y = x - x.mean(axes)
     return y / ((y * y).mean(axes).op("Sqrt") + step.settings.eps) if step.settings.normalize_variance else y
 
 
-def _normalize(step: Step) -> Tensor:
+def _normalize(step: ExportStep) -> Term:
     squares = (step.x * step.x).sum(range(1, step.rank if step.settings.across_spatial else 2))
     return step.x / (squares + step.settings.eps).op("Sqrt") * step.aligned(step.weights[0].reshape(-1))
 
 
-def _reduction(step: Step) -> Tensor:
+def _reduction(step: ExportStep) -> Term:
     operation, first = enum_name(step.settings, "operation"), len(step.top_dims[0])
     kind = {"ASUM": "ReduceL1", "SUMSQ": "ReduceSumSquare", "MEAN": "ReduceMean"}.get(operation)
     axes = list(range(first, step.rank))
@@ -81,7 +81,7 @@ def _reduction(step: Step) -> Tensor:
     return y.affine(step.settings.coeff)
 
 
-def _argmax(step: Step) -> Tensor:
+def _argmax(step: ExportStep) -> Term:
     settings, x, axis = step.settings, step.x, canonical_axis(step.settings.axis, step.node.bottom[0].shape)
     if not settings.HasField("axis"):
         x, axis = x.reshape(None, math.prod(step.fixed(1))), 1

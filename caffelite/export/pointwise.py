@@ -8,50 +8,50 @@ import numpy as np
 
 from ..layers.base import canonical_axis
 from ..proto.schema import enum_name
-from .builder import Converter, Step, Tensor, Unexportable
+from .builder import Converter, ExportStep, Term, Unexportable
 
 
 def _plain(kind: str) -> Converter:
     return lambda step: step.x.op(kind)
 
 
-def _relu(step: Step) -> Tensor:
+def _relu(step: ExportStep) -> Term:
     slope = step.settings.negative_slope
     return step.x.op("LeakyRelu", alpha=slope) if slope else step.x.op("Relu")
 
 
-def _relu6(step: Step) -> Tensor:
+def _relu6(step: ExportStep) -> Term:
     return _relu(step).op("Min", 6.0) if step.settings.negative_slope else step.x.op("Clip", 0.0, 6.0)
 
 
-def _prelu(step: Step) -> Tensor:
+def _prelu(step: ExportStep) -> Term:
     return step.x.op("PRelu", step.aligned(step.weights[0].reshape(-1)))
 
 
-def _power(step: Step) -> Tensor:
+def _power(step: ExportStep) -> Term:
     base = step.x.affine(step.settings.scale, step.settings.shift)
     return base if step.settings.power == 1 else base.op("Pow", step.settings.power)
 
 
-def _log_of_base(step: Step) -> float:
+def _log_of_base(step: ExportStep) -> float:
     return 1 if step.settings.base == -1 else math.log(step.settings.base)
 
 
-def _exp(step: Step) -> Tensor:
+def _exp(step: ExportStep) -> Term:
     return step.x.affine(_log_of_base(step) * step.settings.scale, _log_of_base(step) * step.settings.shift).op("Exp")
 
 
-def _log(step: Step) -> Tensor:
+def _log(step: ExportStep) -> Term:
     return step.x.affine(step.settings.scale, step.settings.shift).op("Log").affine(1 / _log_of_base(step))
 
 
-def _dropout(step: Step) -> Tensor:
+def _dropout(step: ExportStep) -> Term:
     if step.node.carried:
         raise Unexportable("it drops values at random here; build the net in the TEST phase")
     return step.x.affine(step.op.coefficients[0])
 
 
-def _eltwise(step: Step) -> Tensor:
+def _eltwise(step: ExportStep) -> Term:
     operation = enum_name(step.settings, "operation")
     if operation == "MAX":
         return step.builder.op("Max", *step.bottom)
@@ -60,7 +60,7 @@ def _eltwise(step: Step) -> Tensor:
     return functools.reduce(operator.add, (x.affine(weight) for x, weight in zip(step.bottom, step.op.coefficients)))
 
 
-def _operands(step: Step) -> list[Tensor | np.ndarray]:
+def _operands(step: ExportStep) -> list[Term | np.ndarray]:
     """Of Scale and Bias: any second bottom and then the parameters, lined up with the first bottom."""
     rank = len((*step.node.bottom[1:], *step.node.params)[0].shape)
     axis = canonical_axis(step.settings.axis, step.node.bottom[0].shape) if rank else step.rank
@@ -68,12 +68,12 @@ def _operands(step: Step) -> list[Tensor | np.ndarray]:
     return [*given, *(step.aligned(values, axis) for values in step.weights)]
 
 
-def _scale(step: Step) -> Tensor:
+def _scale(step: ExportStep) -> Term:
     factor, *bias = _operands(step)
     return step.x * factor + bias[0] if bias else step.x * factor
 
 
-def _axpy(step: Step) -> Tensor:
+def _axpy(step: ExportStep) -> Term:
     a, x, y = step.bottom
     rank = len(step.bottom_dims[1])
     return (a if step.rank == rank else a.reshape(0, 0, *[1] * (rank - 2))) * x + y

@@ -7,10 +7,10 @@ import numpy as np
 
 from ..layers.pool_maths import Pooler
 from ..ops import Window
-from .builder import DOUBLE, INT64, Converter, Step, Tensor, Unexportable
+from .builder import DOUBLE, INT64, Converter, ExportStep, Term, Unexportable
 
 
-def _windows(x: Tensor, window: Window, filler: float) -> tuple[Tensor, dict[str, Any]]:
+def _windows(x: Term, window: Window, filler: float) -> tuple[Term, dict[str, Any]]:
     """Runtimes differ on `ceil_mode`, so the padding at the end is spelt out to give Caffe's number of windows."""
     axes = zip(window.input, window.output, window.kernel, window.pad, window.stride)
     ends = [max((count - 1) * stride + kernel - size - pad, 0) for size, count, kernel, pad, stride in axes]
@@ -19,13 +19,13 @@ def _windows(x: Tensor, window: Window, filler: float) -> tuple[Tensor, dict[str
     return x, {"kernel_shape": window.kernel, "strides": window.stride, "pads": [*window.pad, *ends]}
 
 
-def _means(x: Tensor, window: Window) -> Tensor:
+def _means(x: Term, window: Window) -> Term:
     """Each divided by the whole kernel's area."""
     x, attributes = _windows(x, window, 0.0)
     return x.op("AveragePool", count_include_pad=1, **attributes)
 
 
-def _pool(step: Step, window: Window) -> Tensor:
+def _pool(step: ExportStep, window: Window) -> Term:
     x, method = step.x, step.node.layer._method  # type: ignore[attr-defined]
     step.fixed(2)  # the padding and the divisors are for these sizes
     if method == "STOCHASTIC":
@@ -43,7 +43,7 @@ def _pool(step: Step, window: Window) -> Tensor:
     return _means(x, window) if (factors == 1).all() else _means(x, window) * factors
 
 
-def _pooling(step: Step) -> list[Tensor]:
+def _pooling(step: ExportStep) -> list[Term]:
     window = step.node.layer._window  # type: ignore[attr-defined]
     if len(step.top_dims) == 1:
         return [_pool(step, window)]
@@ -54,25 +54,25 @@ def _pooling(step: Step) -> list[Tensor]:
     return [y, places.op("Mod", math.prod(step.fixed(2))).cast()]
 
 
-def _spp(step: Step) -> Tensor:
+def _spp(step: ExportStep) -> Term:
     levels = [_pool(step, window) for window in step.node.layer._windows]  # type: ignore[attr-defined]
     return levels[0] if len(levels) == 1 else step.builder.concat([level.op("Flatten") for level in levels], 1)
 
 
-def _resize(step: Step, x: Tensor, **attributes: str) -> Tensor:
+def _resize(step: ExportStep, x: Term, **attributes: str) -> Term:
     sizes = step.builder.concat([x.op("Shape", end=2), step.node.top[0].shape[2:]], 0)
-    nothing = Tensor(step.builder, "")
+    nothing = Term(step.builder, "")
     return x.op("Resize", nothing, nothing, sizes, **attributes)
 
 
-def _interp(step: Step) -> Tensor:
+def _interp(step: ExportStep) -> Term:
     x, begin, end = step.x, step.settings.pad_beg, step.settings.pad_end
     if begin or end:
         x = x.op("Slice", [-begin] * 2, [size + end for size in step.fixed(2)], [2, 3])
     return _resize(step, x, mode="linear", coordinate_transformation_mode="align_corners")
 
 
-def _upsample(step: Step) -> Tensor:
+def _upsample(step: ExportStep) -> Term:
     step.fixed(2)
     if len(step.bottom) == 1:  # pixels' centres never lie on an edge, where rounding could tip them over
         return _resize(step, step.x, mode="nearest", coordinate_transformation_mode="half_pixel")
@@ -82,18 +82,18 @@ def _upsample(step: Step) -> Tensor:
     return planes.op("ScatterElements", places.cast(INT64), values, axis=2).reshape(0, 0, *sides)
 
 
-def _roi_pooling(step: Step) -> Tensor:
+def _roi_pooling(step: ExportStep) -> Term:
     grid, scale = step.node.top[0].shape[2:], step.settings.spatial_scale
     return step.x.op("MaxRoiPool", step.bottom[1].reshape(-1, 5), pooled_shape=grid, spatial_scale=scale)
 
 
-def _psroi_pooling(step: Step) -> Tensor:
+def _psroi_pooling(step: ExportStep) -> Term:
     """As in the layer, a bin's sum is four look-ups in a float64 table of running sums."""
     (channels, height, width), side, scale = step.fixed(1), step.settings.group_size, step.settings.spatial_scale
     rois = step.bottom[1].reshape(-1, 5)
     rounded = rois.op("Sign") * (rois.op("Abs") + 0.5).op("Floor")
 
-    def edges(column: int, size: int, *shape: int) -> list[Tensor]:
+    def edges(column: int, size: int, *shape: int) -> list[Term]:
         first, end = rounded.cut(1, column, column + 1) * scale, (rounded.cut(1, column + 2, column + 3) + 1.0) * scale
         places = np.arange(side + 1.0) * ((end - first).op("Max", 0.1) / float(side)) + first
         pair = places.cut(1, 0, side).op("Floor"), places.cut(1, 1).op("Ceil")

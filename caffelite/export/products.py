@@ -9,10 +9,10 @@ from ..devices.formats import Array
 from ..layers.base import canonical_axis
 from ..layers.windows import Sliding
 from ..ops import Window
-from .builder import INT64, Converter, Step, Tensor
+from .builder import INT64, Converter, ExportStep, Term
 
 
-def _slide(step: Step, kind: str, x: Tensor, window: Window, groups: int, weights: Sequence[Array]) -> Tensor:
+def _slide(step: ExportStep, kind: str, x: Term, window: Window, groups: int, weights: Sequence[Array]) -> Term:
     """ONNX wants one batch axis, and at least one spatial axis."""
     axis = step.rank - len(window.kernel) - 1
     regular = axis == 1 and window.kernel
@@ -31,12 +31,12 @@ def _slide(step: Step, kind: str, x: Tensor, window: Window, groups: int, weight
     return y if regular else step.as_top(y)
 
 
-def _convolution(step: Step) -> list[Tensor]:
+def _convolution(step: ExportStep) -> list[Term]:
     kind = "ConvTranspose" if step.op.transposed else "Conv"
     return [_slide(step, kind, x, step.op.window, step.op.groups, step.weights) for x in step.bottom]
 
 
-def _im2col(step: Step) -> Tensor:
+def _im2col(step: ExportStep) -> Term:
     shape = step.node.bottom[0].shape
     axis = canonical_axis(step.settings.axis, shape)
     window = Sliding(step.settings, step.rank - axis - 1).over(shape[axis + 1 :])
@@ -44,7 +44,7 @@ def _im2col(step: Step) -> Tensor:
     return _slide(step, "Conv", step.x, window, shape[axis], [picks.reshape(-1, 1, *window.kernel)])
 
 
-def _inner_product(step: Step) -> Tensor:
+def _inner_product(step: ExportStep) -> Term:
     axis = len(step.top_dims[0]) - 1
     rows = step.x if (axis, step.rank) == (1, 2) else step.x.op("Flatten", axis=axis)
     y = rows.op("Gemm", *step.weights, transB=int(not step.op.transposed))
@@ -53,13 +53,13 @@ def _inner_product(step: Step) -> Tensor:
     return y.op("Reshape", step.builder.concat([step.x.op("Shape", end=axis), [step.op.outputs]], 0))
 
 
-def _embed(step: Step) -> Tensor:
+def _embed(step: ExportStep) -> Term:
     table, *bias = step.weights
     y = step.builder.op("Gather", table, step.x.cast(INT64))
     return y + bias[0] if bias else y
 
 
-def _lstm_cell(gates: Tensor, before: Tensor, continues: Tensor) -> list[Tensor]:
+def _lstm_cell(gates: Term, before: Term, continues: Term) -> list[Term]:
     """The new hidden state and cell."""
     *gated, candidate = gates.builder.several(4, "Split", gates, axis=-1)
     entering, forgetting, leaving = (gate.op("Sigmoid") for gate in gated)
@@ -67,7 +67,7 @@ def _lstm_cell(gates: Tensor, before: Tensor, continues: Tensor) -> list[Tensor]
     return [leaving * cell.op("Tanh"), cell]
 
 
-def _scan(step: Step, states: int, advance: Callable[..., list[Tensor]]) -> list[Tensor]:
+def _scan(step: ExportStep, states: int, advance: Callable[..., list[Term]]) -> list[Term]:
     """Every hidden state, then any last states. ONNX's LSTM cannot restart a stream midway, as the markers do."""
     builder, weights, width = step.builder, step.weights, step.settings.num_output
     exposed = states * step.settings.expose_hidden
@@ -80,7 +80,7 @@ def _scan(step: Step, states: int, advance: Callable[..., list[Tensor]]) -> list
     else:
         first = [builder.concat([step.x.size(1), [width]], 0).op("ConstantOfShape")] * states
 
-    def body(*arguments: Tensor) -> list[Tensor]:
+    def body(*arguments: Term) -> list[Term]:
         hidden, *others, inputs, continues = arguments
         after = advance(inputs + (hidden * continues) @ weights[2 + has_static].T, *others, continues)
         return [*after, after[0]]
@@ -90,7 +90,7 @@ def _scan(step: Step, states: int, advance: Callable[..., list[Tensor]]) -> list
     return [hidden, *(state.expand(0) for state in last[:exposed])]
 
 
-def _rnn(step: Step) -> list[Tensor]:
+def _rnn(step: ExportStep) -> list[Term]:
     hidden, *last = _scan(step, 1, lambda gates, _: [gates.op("Tanh")])
     return [(hidden @ step.weights[-2].T + step.weights[-1]).op("Tanh"), *last]
 
