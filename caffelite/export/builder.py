@@ -57,6 +57,9 @@ class Builder:
     def concat(self, parts: Sequence[Any], axis: int) -> "Term":
         return self.op("Concat", *parts, axis=axis)
 
+    def full(self, shape: Any, value: float) -> "Term":
+        return self.op("ConstantOfShape", shape, value=numpy_helper.from_array(np.array([value], np.float32)))
+
     def subgraph(self, inputs: int, body: Callable[..., Sequence["Term"]]) -> onnx.GraphProto:
         """Of float tensors. It may use those of the graph around it."""
         outer, self.nodes = self.nodes, []

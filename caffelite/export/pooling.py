@@ -10,19 +10,30 @@ from ..ops import Window
 from .builder import DOUBLE, INT64, Converter, ExportStep, Term, Unexportable
 
 
-def _windows(x: Term, window: Window, filler: float) -> tuple[Term, dict[str, Any]]:
-    """Runtimes differ on `ceil_mode`, so the padding at the end is spelt out to give Caffe's number of windows."""
+def _windows(window: Window) -> tuple[dict[str, Any], list[int]]:
+    """The attributes for the windows that touch the bottom, and the axes whose last window lies wholly outside it.
+
+    Runtimes differ on `ceil_mode`, so the padding at the end is spelt out to give Caffe's number of windows.
+    """
     axes = zip(window.input, window.output, window.kernel, window.pad, window.stride)
     ends = [max((count - 1) * stride + kernel - size - pad, 0) for size, count, kernel, pad, stride in axes]
-    if any(end >= kernel for end, kernel in zip(ends, window.kernel)):  # a window lies wholly outside
-        x, ends = x.op("Pad", [0] * 6 + ends, filler), [0, 0]
-    return x, {"kernel_shape": window.kernel, "strides": window.stride, "pads": [*window.pad, *ends]}
+    outside = [axis for axis, kernel in enumerate(window.kernel) if ends[axis] >= kernel]
+    pads = [*window.pad, *(0 if axis in outside else end for axis, end in enumerate(ends))]
+    return {"kernel_shape": window.kernel, "strides": window.stride, "pads": pads}, [2 + axis for axis in outside]
+
+
+def _pooled(x: Term, window: Window, kind: str, filler: float, **more: int) -> Term:
+    """Not by Pad: ONNX Runtime before 1.32 merges that into a pool, and then refuses so much padding."""
+    attributes, outside = _windows(window)
+    y = x.op(kind, **attributes, **more)
+    for axis in outside:
+        y = y.builder.concat([y, y.builder.full(y.cut(axis, 0, 1).op("Shape"), filler)], axis)
+    return y
 
 
 def _means(x: Term, window: Window) -> Term:
     """Each divided by the whole kernel's area."""
-    x, attributes = _windows(x, window, 0.0)
-    return x.op("AveragePool", count_include_pad=1, **attributes)
+    return _pooled(x, window, "AveragePool", 0.0, count_include_pad=1)
 
 
 def _pool(step: ExportStep, window: Window) -> Term:
@@ -36,8 +47,7 @@ def _pool(step: ExportStep, window: Window) -> Term:
     if window.kernel == window.input and window.output == (1, 1) and not any(window.pad):
         return x.op("GlobalMaxPool" if method == "MAX" else "GlobalAveragePool")
     if method == "MAX":
-        x, attributes = _windows(x, window, float(np.finfo(np.float32).min))
-        return x.op("MaxPool", **attributes)
+        return _pooled(x, window, "MaxPool", float(np.finfo(np.float32).min))
     # Caffe's divisor counts the padding, but not what hangs over its end.
     factors = math.prod(window.kernel) / Pooler(np, method, window)._areas()
     return _means(x, window) if (factors == 1).all() else _means(x, window) * factors
@@ -47,10 +57,10 @@ def _pooling(step: ExportStep) -> list[Term]:
     window = step.node.layer._window  # type: ignore[attr-defined]
     if len(step.top_dims) == 1:
         return [_pool(step, window)]
-    x, attributes = _windows(step.x, window, 0.0)
-    if x is not step.x:
+    attributes, outside = _windows(window)
+    if outside:
         raise Unexportable("its mask has no place for the windows that lie wholly outside the bottom")
-    y, places = step.builder.several(2, "MaxPool", x, **attributes)
+    y, places = step.builder.several(2, "MaxPool", step.x, **attributes)
     return [y, places.op("Mod", math.prod(step.fixed(2))).cast()]
 
 

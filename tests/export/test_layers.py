@@ -67,6 +67,20 @@ def test_pooling_keeps_caffes_rounding_and_divisor(tmp_path_factory, method, rou
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("method", ["MAX", "AVE"])
+def test_windows_outside_the_bottom_need_no_pad(method, tmp_path):
+    """Older ONNX Runtimes merge a Pad into the next pool, and refuse the result."""
+    settings = f"pooling_param {{ pool: {method} kernel_size: 1 stride: 3 }}"
+    pools = layer("one", "Pooling", "x", "h", settings), layer("two", "Pooling", "h", "y", settings)
+    net = build(inputs(x=(1, 2, 14, 15)), *pools)
+    model, run = exported(net, tmp_path)
+    assert "Pad" not in {node.op_type for node in model.graph.node}
+    x = distinct((3, 2, 14, 15))
+    want = assert_agree(net, run, x=x)["y"]
+    assert want.shape == (3, 2, 3, 3)
+    np.testing.assert_array_equal(run(x=x)["y"], want)
+
+
 def ssd(settings, boxes=1):
     shapes = {"x": (2, 160 * boxes), "scores": (2, 160), "priors": (1, 2, 160)}
     head = layer("out", "DetectionOutput", "x scores priors", "y", f"detection_output_param {{ {settings} }}")
