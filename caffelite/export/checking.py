@@ -66,11 +66,11 @@ def _judge(export: Export, value: Value, error: float) -> None:
     if error <= _NOTABLE:
         return
     message = f"in ONNX Runtime, output {export.names[value]!r} differs from the net's by {error:.1e}"
-    # Layers without a gradient pick among values, so rounding can change their outputs by any amount.
+    # Layers without a gradient pick among the values that they read, so rounding can change anything.
     pickers = [
         node.name
         for node in needed_nodes(export.graph, [value])
-        if node.traits.tops_with_gradient < len(node.top) and node.layer.type != "PriorBox"
+        if node.traits.tops_with_gradient < len(node.top) and len(node.traits.shape_only) < len(node.bottom)
     ]
     if error > _WRONG and not pickers:
         raise ModelError(f"{message}, so nothing was written; switch the check off to write it anyway")

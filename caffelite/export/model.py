@@ -1,8 +1,10 @@
 """From a net to an ONNX model, one layer at a time."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -10,6 +12,8 @@ from .. import __version__
 from ..blob import Value
 from ..devices.formats import Array
 from ..errors import ModelError, logger
+from ..layers.data.base import DataSource
+from ..layers.data.dummy import DummyDataLayer
 from ..layers.forks.proposal import ProposalLayer
 from ..net import Net, _names
 from ..plan.node import Node
@@ -36,9 +40,27 @@ def _converter(node: Node) -> Converter | None:
 def _why_not(node: Node) -> str:
     if not node.builtin:
         return "it is Python code"
-    if not node.bottom:
+    if isinstance(node.layer, DataSource):
         return "it reads data; export a deploy net, which has an Input layer in its place"
-    return "it serves training only; export a deploy net, or name the outputs that you want"
+    if node.traits.is_loss:
+        instead = "; a Softmax layer gives its probabilities" * (len(node.top) > 1)
+        return f"it is a loss, and export has no converters for those; name the outputs before it{instead}"
+    return "export has no converter for this type; name the outputs before it"
+
+
+def _is_dummy(node: Node) -> bool:
+    return isinstance(node.layer, DummyDataLayer)
+
+
+def _random_tops(node: Node, read: Container[Value]) -> list[str]:
+    """A refusal for each top of a DummyData that is needed and not constant."""
+    fillers = itertools.cycle(node.param.dummy_data_param.data_filler)
+    return [
+        f"{node.place}: cannot be exported: its {filler.type} filler draws {name!r} at random in every pass; "
+        "use a constant filler, or an Input layer"
+        for name, value, filler in zip(node.top_names, node.top, fillers)
+        if value in read and filler.type != "constant"
+    ]
 
 
 def _refuse(problems: Sequence[str]) -> None:
@@ -56,11 +78,19 @@ class Export:
         self.net, self.graph = net, net._plan.graph
         net._plan.reshape(unplanned_too=False)
         self.outputs = self._outputs(outputs)
-        self.nodes = needed_nodes(self.graph, self.outputs)
+        needed = needed_nodes(self.graph, self.outputs)
+        self.nodes, dummies = [node for node in needed if not _is_dummy(node)], list(filter(_is_dummy, needed))
         if not self.nodes:
             raise ModelError("there is nothing to export: no layer lies between the inputs and the outputs")
-        _refuse([f"{node.place}: cannot be exported: {_why_not(node)}" for node in self.nodes if not _converter(node)])
-        self.inputs = self.copy().inputs
+        read = {*self.outputs, *(origin(self.graph, value) for node in self.nodes for value in node.bottom)}
+        problems = [problem for node in dummies for problem in _random_tops(node, read)]
+        problems += [f"{n.place}: cannot be exported: {_why_not(n)}" for n in self.nodes if not _converter(n)]
+        _refuse(problems)
+        # A constant DummyData is filled once, so its tops may hold what the user has written there since.
+        self._constants = {
+            value: value.data.peek().reshape(value.shape) for node in dummies for value in node.top if value in read
+        }
+        self.inputs = [value for value in self.copy().inputs if value not in self._constants]
         self.batching = find_batching(self.copy, self.inputs)
         if self.inputs and not self.batching.other:
             logger.warning("The net's layers allow only one batch size, so the ONNX model's is fixed too")
@@ -68,7 +98,10 @@ class Export:
         self.names = {value: self.graph.name_of[value] for value in self.inputs}
 
     def copy(self) -> Subnet:
-        return Subnet(self.net, self.nodes, self.outputs)
+        copy = Subnet(self.net, self.nodes, self.outputs)
+        for value, array in self._constants.items():
+            copy.set_input(value, array)
+        return copy
 
     def _outputs(self, names: Sequence[str] | None) -> list[Value]:
         graph = self.graph
@@ -82,6 +115,8 @@ class Export:
 
     def serialise(self) -> bytes:
         problems = []
+        for value, array in self._constants.items():
+            self._add_constant(value, array)
         for node in self.nodes:
             self._name_tops(node)
             try:
@@ -109,6 +144,15 @@ class Export:
             name = self.graph.name_of[value]
             is_last = name and self.graph.named[name] is value and name not in map(self.names.get, self.inputs)
             self.names[value] = name if is_last else self._builder.names.fresh(f"{name}@{node.name}")
+
+    def _add_constant(self, value: Value, array: Array) -> None:
+        builder, node = self._builder, self.graph.producer[value]
+        if value not in self.names:
+            self._name_tops(node)
+        builder.scope = node.name
+        uniform = array.size and (array == array.flat[0]).all()
+        made = builder.full(np.array(array.shape, np.int64), array.flat[0]) if uniform else builder.constant(array)
+        builder.nodes.append(helper.make_node("Identity", [made.name], [self.names[value]], self.names[value]))
 
     def _convert(self, node: Node) -> None:
         builder, dims, converter = self._builder, self.batching.dims, _converter(node)

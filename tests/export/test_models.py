@@ -48,6 +48,51 @@ def test_outputs_cut_off_what_cannot_be_exported(tmp_path):
         exported(net, tmp_path, outputs=["fcc"])
 
 
+def dummy(tops, settings):
+    return layer("dummy", "DummyData", "", tops, f"dummy_data_param {{ {settings} }}")
+
+
+def test_a_dummy_blob_gives_crop_its_size_and_takes_no_room(tmp_path):
+    crop = layer("crop", "Crop", "x like", "y", "crop_param { axis: 2 offset: 1 }")
+    net = build(inputs(x=(1, 2, 90, 90)), dummy("like", "shape { dim: [1, 2, 70, 80] }"), crop)
+    model, run = exported(net, tmp_path)
+    assert [item.name for item in model.graph.input] == ["x"] and model.ByteSize() < 2000
+    assert assert_agree(net, run, x=noise(3, 2, 90, 90))["y"].shape == (3, 2, 70, 80)
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_a_constant_dummy_blob_has_its_current_values(written, tmp_path):
+    source = dummy("gain noise", 'shape { dim: 3 } data_filler { value: 2.5 } data_filler { type: "gaussian" }')
+    net = small(source, layer("scale", "Scale", "fc gain", "y"))
+    gain = np.float32([1, -2, 3] if written else [2.5] * 3)
+    if written:
+        net.blobs["gain"].data[...] = gain
+    got = exported(net, tmp_path, outputs=["y", "fc", "gain"])[1](x=noise(4, 2, 5, 5))
+    assert_close(got["y"], got["fc"] * gain)
+    assert_close(got["gain"], gain)
+    with pytest.raises(ModelError, match=r"layer 'dummy' .*gaussian filler draws 'noise' at random"):
+        exported(net, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("last", "reason"),
+    [
+        (layer("last", "Accuracy", "fc label", "y"), "no converter for this type"),
+        (layer("last", "EuclideanLoss", "fc fc", "y"), "it is a loss"),
+        (layer("last", "SoftmaxWithLoss", "fc label", "y prob"), "a Softmax layer gives its probabilities"),
+        (
+            layer(
+                "last", "MemoryData", "", "a b", "memory_data_param { batch_size: 1 channels: 1 height: 1 width: 1 }"
+            ),
+            "it reads data",
+        ),
+    ],
+)
+def test_each_refusal_gives_its_reason(last, reason, tmp_path):
+    with pytest.raises(ModelError, match=f"layer 'last' .*{reason}"):
+        exported(small(inputs(label=(1,)), last), tmp_path)
+
+
 def test_a_net_that_ends_in_silence_gives_what_is_silenced(tmp_path):
     model, _ = exported(small(layer("quiet", "Silence", "fc")), tmp_path)
     assert [item.name for item in model.graph.output] == ["fc"]
