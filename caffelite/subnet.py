@@ -1,9 +1,12 @@
 """Some of a net's layers as a net of their own, which can be run and reshaped without disturbing the first."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .blob import Blob, Value
+from .devices.formats import Shape
+from .errors import ModelError
 from .net import Net
 from .plan.graph import Graph
 from .plan.node import Node
@@ -42,11 +45,21 @@ class Names:
         return name
 
 
+@dataclass(frozen=True)
+class Rewritten(Prototxt):
+    """Made from another net. Messages name its layers as the user wrote them there."""
+
+    places: Sequence[str]
+
+    def place(self, index: int) -> str:
+        return self.places[index]
+
+
 class Subnet:
     """`nodes` of `source`, on its parameters. What they read from outside becomes an input, which no pass overwrites.
 
     The `wanted` values can be read after a pass, even if a later layer works in place. `rewrite` may edit the copy of
-    each node's LayerParameter. The methods take the source's values.
+    each node's LayerParameter. Inputs start at `shapes`, or else at the source's. The methods take the source's values.
     """
 
     def __init__(
@@ -57,6 +70,7 @@ class Subnet:
         precision: str = "fp32",
         backward: bool = False,
         rewrite: Callable[[Node, Any], None] | None = None,
+        shapes: Mapping[Value, Shape] | None = None,
     ) -> None:
         self._graph = graph = source._plan.graph
         kept = dict.fromkeys(origin(graph, value) for value in wanted)
@@ -68,8 +82,8 @@ class Subnet:
 
         param = caffe_pb2.NetParameter(name=source._net_name, force_backward=backward)
         for value in self.inputs:
-            name = self._names[value]
-            param.layer.add(name=name, type="Input", top=[name]).input_param.shape.add(dim=value.shape)
+            name, shape = self._names[value], (shapes or {}).get(value, value.shape)
+            param.layer.add(name=name, type="Input", top=[name]).input_param.shape.add(dim=shape)
         for node in nodes:
             for at, value in enumerate(node.top):
                 old = node.replaces.get(at)
@@ -83,11 +97,11 @@ class Subnet:
                 rewrite(node, layer)
 
         self.net = Net.__new__(Net)
-        prototxt = Prototxt(param, source._net_name or "the net", [0] * len(param.layer))
+        places = [node.place for node in (*(graph.producer[value] for value in self.inputs), *nodes)]
+        prototxt = Rewritten(param, source._net_name or "the net", [0] * len(places), places)
         self.net._build(prototxt, source._phase, precision=precision, keep=[self._names[value] for value in kept])
         self.nodes = dict(zip(nodes, self.net._plan.graph.written_nodes()[len(self.inputs) :]))
         for node, copy in self.nodes.items():
-            copy.place = node.place
             _take_parameters(node, copy)
         self.net._plan.forget()
 
@@ -115,6 +129,10 @@ def _copy_settings(source: Any, layer: Any) -> None:
 
 
 def _take_parameters(node: Node, copy: Node) -> None:
+    held, needed = ([value.shape for value in side.params] for side in (node, copy))
+    if copy.builtin and held != needed:
+        bottoms = ", ".join(str(value.shape) for value in copy.bottom)
+        raise ModelError(f"{node.place}: its weights of shapes {held} do not fit a bottom of shape {bottoms}")
     for theirs, ours in zip(node.params, copy.params):
         if ours.data.element is theirs.data.element:
             ours.data = theirs.data

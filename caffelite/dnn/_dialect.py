@@ -1,7 +1,6 @@
 """What OpenCV takes in a prototxt and Caffe does not, rewritten so that a caffelite.Net can run it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from .. import ops
 from ..devices.formats import FLOAT32, Shape
@@ -14,7 +13,7 @@ from ..plan.rewrite import LayerSpec
 from ..proto import caffe_pb2
 from ..proto.text import Prototxt
 from ..proto.upgrade import upgrade
-from ..subnet import Names, drop_weight_fillers
+from ..subnet import Names, Rewritten, drop_weight_fillers
 from . import _custom
 
 
@@ -38,16 +37,6 @@ class ChannelEltwise(EltwiseLayer):
 
 def _per_channel(shape: Shape) -> Shape:
     return shape[:2] + (1,) * len(shape[2:])
-
-
-@dataclass(frozen=True)
-class Rewritten(Prototxt):
-    """Messages name its layers as the user wrote them."""
-
-    places: Sequence[str]
-
-    def place(self, index: int) -> str:
-        return self.places[index]
 
 
 def upgrade_loosely(prototxt: Prototxt) -> None:

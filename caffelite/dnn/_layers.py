@@ -15,6 +15,7 @@ from ..plan.node import Node, blame
 from ..plan.rewrite import insert_splits, select_layers
 from ..proto.text import Prototxt
 from ..proto.weights import StoredLayer
+from ..subnet import Subnet
 from . import _custom, _dialect, _weights
 from ._arrays import as_matrix, numbers
 
@@ -176,7 +177,17 @@ class Model:
                 raise
         return self._nodes
 
-    def rewrite(self, node: Node, param: Any) -> None:
+    def subnet(
+        self, nodes: Sequence[Node], wanted: Sequence[Value], shapes: Mapping[str, Shape], precision: str = "fp32"
+    ) -> Subnet:
+        """Built for real input shapes, since a blob keeps room for the largest that it has had."""
+        assert self.net
+        inputs = dict(zip(self.input_names, self.layers[0]._outputs))
+        by_value = {inputs[name]: shape for name, shape in shapes.items()}
+        with _custom.building():
+            return Subnet(self.net, nodes, wanted, precision, rewrite=self._rewrite, shapes=by_value)
+
+    def _rewrite(self, node: Node, param: Any) -> None:
         """Put a user's class in a layer's place, if one is registered now."""
         written = self._specs[index := self._indices[node]].param
         if layer_class := _custom.registered().get(written.type):

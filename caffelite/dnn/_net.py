@@ -201,15 +201,8 @@ class Net:
         graph, gpu = self._loaded.net._plan.graph, self._target in _targets.CUDA_TARGETS
         with _targets.on_device(gpu):
             subnet = self._subnet(wanted)
-            if lacking := [node for node in subnet.nodes if node in self._loaded.lacking]:
-                raise ModelError(
-                    f"{lacking[0].place}: has no weights (nor have {len(lacking) - 1} other layers that are needed); "
-                    "read a weight file that holds them, or assign getLayer(name).blobs"
-                )
             for value in subnet.inputs:
-                if (name := graph.name_of[value]) not in self._inputs:
-                    raise ModelError(not_set(name))
-                subnet.set_input(value, self._inputs[name])
+                subnet.set_input(value, self._inputs[graph.name_of[value]])
             self._last, self._layer_ticks = subnet, Counter()
             subnet.net._plan.timer = None if gpu else self._timed  # a timer would stop the GPU's replays
             start = time.perf_counter_ns()
@@ -229,12 +222,27 @@ class Net:
         key = frozenset(wanted), precision, model.revision, *_custom.registered().items()
         if key not in self._subnets:
             nodes = needed_nodes(model.net._plan.graph, wanted)
-            with _custom.building():
-                self._subnets[key] = Subnet(model.net, nodes, wanted, precision, rewrite=model.rewrite)
+            self._check_ready(nodes, wanted)
+            shapes = {name: array.shape for name, array in self._inputs.items()}
+            self._subnets[key] = model.subnet(nodes, wanted, shapes, precision)
             if len(self._subnets) > _SUBNETS_KEPT:
                 self._subnets.popitem(last=False)
         self._subnets.move_to_end(key)
         return self._subnets[key]
+
+    def _check_ready(self, nodes: Sequence[Node], wanted: Sequence[Value]) -> None:
+        model = self._loaded
+        assert model.net
+        if lacking := [node for node in nodes if node in model.lacking]:
+            raise ModelError(
+                f"{lacking[0].place}: has no weights (nor have {len(lacking) - 1} other layers that are needed); "
+                "read a weight file that holds them, or assign getLayer(name).blobs"
+            )
+        graph = model.net._plan.graph
+        read = {origin(graph, value) for value in (*wanted, *(value for node in nodes for value in node.bottom))}
+        for name, value in zip(model.input_names, model.layers[0]._outputs):
+            if value in read and name not in self._inputs:
+                raise ModelError(not_set(name))
 
     def _timed(self, node: Node | None, work: Callable[[], None]) -> None:
         start = time.perf_counter_ns()

@@ -1,4 +1,4 @@
-"""Each layer's shapes, work and memory at given input shapes. They are found by reshaping a copy of the net."""
+"""Each layer's shapes, work and memory at given input shapes. They are found by building a copy of the net."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,8 @@ import numpy as np
 from ..blob import Value
 from ..devices.formats import FLOAT32, Array, Shape
 from ..plan.node import Node
-from ..subnet import Subnet, origin
+from ..subnet import origin
 from ..summary import flops
-from . import _custom
 from ._layers import Model
 
 Shapes = tuple[Array, ...]
@@ -41,16 +40,11 @@ def detection_rows(node: Node) -> int:
 
 def survey(model: Model, inputs: Mapping[str, Shape]) -> list[Facts]:
     """By layer id."""
-    assert model.net
-    graph, nodes = model.net._plan.graph, [node for node in model.nodes() if node.traits.role != "input"]
+    nodes = [node for node in model.nodes() if node.traits.role != "input"]
     facts = [Facts(list(inputs.values()), list(inputs.values()))]
     if not nodes:
         return facts
-    with _custom.building():
-        copy = Subnet(model.net, nodes, (), rewrite=model.rewrite)
-    for value in copy.inputs:
-        copy.blob(value).reshape(inputs[graph.name_of[value]])
-    copy.net.reshape()
+    copy = model.subnet(nodes, (), inputs)
     copied = copy.net._plan.graph
 
     def shape(value: Value) -> Shape:

@@ -111,8 +111,13 @@ def test_only_the_real_input_shape_counts(declared, tmp_path):
     assert_close(outputs(net, x=X)[-1], outputs(theirs, x=X)[-1])
 
 
+def test_a_huge_declared_shape_takes_no_memory():
+    net = dnn.readNetFromCaffe((inputs(x=(64, 3, 20000, 20000)) + ACT).encode())
+    assert_close(outputs(net, x=X)[0], np.maximum(X, 0))
+
+
 @pytest.mark.parametrize("size", [0, 1, None])
-@pytest.mark.parametrize("case", {case.kind: case for case in CASES if "Loss" not in case.kind}.values(), ids=str)
+@pytest.mark.parametrize("case", {case.kind: case for case in CASES}.values(), ids=str)
 def test_no_layer_remembers_a_placeholder(case, size, tmp_path):
     def text(shapes):
         return inputs(**shapes) + layer("op", case.kind, " ".join(case.shapes), case.tops, case.settings)
