@@ -1,12 +1,16 @@
 """What OpenCV takes in a prototxt and Caffe does not, rewritten so that a caffelite.Net can run it."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .. import ops
-from ..devices.formats import FLOAT32, Shape
+from ..devices.formats import FLOAT32, Extent, Shape
 from ..errors import ModelError
 from ..layer import Blobs
+from ..layers.base import canonical_axis
 from ..layers.eltwise import EltwiseLayer
+from ..layers.scale import ScaleLayer
 from ..net import TEST
 from ..plan.node import Node, blame
 from ..plan.rewrite import LayerSpec
@@ -39,6 +43,29 @@ def _per_channel(shape: Shape) -> Shape:
     return shape[:2] + (1,) * len(shape[2:])
 
 
+class CountedScale(ScaleLayer):
+    """The second bottom may have any shape, if it has one factor for each position along some axes from `axis` on."""
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        shape, count = bottom[0].shape, bottom[1].count
+        axis = canonical_axis(self._settings.axis, shape) if bottom[1].shape else 0
+        spans = [axes for axes in range(len(shape) - axis + 1) if math.prod(shape[axis : axis + axes]) == count]
+        if not spans:
+            raise ModelError(
+                f"values of shape {bottom[1].shape} do not match a bottom of shape {shape} from axis {axis}"
+            )
+        self._extent = Extent.around(shape, axis, spans[0])
+        top[0].reshape(shape)
+
+
+def _looser_class(layer: Any) -> type | None:
+    if layer.type in _custom.registered():
+        return None
+    if layer.type == "Scale" and len(layer.bottom) == 2 and not layer.scale_param.bias_term:
+        return CountedScale
+    return ChannelEltwise if layer.type == "Eltwise" else None
+
+
 def upgrade_loosely(prototxt: Prototxt) -> None:
     """OpenCV also takes `input` with no shape."""
     net = prototxt.net
@@ -51,7 +78,7 @@ def upgrade_loosely(prototxt: Prototxt) -> None:
 
 
 def declared_shapes(specs: Sequence[LayerSpec]) -> dict[str, Shape]:
-    declared = {}
+    declared: dict[str, Shape] = {}
     for param, place, *_ in (spec for spec in specs if spec.param.type == "Input"):
         shapes = [tuple(shape.dim) for shape in param.input_param.shape]
         if len(shapes) not in (0, 1, len(param.top)):
@@ -69,6 +96,8 @@ def rewritten(original: Prototxt, specs: Sequence[LayerSpec], shapes: Mapping[st
     for layer, spec in zip(net.layer, specs):
         for field in ("include", "exclude"):
             layer.ClearField(field)
+        while layer.param and not layer.param[-1].name:  # only sharing matters here, and OpenCV takes spare blocks
+            del layer.param[-1]
         drop_weight_fillers(layer)
         with blame(spec.place):
             keeps_shape = layer.type not in _custom.registered() and _overwrites(spec._replace(param=layer))
@@ -81,8 +110,8 @@ def rewritten(original: Prototxt, specs: Sequence[LayerSpec], shapes: Mapping[st
             layer.ClearField("input_param")
             for name in layer.top:
                 layer.input_param.shape.add(dim=shapes.get(name, ()))
-        elif layer.type == "Eltwise" and layer.type not in _custom.registered():
-            layer.type, layer.python_param.module, layer.python_param.layer = "Python", __name__, "ChannelEltwise"
+        elif looser := _looser_class(layer):  # by way of Python, so that the registry of types never has them
+            layer.type, layer.python_param.module, layer.python_param.layer = "Python", __name__, looser.__name__
     return Rewritten(net, original.source, [0] * len(specs), [spec.place for spec in specs])
 
 

@@ -64,6 +64,21 @@ def test_eltwise_spreads_nothing_else(shape):
 
 
 @pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((2, 3, 1, 1), 0), ((2, 3), 0), ((1, 3, 1, 1), 1), ((3, 1), 1), ((1, 1, 1, 1), 1), ((1, 1, 4, 6), 2)],
+)
+def test_scale_counts_its_factors(shape, axis):
+    head = inputs(x=X.shape, z=shape) + layer("act", "ReLU", "x", "h", "param { lr_mult: 0 }")
+    text = np.frombuffer(
+        (head + layer("op", "Scale", "h z", "h", f"scale_param {{ axis: {axis} }}")).encode(), np.uint8
+    )
+    net, z = dnn.readNetFromCaffe(text), noise(*shape, seed=1)
+    assert_close(outputs(net, x=X, z=z)[-1], outputs(opencv(text), x=X, z=z)[-1])
+    with pytest.raises(ModelError, match=r"layer 'op' \(Scale\): values of shape \(1, 5\)"):
+        outputs(net, z=noise(1, 5))
+
+
+@pytest.mark.parametrize(
     ("kind", "bottoms", "tops", "settings"),
     [
         ("Pooling", "h", "h", POOL),
