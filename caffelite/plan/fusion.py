@@ -82,6 +82,8 @@ class ChainFusion(Fusion):
         found, shape = {role: node.op() for role, node in self.parts.items()}, self.last.top[0].shape
         head, norm, activation = found.get("head"), found.get("norm"), found.get("activation")
         assert isinstance(norm, ops.Norm | None) and isinstance(activation, ops.Pointwise | ops.PReLU | None)
+        if None in found.values():  # at these shapes, a layer has only its plain maths
+            return None
         if len(shape) < 2 or any(op.axis != 1 for op in found.values() if isinstance(op, ops.AxisOp)):
             return None
         epilogue = ops.Epilogue(norm, "scale" in found, "add" in found, activation, "fork" in found)

@@ -56,6 +56,15 @@ def test_a_gate_matches_opencv(mode, bottoms, operation, tmp_path):
         caffelite.Net(files[0])
 
 
+def test_a_fused_sum_may_come_to_spread(tmp_path):
+    gate = layer("gate", "Pooling", "x", "gate", "pooling_param { pool: AVE global_pooling: true }")
+    text = inputs(x=(2, 3, 1, 1)) + gate + conv("conv", "x", 3) + eltwise("conv gate", "y")
+    net = dnn.readNetFromCaffe(*saved(text, tmp_path))
+    for x in X[..., :1, :1], X, X[..., :1, :1]:
+        net.setInput(x)
+        assert_close(net.forward(), net.forward("conv") + x.mean((2, 3), keepdims=True))
+
+
 @pytest.mark.parametrize("shape", [(1, 3, 1, 1), (2, 1, 4, 6), (2, 3, 4, 1), (2, 3)])
 def test_eltwise_spreads_nothing_else(shape):
     net = dnn.readNetFromCaffe((inputs(x=X.shape, z=shape) + eltwise("x z", "y")).encode())
