@@ -7,7 +7,8 @@ from typing import Any
 from .blob import Blob, Value
 from .devices.formats import Shape
 from .errors import ModelError
-from .net import Net
+from .net import Net, build_net
+from .net.recipe import Options
 from .plan.graph import Graph
 from .plan.node import Node
 from .proto import caffe_pb2
@@ -96,10 +97,10 @@ class Subnet:
             if rewrite:
                 rewrite(node, layer)
 
-        self.net = Net.__new__(Net)
         places = [node.place for node in (*(graph.producer[value] for value in self.inputs), *nodes)]
         prototxt = Rewritten(param, source._net_name or "the net", [0] * len(places), places)
-        self.net._build(prototxt, source._phase, precision=precision, keep=[self._names[value] for value in kept])
+        keep = [self._names[value] for value in kept]
+        self.net = build_net(prototxt, Options(source._phase, precision=precision, keep=keep))
         self.nodes = dict(zip(nodes, self.net._plan.graph.written_nodes()[len(self.inputs) :]))
         for node, copy in self.nodes.items():
             _take_parameters(node, copy)

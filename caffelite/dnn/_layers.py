@@ -9,7 +9,8 @@ from ..blob import Value
 from ..devices.formats import Array, Shape
 from ..errors import ModelError
 from ..layers.base import peek
-from ..net import TEST, Net
+from ..net import TEST, Net, build_net
+from ..net.recipe import Options
 from ..plan import transfer
 from ..plan.node import Node, blame
 from ..plan.rewrite import insert_splits, select_layers
@@ -132,12 +133,11 @@ class Model:
         foreign = {
             index: self._unbuilt_weights(index) for index, s in enumerate(self._specs) if s.param.type in classes
         }
-        net = Net.__new__(Net)
         with _custom.building():
             for index, arrays in foreign.items():
                 param = prototxt.net.layer[index]
                 _custom.hand_over(param, classes[param.type], [as_matrix(array) for array in arrays])
-            net._build(prototxt, TEST, precision="fp32", keep=())
+            net = build_net(prototxt, Options(TEST, precision="fp32", keep=()))
         nodes = net._plan.graph.written_nodes()
         loaded = self._load(net, {nodes[index].name for index in foreign})
         assigned = {nodes[index]: arrays for index, arrays in self._held.items() if index not in foreign}

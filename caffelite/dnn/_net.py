@@ -2,18 +2,19 @@
 
 import operator
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..blob import Value
+from ..devices import cuda
 from ..devices.formats import Array, Shape
-from ..devices.mode import synchronize
 from ..errors import ModelError, did_you_mean
 from ..layers.base import peek
 from ..plan.node import Node
+from ..process.recent import Recent
 from ..subnet import Subnet, needed_nodes, origin
 from . import _custom, _targets
 from ._arrays import as_matrix, as_shape, normalise, numbers
@@ -31,7 +32,7 @@ class Net:
         self._model: Model | None = None
         self._inputs: dict[str, Array] = {}
         self._target = _targets.DNN_TARGET_CPU
-        self._subnets: OrderedDict[Hashable, Subnet] = OrderedDict()
+        self._subnets = Recent[Subnet](_SUBNETS_KEPT)
         self._last: Subnet | None = None
         self._ticks = 0
         self._layer_ticks: Counter[Node | None] = Counter()
@@ -128,8 +129,7 @@ class Net:
         model.nodes(shapes)
         key = tuple(shapes.values()), model.revision, *_custom.registered().items()
         if self._surveyed[0] != key:  # scripts ask about each layer in turn
-            with _targets.on_device(gpu=False):
-                self._surveyed = key, survey(model, shapes)
+            self._surveyed = key, survey(model, shapes)
         facts = self._surveyed[1]
         return facts if layer is None else [facts[model.layers.index(self.getLayer(layer))]]
 
@@ -199,36 +199,35 @@ class Net:
         self._loaded.nodes()
         assert self._loaded.net
         graph, gpu = self._loaded.net._plan.graph, self._target in _targets.CUDA_TARGETS
-        with _targets.on_device(gpu):
-            subnet = self._subnet(wanted)
-            for value in subnet.inputs:
-                subnet.set_input(value, self._inputs[graph.name_of[value]])
-            self._last, self._layer_ticks = subnet, Counter()
-            subnet.net._plan.timer = None if gpu else self._timed  # a timer would stop the GPU's replays
-            start = time.perf_counter_ns()
-            try:
-                subnet.net.forward_pass()
-            finally:
-                subnet.net._plan.timer = None
-            if gpu:
-                synchronize()
-            self._ticks = time.perf_counter_ns() - start
-            makers = (subnet.nodes.get(graph.producer[origin(graph, value)]) for value in wanted)
-            return [_as_opencv(maker, peek(subnet.blob(value))) for maker, value in zip(makers, wanted)]
+        subnet = self._subnet(wanted)
+        subnet.net._plan.own_gpu_mode = gpu
+        for value in subnet.inputs:
+            subnet.set_input(value, self._inputs[graph.name_of[value]])
+        self._last, self._layer_ticks = subnet, Counter()
+        subnet.net._plan.timer = None if gpu else self._timed  # a timer would stop the GPU's replays
+        start = time.perf_counter_ns()
+        try:
+            subnet.net.forward_pass()
+        finally:
+            subnet.net._plan.timer = None
+        if gpu:
+            cuda.wait_for_stream()
+        self._ticks = time.perf_counter_ns() - start
+        makers = (subnet.nodes.get(graph.producer[origin(graph, value)]) for value in wanted)
+        return [_as_opencv(maker, peek(subnet.blob(value))) for maker, value in zip(makers, wanted)]
 
     def _subnet(self, wanted: Sequence[Value]) -> Subnet:
         model, precision = self._loaded, "fp16" if self._target == _targets.DNN_TARGET_CUDA_FP16 else "fp32"
-        assert model.net
         key = frozenset(wanted), precision, model.revision, *_custom.registered().items()
-        if key not in self._subnets:
+
+        def make() -> Subnet:
+            assert model.net
             nodes = needed_nodes(model.net._plan.graph, wanted)
             self._check_ready(nodes, wanted)
             shapes = {name: array.shape for name, array in self._inputs.items()}
-            self._subnets[key] = model.subnet(nodes, wanted, shapes, precision)
-            if len(self._subnets) > _SUBNETS_KEPT:
-                self._subnets.popitem(last=False)
-        self._subnets.move_to_end(key)
-        return self._subnets[key]
+            return model.subnet(nodes, wanted, shapes, precision)
+
+        return self._subnets.get(key, make)
 
     def _check_ready(self, nodes: Sequence[Node], wanted: Sequence[Value]) -> None:
         model = self._loaded
@@ -262,8 +261,7 @@ class Net:
         """A replayed pass has no times of layers. Scripts ask after every frame, so they are measured only once."""
         key = subnet, *(subnet.blob(value).shape for value in subnet.inputs)
         if self._gpu_profile[0] != key:
-            with _targets.on_device(self._target in _targets.CUDA_TARGETS):
-                rows = subnet.net.profile(1, backward=False).layers
+            rows = subnet.net.profile(1, backward=False).layers
             ticks = {node: round(row.forward_ms * 1e6) for node, row in zip(subnet.net._plan.graph.nodes, rows)}
             self._gpu_profile = key, Counter[Node | None](ticks)
         return self._gpu_profile[1]

@@ -1,8 +1,4 @@
-"""OpenCV's backends and targets, and running one net on a device other than the process's."""
-
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""OpenCV's backends and targets."""
 
 from ..devices import mode
 from ..errors import EngineError, logger
@@ -15,34 +11,13 @@ DNN_TARGET_CPU_FP16 = 10
 
 CUDA_TARGETS = DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16
 
-_switching = threading.RLock()
-
-
-@contextmanager
-def on_device(gpu: bool) -> Iterator[None]:
-    if not gpu and not mode.gpu_mode():  # nets on the CPU may run side by side
-        yield
-        return
-    with _switching:
-        before = mode.gpu_mode()
-        try:
-            _set_mode(gpu)
-            yield
-        finally:
-            _set_mode(before)
-
-
-def _set_mode(gpu: bool) -> None:
-    if gpu != mode.gpu_mode():
-        (mode.set_mode_gpu if gpu else mode.set_mode_cpu)()
-
 
 def _why_no_gpu() -> str:
     try:
-        with on_device(gpu=True):
-            return ""
+        mode.check_gpu()
     except EngineError as error:
         return str(error)
+    return ""
 
 
 def check_backend(backend: int) -> None:

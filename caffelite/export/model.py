@@ -15,7 +15,7 @@ from ..errors import ModelError, logger
 from ..layers.data.base import DataSource
 from ..layers.data.dummy import DummyDataLayer
 from ..layers.forks.proposal import ProposalLayer
-from ..net import Net, _names
+from ..net import Net, recipe
 from ..plan.node import Node
 from ..proto.files import LARGEST_MESSAGE
 from ..subnet import Names, Subnet, needed_nodes, origin
@@ -106,7 +106,7 @@ class Export:
     def _outputs(self, names: Sequence[str] | None) -> list[Value]:
         graph = self.graph
         if names is not None:
-            values = [graph.named[name] for name in self.net._known_blobs(_names(names))]
+            values = [graph.named[name] for name in self.net._known_blobs(recipe.names(names))]
         else:  # an input that nothing reads is not worth an output, and some nets end in a Silence
             values = [graph.named[name] for name in graph.outputs]
             values = [value for value in values if graph.producer[value].traits.role != "input"]
