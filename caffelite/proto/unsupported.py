@@ -56,12 +56,10 @@ _LAYERS = {
 _FIELDS = {
     "the PriorBox and DetectionOutput layers of the TextBoxes++ fork": "denser_prior_boxes use_polygon",
     "the data layers of NVCaffe, NVIDIA's fork": (
-        "shuffle precache threads parser_threads allow_upscale img_rand_resize_lower img_rand_resize_upper "
+        "allow_upscale img_rand_resize_lower img_rand_resize_upper "
         "horizontal_stretch_lower horizontal_stretch_upper vertical_stretch_lower vertical_stretch_upper"
     ),
-    "the solver of NVCaffe, NVIDIA's fork": (
-        "larc larc_eta larc_policy rampup_interval rampup_lr min_lr solver_data_type"
-    ),
+    "the solver of NVCaffe, NVIDIA's fork": "min_lr solver_data_type",
     "the solver of MobileNet-YOLO, eric612's fork": "stagelr stageiter",
     "the solver of SSD's fork": "plateau_winsize",
     "the losses of R-FCN's fork": "pre_fixed_normalizer",
