@@ -14,7 +14,7 @@ from . import caffe_pb2
 from .diagnose import why_unreadable
 from .files import FilePath, read_file
 from .schema import message_class
-from .wire import split
+from .wire import Numbers, Piece, delimited, split
 
 _Blob = message_class("caffelite.weights.Blob")
 _LEGACY_FIELDS = ("num", "channels", "height", "width")
@@ -27,6 +27,7 @@ class StoredBlob:
     shape: tuple[int, ...]
     legacy: bool  # always 4-D, padded with ones in front
     read: Callable[[], Any]  # the flat values, to read only
+    raw: bool = False  # stored in raw_data, which only NVCaffe 0.16 and later write
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         padding = (1,) * (4 - len(shape)) if self.legacy else ()
@@ -43,7 +44,8 @@ def stored_blob(blob: Any, place: str, views: Mapping[str, Sequence[memoryview]]
         raise ModelError(f"{place}: {fault}")
     if not (views and (views["data"] or views["double_data"] or views["raw_data"])):
         views = _packed_values(blob)
-    if views["double_data"] or views["data"] or not views["raw_data"]:
+    raw = bool(views["raw_data"]) and not (views["double_data"] or views["data"])
+    if not raw:
         pieces, dtype = views["double_data"] or views["data"], "<f8" if views["double_data"] else "<f4"
     elif blob.raw_data_type in _RAW_TYPES:
         pieces, dtype = views["raw_data"][-1:], _RAW_TYPES[blob.raw_data_type]
@@ -52,7 +54,7 @@ def stored_blob(blob: Any, place: str, views: Mapping[str, Sequence[memoryview]]
     content, size = pieces[0] if len(pieces) == 1 else b"".join(pieces), np.dtype(dtype).itemsize
     if len(content) != math.prod(shape) * size:
         raise ModelError(f"{place}: a blob of shape {shape} holds {len(content) / size:.15g} values")
-    return StoredBlob(shape, legacy, lambda: np.frombuffer(content, dtype))
+    return StoredBlob(shape, legacy, lambda: np.frombuffer(content, dtype), raw)
 
 
 def _packed_values(blob: Any) -> dict[str, list[Any]]:
@@ -80,9 +82,11 @@ def read_blob_file(path: FilePath) -> Any:
     return blob.read().reshape(blob.shape)
 
 
-def add_blob(blobs: Any, data: Any, diff: Any = None, double: bool = False) -> None:
-    """Append an array to a repeated BlobProto field."""
+def blob_pieces(data: Any, diff: Any = None, double: bool = False) -> list[Piece]:
+    """An array as a BlobProto."""
     prefix, dtype = ("double_", "<f8") if double else ("", "<f4")
-    arrays = {"data": data} if diff is None else {"data": data, "diff": diff}
-    fields = {prefix + name: [array.astype(dtype, copy=False).tobytes()] for name, array in arrays.items()}
-    blobs.add().MergeFromString(_Blob(shape={"dim": data.shape}, **fields).SerializeToString())
+    pieces: list[Piece] = []
+    for name, array in ("data", data), ("diff", diff):
+        if array is not None and array.size:
+            pieces += delimited(_Blob, prefix + name, [Numbers(array, dtype)])
+    return [*pieces, _Blob(shape={"dim": data.shape}).SerializeToString()]

@@ -8,12 +8,12 @@ from google.protobuf.message import DecodeError
 
 from ..errors import ModelError, logger
 from . import caffe_pb2, hdf5
-from .blobs import StoredBlob, add_blob, read_blob
+from .blobs import StoredBlob, blob_pieces, read_blob
 from .blobs import read_blob_file as read_blob_file
 from .diagnose import why_unreadable
-from .files import LARGEST_MESSAGE, FilePath, read_file, write_file
+from .files import LARGEST_MESSAGE, FilePath, read_file
 from .schema import message_class
-from .wire import split
+from .wire import Piece, delimited, split, write_pieces
 
 _Net, _Layer, _V1Layer, _V0Layer = (
     message_class(f"caffelite.weights.{name}") for name in ("Net", "Layer", "V1Layer", "V0Layer")
@@ -65,14 +65,20 @@ def write_weights(path: FilePath, name: str, layers: Sequence[SavedLayer], doubl
     arrays = (array for layer in layers for array in (*layer.data, *layer.diffs) if array is not None)
     settings = sum(layer.param.ByteSize() for layer in layers)
     check_size(path, settings + sum((8 if double else 4) * array.size + 512 for array in arrays))
-    net = caffe_pb2.NetParameter(name=name)
+    pieces: list[Piece] = [caffe_pb2.NetParameter(name=name).SerializeToString()]
     for layer in layers:
-        saved = net.layer.add()
-        saved.CopyFrom(layer.param)
-        saved.ClearField("blobs")
-        for data, diff in zip(layer.data, layer.diffs):
-            add_blob(saved.blobs, data, diff, double)
-    write_file(path, net.SerializeToString())
+        pieces += delimited(_Net, "layer", _layer_pieces(layer, double))
+    write_pieces(path, pieces)
+
+
+def _layer_pieces(layer: SavedLayer, double: bool) -> list[Piece]:
+    settings = caffe_pb2.LayerParameter()
+    settings.CopyFrom(layer.param)
+    settings.ClearField("blobs")
+    pieces: list[Piece] = [settings.SerializeToString()]
+    for data, diff in zip(layer.data, layer.diffs):
+        pieces += delimited(_Layer, "blobs", blob_pieces(data, diff, double))
+    return pieces
 
 
 def write_hdf5_weights(path: FilePath, layers: Sequence[SavedLayer], double: bool = False) -> None:

@@ -1,11 +1,15 @@
-"""Taking a message's large fields out of its bytes without a copy.
+"""Reading and writing a message's large fields without a copy.
 
-protobuf copies a field once to parse it and again to hand it over, which is most of the cost of loading weights.
+protobuf copies a field twice each way, which is most of the time and memory that loading or saving weights would take.
 """
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 from google.protobuf.message import DecodeError
+
+from .files import FilePath, replacing
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -54,3 +58,30 @@ def split(content: memoryview, message_class: Any, *names: str) -> tuple[Any, di
     else:
         raise DecodeError
     return message_class.FromString(b"".join([rest, content[start:]])), views
+
+
+class Numbers(NamedTuple):
+    """An array that is converted only while it is written."""
+
+    array: Any
+    dtype: str
+
+
+Piece = bytes | Numbers  # of a message's bytes. Its fields may come in any order.
+
+
+def _encoded_varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _encoded_varint(number >> 7)
+
+
+def delimited(message_class: Any, name: str, content: Sequence[Piece]) -> list[Piece]:
+    """A field that holds a message or packed numbers."""
+    size = sum(len(p) if isinstance(p, bytes) else p.array.size * np.dtype(p.dtype).itemsize for p in content)
+    tag = message_class.DESCRIPTOR.fields_by_name[name].number * 8 + _DELIMITED
+    return [_encoded_varint(tag) + _encoded_varint(size), *content]
+
+
+def write_pieces(path: FilePath, pieces: Iterable[Piece]) -> None:
+    with replacing(path) as file:
+        for piece in pieces:
+            file.write(piece if isinstance(piece, bytes) else np.ascontiguousarray(piece.array, piece.dtype).data)

@@ -10,11 +10,12 @@ from google.protobuf.message import DecodeError
 
 from ..errors import ModelError
 from ..proto import caffe_pb2, hdf5
-from ..proto.blobs import StoredBlob, add_blob, stored_blob
+from ..proto.blobs import StoredBlob, blob_pieces, stored_blob
 from ..proto.diagnose import why_unreadable
-from ..proto.files import FilePath, read_file, write_file
+from ..proto.files import FilePath, read_file
 from ..proto.schema import message_class
 from ..proto.weights import check_size
+from ..proto.wire import Piece, delimited, write_pieces
 
 _State = message_class("caffelite.weights.State")
 
@@ -62,9 +63,10 @@ def write_state(path: str, state: State, current_step: int, as_hdf5: bool) -> No
     message = caffe_pb2.SolverState(
         iter=state.iteration, learned_net=state.weights, current_step=current_step, progress=progress
     )
+    pieces: list[Piece] = [message.SerializeToString()]
     for array in state.history:
-        add_blob(message.history, array, double=array.itemsize == 8)
-    write_file(path, message.SerializeToString())
+        pieces += delimited(_State, "history", blob_pieces(array, double=array.itemsize == 8))
+    write_pieces(path, pieces)
 
 
 def read_state(path: FilePath) -> State:
