@@ -5,12 +5,14 @@ import numpy as np
 
 from .. import ops
 from ..devices.formats import Array
-from ..errors import ModelError
+from ..errors import ModelError, logger
 from ..layer import Blobs, register_layer
 from ..proto import caffe_pb2
 from ..proto.blobs import StoredBlob
 from ..proto.schema import optional
 from .base import BuiltinLayer, Traits
+
+_ONE = StoredBlob((1,), False, lambda: np.ones(1))
 
 
 @register_layer("BatchNorm")
@@ -40,15 +42,31 @@ class BatchNormLayer(BuiltinLayer):
             self._traits = replace(self._traits, backward_reads="neither", learnt=(3, 4))
 
     def _adopt(self, stored: Sequence[StoredBlob | None]) -> Sequence[StoredBlob | None]:
-        """NVCaffe may store (1, C, 1, 1). Its old order is factor, bias, mean, variance and one unused value."""
+        """NVCaffe stores the mean and variance themselves, in an order that depends on its version."""
         shape = self.blobs[0].shape
         spellings = {(1, *shape, 1, 1): shape, (1, 1, 1, 1): (1,)}
-        blobs = [
+        respelt = [
             replace(blob, shape=spellings[blob.shape], legacy=False) if blob and blob.shape in spellings else blob
             for blob in stored
         ]
-        if shape != (1,) and [blob and blob.shape for blob in blobs] == [shape] * 4 + [(1,)]:
-            return [*blobs[2:4], StoredBlob((1,), False, lambda: np.ones(1)), *blobs[:2]]
+        blobs = list(filter(None, respelt))
+        if len(blobs) != len(stored):  # some are shared, and were saved with another layer
+            return respelt
+        shapes, ours = [blob.shape for blob in blobs], [blob.shape for blob in self.blobs]
+        before_016 = len(blobs) == 5 and all(blob and len(blob.shape) == 4 and not blob.raw for blob in stored)
+        # With one channel the shapes of 0.14 and 0.15 are alike, but the unused value is 0.
+        if before_016 and shapes == ours and (shape != (1,) or not blobs[2].read().any()):
+            return [*blobs[3:], _ONE, *blobs[:2]]  # 0.14: factor, bias, unused, mean, variance
+        if shapes == [shape] * 4 + [(1,)] and (shape != (1,) or before_016):
+            return [*blobs[2:4], _ONE, *blobs[:2]]  # 0.15: factor, bias, mean, variance, unused
+        if shapes == ours and not blobs[2].read().any() and any(blob.read().any() for blob in blobs[:2]):
+            if blobs[2].raw or self._affine:  # 0.16 leaves the weight at 0, and Caffe wrote no such file
+                return [*blobs[:2], _ONE, *blobs[3:]]
+            logger.warning(
+                "Layer %r (BatchNorm): the weight file has a mean and a variance, but its third blob is 0, so they are "
+                "ignored, as in Caffe. If NVCaffe wrote the file, set net.params[%r][2].data[...] = 1",
+                *[self.layer_param.name] * 2,
+            )
         return blobs
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:

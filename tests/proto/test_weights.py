@@ -4,6 +4,8 @@ import tracemalloc
 import h5py
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import caffelite
 from caffelite import ModelError
@@ -155,6 +157,85 @@ def test_nvcaffes_batch_norm_in_both_orders(mode, path, shape, order):
     net = build(inputs(x=x.shape), norm, phase=caffelite.TEST, weights=path)
     want = (x - stored["mean"]) / np.sqrt(stored["variance"] + 1e-5) * stored["factor"] + stored["bias"]
     assert_close(net.forward(x=x)["y"], want)
+
+
+def stored_norm(path, order, channels, axes, raw):
+    """Writes the blobs in this order. Returns an input, and its output if the mean and variance count as they are."""
+    stored = {name: noise(channels, seed=seed) + 5 for seed, name in enumerate(["mean", "variance", "factor", "bias"])}
+    arrays = [(stored | {"0": np.zeros(1)})[name].reshape((1, -1, 1, 1) if axes == 4 else -1) for name in order.split()]
+    if raw:
+        write_raw(path, arrays, 1, "<f4")
+    else:
+        blobs = [{"shape": {"dim": array.shape}, "data": array.ravel()} for array in arrays]
+        path.write_bytes(caffe_pb2.NetParameter(layer=[{"name": "a", "blobs": blobs}]).SerializeToString())
+    x = noise(4, channels)
+    normalised = (x - stored["mean"]) / np.sqrt(stored["variance"] + 1e-5)
+    return x, normalised * stored["factor"] + stored["bias"] if "bias" in order else normalised
+
+
+def norm_net(x, affine, **options):
+    norm = layer("a", "BatchNorm", "x", "y", f"batch_norm_param {{ scale_bias: {affine} }}")
+    return build(inputs(x=x.shape), norm, phase=caffelite.TEST, **options)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    ("order", "axes", "raw"),
+    [
+        pytest.param("factor bias 0 mean variance", 4, False, id="0.14"),
+        pytest.param("factor bias mean variance 0", 4, False, id="0.15"),
+        pytest.param("mean variance 0 factor bias", 1, True, id="0.16"),
+        pytest.param("mean variance 0 factor bias", 4, True, id="0.16-4d"),
+        pytest.param("mean variance 0 factor bias", 1, False, id="0.16-old-format"),
+        pytest.param("mean variance 0", 1, True, id="0.16-no-scale"),
+    ],
+)
+def test_each_version_of_nvcaffes_batch_norm(path, caplog, order, axes, raw, channels):
+    x, want = stored_norm(path, order, channels, axes, raw)
+    net = norm_net(x, "bias" in order, weights=path)
+    assert_close(net.forward(x=x)["y"], want)
+    net.save(path)
+    assert values(norm_net(x, "bias" in order, weights=path)) == values(net)
+    assert "third blob" not in caplog.text
+
+
+def test_statistics_that_caffe_would_ignore_get_a_warning(path, caplog):
+    caplog.set_level(logging.WARNING, "caffelite")
+    x, want = stored_norm(path, "mean variance 0", 3, 1, raw=False)
+    net = norm_net(x, False, weights=path)
+    assert_close(net.forward(x=x)["y"], x / np.sqrt(1e-5))
+    assert "net.params['a'][2].data[...] = 1" in caplog.text
+    net.params["a"][2].data[...] = 1
+    assert_close(net.forward()["y"], want)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_an_untrained_batch_norm_loads_as_it_was_saved(path, caplog, affine):
+    (net := norm_net(noise(4, 3), affine)).save(path)
+    assert values(norm_net(noise(4, 3), affine, weights=path)) == values(net)
+    assert "third blob" not in caplog.text
+
+
+def test_saving_makes_no_copy(path):
+    net = chain("a", width=1000)
+    tracemalloc.start()
+    net.save(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.1 * path.stat().st_size
+
+
+@given(st.lists(st.lists(st.sampled_from([0, 1, 3, 32, 70]), max_size=2), max_size=3), st.booleans(), st.booleans())
+def test_protobuf_reads_what_is_written_in_pieces(tmp_path_factory, shapes, double, with_diffs):
+    path, prefix = tmp_path_factory.mktemp("pieces") / "weights", "double_" * double
+    arrays = [noise(*shape[::-1], seed=at).T for at, shape in enumerate(shapes)]
+    diffs = [np.asarray(-array) if with_diffs else None for array in arrays]
+    param = caffe_pb2.LayerParameter(name="a", type="Any", engine="NUMPY")
+    weights.write_weights(path, "net", [weights.SavedLayer(param, arrays, diffs, [])] * 2, double)
+    for array in arrays:
+        numbers = {prefix + "data": array.ravel()} | ({prefix + "diff": -array.ravel()} if with_diffs else {})
+        param.blobs.add(shape={"dim": array.shape}, **numbers)
+    assert caffe_pb2.NetParameter.FromString(path.read_bytes()) == caffe_pb2.NetParameter(name="net", layer=[param] * 2)
 
 
 def test_loading_copies_a_file_once(path):
