@@ -12,6 +12,7 @@ from ..errors import ModelError, did_you_mean
 from . import caffe_pb2
 from .diagnose import impostor
 from .files import FilePath, read_file
+from .scanning import line_past_limit, quote_bare_strings
 from .schema import POOL
 from .unsupported import explain_field, explain_type
 
@@ -76,7 +77,12 @@ def parse_message(text: str, source: str, message: Any) -> list[int]:
     """Fill `message`. If it is a net, return the line of each layer."""
     if len(text) > LARGEST_PROTOTXT:
         raise ModelError(f"{source}: has {len(text)} characters, and the limit is {LARGEST_PROTOTXT}")
-    text_lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).read().split("\n")
+    text = io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
+    if isinstance(message, caffe_pb2.SolverParameter):
+        text = quote_bare_strings(text)
+    elif excess := line_past_limit(text, MOST_LAYERS):
+        raise _too_many_layers(source, excess)
+    text_lines = text.split("\n")
     net = message if isinstance(message, caffe_pb2.NetParameter) else caffe_pb2.NetParameter()
     layers, old_layers = net.layer, net.layers
     layer_lines: list[int] = []
@@ -94,7 +100,7 @@ def parse_message(text: str, source: str, message: Any) -> list[int]:
             yield line
             layer_lines.extend([start or number] * (len(layers) + len(old_layers) - len(layer_lines)))
             if len(layer_lines) > MOST_LAYERS:
-                raise ModelError(f"{source}:{number}: has more layers than the limit of {MOST_LAYERS}")
+                raise _too_many_layers(source, number)
 
     try:
         text_format.ParseLines(lines(), message)  # type: ignore[attr-defined]  # public, but missing from the stubs
@@ -105,6 +111,10 @@ def parse_message(text: str, source: str, message: Any) -> list[int]:
         cause = _cause(str(error), text_lines[number - 1], last.type if last is not None else "")
         raise ModelError(f"{source}:{number}: {owner}{cause}") from None
     return layer_lines
+
+
+def _too_many_layers(source: str, line: int) -> ModelError:
+    return ModelError(f"{source}:{line}: has more layers than the limit of {MOST_LAYERS}")
 
 
 def _other_kind_of_file(message: str, field: str) -> str:
