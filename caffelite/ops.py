@@ -42,10 +42,15 @@ class Labels:
     smoothing: float = 0.0  # this share of each target is spread evenly over the classes
     class_weights: tuple[float, ...] = ()  # factors on the targets, after smoothing
     noun: str = "label"
+    settings: str = ""  # the block of the layer's settings that takes an ignore_label, if any does
 
     def complaint(self, label: float) -> str:
-        ignored = "" if self.ignored is None else f" or the ignore_label {self.ignored}"
-        return f"{self.noun} {label:.9g} is not a whole number from 0 to {self.classes - 1}{ignored}"
+        text = f"{self.noun} {label:.9g} is not a whole number from 0 to {self.classes - 1}"
+        if self.ignored is not None:
+            return f"{text} or the ignore_label {self.ignored}"
+        if self.settings and float(label).is_integer():
+            return f"{text}; if it marks what should not count, add {self.settings} {{ ignore_label: {label:.0f} }}"
+        return text
 
 
 @dataclass(frozen=True)
@@ -283,6 +288,7 @@ class Update(Op):
     l1: bool = False  # the decay follows each weight's sign, not its size
     clips: bool = False
     scaled: bool = False  # the gradients carry the loss scale
+    larc: bool = False  # each parameter's rate follows from its norms
 
     @property
     def histories(self) -> int:
@@ -299,6 +305,8 @@ class Rates(NamedTuple):
     decay: float = 0.0
     clip: float = -1.0  # the largest norm of all gradients together, unless negative
     share: float = 1.0  # a factor on the gradients, after clipping
+    trust: float = -1.0  # unless negative, LARC puts trust * |weights| / |gradient| in the place of lr_mult
+    trust_caps: float = 0.0  # if 1, that is a limit on the rate, and not a factor
 
 
 class Status(NamedTuple):

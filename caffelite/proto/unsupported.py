@@ -5,7 +5,7 @@ _LAYERS = {
     "one of SSD's training layers, which are out of scope for now; the model's deploy prototxt needs none of them": (
         "AnnotatedData: annotated_data_param resize_param distort_param expand_param emit_constraint",
         "MultiBoxLoss: multibox_loss_param",
-        "DetectionEvaluate: detection_evaluate_param eval_type ap_version show_per_class_result",
+        "DetectionEvaluate: detection_evaluate_param",
     ),
     "a training layer of R-FCN's fork": (
         "BoxAnnotatorOHEM: box_annotator_ohem_param",
@@ -59,7 +59,11 @@ _FIELDS = {
         "allow_upscale img_rand_resize_lower img_rand_resize_upper "
         "horizontal_stretch_lower horizontal_stretch_upper vertical_stretch_lower vertical_stretch_upper"
     ),
-    "the solver of NVCaffe, NVIDIA's fork": "min_lr solver_data_type",
+    "the solver of NVCaffe, NVIDIA's fork": (
+        "momentum_policy max_momentum momentum_power weight_decay_policy weight_decay_power"
+    ),
+    "the solver of MyCaffe": "custom_trainer custom_trainer_properties output_average_results",
+    "the data layers of MyCaffe": "use_imagedb_mean use_image_mean force_positive_range_max",
     "the solver of MobileNet-YOLO, eric612's fork": "stagelr stageiter",
     "the solver of SSD's fork": "plateau_winsize",
     "the losses of R-FCN's fork": "pre_fixed_normalizer",

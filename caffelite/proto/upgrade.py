@@ -10,20 +10,26 @@ from .text import Prototxt
 
 _LEGACY_AXES = 4
 SOLVER_TYPES = "SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"
+_TYPES_IN_CAPITALS = {name.upper(): name for name in SOLVER_TYPES}
 
 
 def upgrade(prototxt: Prototxt) -> None:
     if prototxt.net.layers:
         upgrade_layers(prototxt)
     _upgrade_inputs(prototxt)
+    for layer in prototxt.net.layer:
+        if layer.phase == caffe_pb2.RUN:
+            layer.phase = caffe_pb2.TEST
 
 
 def upgrade_solver(solver: Any, source: str) -> None:
+    if solver.type in _TYPES_IN_CAPITALS and solver.HasField("type"):  # as MyCaffe writes them
+        solver.type = _TYPES_IN_CAPITALS[solver.type]
     if not solver.HasField("solver_type"):
         return
     if solver.HasField("type"):
         raise ModelError(f"{source}: give `type` or the older `solver_type`, not both")
-    solver.type = {name.upper(): name for name in SOLVER_TYPES}[enum_name(solver, "solver_type")]
+    solver.type = _TYPES_IN_CAPITALS[enum_name(solver, "solver_type")]
     solver.ClearField("solver_type")
 
 

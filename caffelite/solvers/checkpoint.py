@@ -34,6 +34,9 @@ def _checksum(state: UpdateState) -> int:
 
 def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ours: Progress) -> None:
     """The weights go first, so that every state on disk has its weights."""
+    if not (param.snapshot_include_weights or param.snapshot_include_state):
+        logger.warning("No snapshot is written: snapshot_include_weights and snapshot_include_state are both false")
+        return
     as_hdf5 = enum_name(param, "snapshot_format") == "HDF5"
     weights_path, state_path = (f"{stem}.{kind}{'.h5' * as_hdf5}" for kind in ("caffemodel", "solverstate"))
     layers = transfer.saved_layers(state.graph, param.snapshot_diff)
@@ -46,8 +49,10 @@ def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ou
     if as_hdf5:
         write_hdf5_weights(weights_path, layers, double)
     else:
-        check_size(state_path, snapshots.state_size(history))
+        check_size(state_path, snapshots.state_size(history) * param.snapshot_include_state)
         write_weights(weights_path, net._net_name, layers, double)
+    if not param.snapshot_include_state:
+        return
     logger.info("Snapshotting solver state to %s file %s", kind, state_path)
     fields = {"version": _PROGRESS_VERSION, "weights_crc32": _checksum(state), **ours._asdict()}
     saved = snapshots.State(iteration, weights_path, history, fields)

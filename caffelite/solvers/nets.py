@@ -25,6 +25,8 @@ def _build(field: str, source: Any, solver_path: str, phase: int, state: Any, op
     merged = caffe_pb2.NetState(phase=phase)
     merged.MergeFrom(prototxt.net.state)
     merged.MergeFrom(state)
+    if merged.phase == caffe_pb2.RUN:
+        raise ModelError(f"{solver_path}: the state for {field} has MyCaffe's phase RUN; a net is in TRAIN or TEST")
     net = Net.__new__(Net)
     net._build(prototxt, merged.phase, merged.level, merged.stage, **options)
     return net

@@ -58,9 +58,20 @@ _RULES: dict[str, Callable[..., Array]] = {
 }
 
 
+def _norm(*arrays: Array) -> float:
+    return float(np.sqrt(sum(np.square(array, dtype=float).sum() for array in arrays)))
+
+
 def clipping_factor(diffs: Sequence[Array], limit: float) -> float:
-    norm = float(np.sqrt(sum(np.square(diff, dtype=float).sum() for diff in diffs)))
+    norm = _norm(*diffs)
     return limit / norm if norm > limit else 1.0
+
+
+def larc_rate(rates: Rates, lr_mult: float, weights: Array, diff: Array) -> float:
+    """A parameter's own rate. `rates.share` holds any clipping; the decay is no part of the gradient here."""
+    size, slope = _norm(weights), _norm(diff) * rates.share
+    local = lr_mult if lr_mult <= 0 else rates.trust * size / slope if size > 0 and slope > 0 else 1.0
+    return min(rates.rate, local) if rates.trust_caps else rates.rate * local
 
 
 def apply_rule(op: Update, rates: Rates, weights: Array, diff: Array, *histories: Array) -> None:

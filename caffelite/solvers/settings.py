@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ..errors import ModelError, did_you_mean
@@ -10,13 +10,15 @@ from ..ops import Rates
 from ..proto import caffe_pb2
 from ..proto.files import FilePath
 from ..proto.text import parse_message, read_text
+from ..proto.unsupported import explain_type
 from ..proto.upgrade import SOLVER_TYPES, upgrade_solver
 
 _MOST_LOSSES_KEPT = 10**7
 _BUILT_IN = "type", "regularization_type", "iter_size", "average_loss", "debug_info"  # to the solver, when it is made
 _RATES = "lr_policy", "base_lr", "gamma", "power", "stepsize", "max_iter", "weight_decay", "clip_gradients"
 _EDITABLE = *_RATES, "momentum", "momentum2", "rms_decay", "delta", "display", "snapshot", "test_interval"
-_checked_values = operator.attrgetter(*_BUILT_IN, *_EDITABLE)
+_OF_FORKS = "rampup_interval", "rampup_lr", "min_lr", "larc", "larc_policy", "larc_eta"
+_checked_values = operator.attrgetter(*_BUILT_IN, *_EDITABLE, *_OF_FORKS)
 
 
 def steps_taken(param: Any, iteration: int) -> int:
@@ -35,21 +37,32 @@ _POLICIES: dict[str, Callable[[Any, int], float]] = {
     "poly": lambda param, at: max(1 - at / param.max_iter, 0) ** param.power,
     "sigmoid": lambda param, at: (1 + math.tanh(param.gamma * (at - param.stepsize) / 2)) / 2,
 }
+_CHOICES: dict[str, Collection[str]] = {
+    "type": SOLVER_TYPES,
+    "lr_policy": _POLICIES,
+    "regularization_type": ("L1", "L2"),
+    "larc_policy": ("scale", "clip"),
+}
 
 
 def read_solver(path: FilePath) -> Any:
     param = caffe_pb2.SolverParameter()
     parse_message(read_text(path), str(path), param)
+    if not param.ListFields():
+        raise ModelError(f"{path}: is empty; a solver file needs at least a net, a base_lr and an lr_policy")
     upgrade_solver(param, str(path))
     return param
 
 
 def check_settings(param: Any) -> None:
-    for field, known in ("type", SOLVER_TYPES), ("lr_policy", _POLICIES), ("regularization_type", ("L1", "L2")):
+    if param.eval_type != "classification":
+        raise ModelError(f"eval_type is {param.eval_type!r}. {explain_type('DetectionEvaluate')}")
+    for field, known in _CHOICES.items():
         if (value := getattr(param, field)) not in known:
             raise ModelError(f"{field} is {value!r}; it must be one of {', '.join(known)}{did_you_mean(value, known)}")
     floors = dict.fromkeys(("base_lr", "weight_decay", "momentum", "delta", "max_iter"), 0)
     floors |= dict.fromkeys(("display", "snapshot", "test_interval"), 0) | {"iter_size": 1, "average_loss": 1}
+    floors |= dict.fromkeys(("rampup_interval", "rampup_lr", "min_lr", "larc_eta"), 0)
     floors |= {"step": {"stepsize": 1}, "poly": {"max_iter": 1}}.get(param.lr_policy, {})
     floors |= {"gamma": 0} if param.lr_policy in ("step", "multistep", "exp", "inv") else {}
     for field, floor in floors.items():
@@ -71,6 +84,10 @@ def check_settings(param: Any) -> None:
     for field in averages.get(param.type, []):
         if not 0 <= getattr(param, field) < 1:
             raise ModelError(f"{field} is {getattr(param, field):g}; {param.type} needs it at least 0 and below 1")
+    if param.larc and (param.type != "SGD" or param.momentum >= 1):
+        raise ModelError(f"larc needs type SGD and a momentum below 1, not {param.type} and {param.momentum:g}")
+    if param.lr_policy == "poly" and param.min_lr > param.base_lr:
+        raise ModelError(f"lr_policy 'poly' cannot fall from base_lr {param.base_lr:g} to min_lr {param.min_lr:g}")
 
 
 class Checked:
@@ -91,20 +108,27 @@ class Checked:
 
 def learning_rate(param: Any, iteration: int) -> float:
     try:
-        rate = param.base_lr * _POLICIES[param.lr_policy](param, iteration)
+        if iteration < param.rampup_interval:
+            floor, factor = param.rampup_lr, (iteration / param.rampup_interval) ** 2
+        else:
+            floor, factor = param.min_lr * (param.lr_policy == "poly"), _POLICIES[param.lr_policy](param, iteration)
+        rate = floor + (param.base_lr - floor) * factor
     except (ArithmeticError, KeyError):
         rate = math.nan
     if not 0 <= rate < math.inf:
         raise ModelError(
             f"lr_policy {param.lr_policy!r} with base_lr {param.base_lr:g} gives no rate at iteration {iteration}"
         )
-    return rate
+    return max(rate, param.min_lr)
 
 
 def rates(param: Any, rate: float, iteration: int) -> Rates:
     if param.type == "Adam":
         rate *= math.sqrt(1 - param.momentum2 ** (iteration + 1)) / (1 - param.momentum ** (iteration + 1))
     second = param.rms_decay if param.type == "RMSProp" else param.momentum2
-    return Rates(
+    plain = Rates(
         rate, param.momentum, second, param.delta, param.weight_decay, param.clip_gradients, 1 / param.iter_size
     )
+    if not param.larc:
+        return plain
+    return plain._replace(trust=(1 - param.momentum) * param.larc_eta, trust_caps=float(param.larc_policy == "clip"))

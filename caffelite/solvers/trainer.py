@@ -21,9 +21,7 @@ class Trainer:
 
     def step(self, rates: ops.Rates, on_gradients: Sequence[Callable[[], object]] = ()) -> None:
         self.state.set_rates(rates)
-        op = replace(
-            self._op, clips=rates.clip >= 0, scaled=gpu_mode() and self._net._plan.selector.precision == "fp16"
-        )
+        op = self._op_for(rates, scaled=gpu_mode() and self._net._plan.selector.precision == "fp16")
         joined = not (on_gradients or self._net._callbacks)
         for number in range(self._passes):
             self._gradients(op, clears=number == 0, updates=joined and number == self._passes - 1)
@@ -35,7 +33,10 @@ class Trainer:
     def apply_update(self, rates: ops.Rates) -> None:
         """From gradients that the user has computed."""
         self.state.set_rates(rates)
-        self._update(replace(self._op, clips=rates.clip >= 0))
+        self._update(self._op_for(rates))
+
+    def _op_for(self, rates: ops.Rates, scaled: bool = False) -> ops.Update:
+        return replace(self._op, clips=rates.clip >= 0, larc=rates.trust >= 0, scaled=scaled)
 
     def _update(self, op: ops.Update) -> None:
         self._net._plan.run((self.state, op), lambda: [Update(self.state, op)])

@@ -18,7 +18,7 @@ from ..plan.graph import Graph
 from ..plan.parameters import Parameter
 from ..plan.program import Step
 from ..plan.tasks import Binding, Task
-from .rules import apply_rule, clipping_factor
+from .rules import apply_rule, clipping_factor, larc_rate
 
 _FIRST_LOSS_SCALE = 4096
 
@@ -118,25 +118,29 @@ class Update(Task):
         """By the NUMBA engine."""
         from ..engines.numba.update import update
 
-        clipped = np.zeros(len(ops.Rates._fields))
+        table, larc = np.zeros((len(specs), len(ops.Rates._fields))), self._op.larc  # a row for each parameter
 
         @np.errstate(all="ignore")
-        def clip() -> None:
-            given = ops.Rates(*rates[: len(clipped)].tolist())
+        def measure() -> None:
+            given = ops.Rates(*rates[: table.shape[1]].tolist())
             factor = clipping_factor([own[1] for own in arrays], given.clip) if self._op.clips else 1
-            clipped[...] = given._replace(share=given.share * factor)
+            table[...] = clipped = given._replace(share=given.share * factor)
+            for row, spec, own in zip(table, specs, arrays) if larc else ():
+                row[...] = clipped._replace(rate=larc_rate(clipped, spec.lr_mult, *own[:2]))
 
-        return [
-            clip,
-            *(update(self._op, clipped, spec.lr_mult, spec.decay_mult, *own) for spec, own in zip(specs, arrays)),
-        ]
+        updates = (
+            update(self._op, row, 1 if larc else spec.lr_mult, spec.decay_mult, *own)
+            for row, spec, own in zip(table, specs, arrays)
+        )
+        return [measure, *updates]
 
     def _on_host(self, rates: ops.Rates, specs: Sequence[Array], arrays: Sequence[Sequence[Array]]) -> None:
         with np.errstate(all="ignore"):
             share = rates.share * (clipping_factor([own[1] for own in arrays], rates.clip) if self._op.clips else 1)
+            rates = rates._replace(share=share)
             for spec, own in zip(specs, arrays):
-                rate, decay = rates.rate * spec.lr_mult, rates.decay * spec.decay_mult
-                apply_rule(self._op, rates._replace(rate=rate, decay=decay, share=share), *own)
+                rate = larc_rate(rates, spec.lr_mult, *own[:2]) if self._op.larc else rates.rate * spec.lr_mult
+                apply_rule(self._op, rates._replace(rate=rate, decay=rates.decay * spec.decay_mult), *own)
 
 
 class ScaleLosses(Task):

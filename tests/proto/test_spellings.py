@@ -99,3 +99,20 @@ def test_a_types_case_counts_only_where_it_must(monkeypatch):
     monkeypatch.setitem(caffelite.layer._registry, "Relu", caffelite.Layer)
     with pytest.raises(ModelError, match="unknown layer type 'RELU'"):
         build(inputs(x=(2, 3)), layer("act", "RELU", "x", "y"))
+
+
+def test_no_net_is_in_mycaffes_run_phase():
+    rules = {"always": "exclude { phase: RUN }", "never": "include { phase: RUN }", "fixed": "phase: RUN"}
+    for phase in caffelite.TRAIN, caffelite.TEST:
+        net = build(inputs(x=(2,)), *(layer(name, "ReLU", "x", "x", rule) for name, rule in rules.items()), phase=phase)
+        assert {name: made.phase for name, made in net.layer_dict.items()} == {
+            "input": phase,
+            "always": phase,
+            "fixed": caffelite.TEST,
+        }
+
+
+def test_the_forks_hints_to_cudnn_change_nothing():
+    hints = 'cudnn_convolution_algo_seeker: FINDEX conv_algos_override: "1,1,1" cudnn_workspace_limit: 8589934592'
+    hinted = "default_cudnn_math_override: 0\n" + CURRENT.replace("pad: 1", f"pad: 1 {hints}")
+    assert caffelite.Net.from_string(INPUT + hinted).forward()["p"].shape == (1, 2, 3, 3)

@@ -4,7 +4,7 @@
 enum Rule { SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam };
 
 struct Rates {
-  double rate, momentum, second_momentum, delta, decay, clip, share;
+  double rate, momentum, second_momentum, delta, decay, clip, share, trust, trust_caps;
 };
 
 struct Status {
@@ -66,9 +66,43 @@ template <class T, bool UNDO> __global__ void scale_loss_weights(Index count, co
   FOR_EACH(at, count) weights[at] *= UNDO ? 1 / status->loss_scale : status->loss_scale;
 }
 
+// For LARC: a warp to each page. `squares` gets the sum for its weights, and then that for its diffs.
+template <class T, class Narrow, int PAGE>
+__global__ void page_squares(Index threads, const Page<T, Narrow>* pages, const T* diffs, double* squares) {
+  FOR_EACH(thread, threads) {
+    const Index number = thread / 32;
+    const Page<T, Narrow> page = pages[number];
+    double of_weights = 0, of_diffs = 0;
+    for (Index at = thread % 32; at < PAGE && at < page.count; at += 32) {
+      const double weight = page.weights[at], diff = diffs[number * PAGE + at];
+      of_weights += weight * weight, of_diffs += diff * diff;
+    }
+    of_weights = warp_sum(of_weights), of_diffs = warp_sum(of_diffs);
+    if (thread % 32 == 0) squares[2 * number] = of_weights, squares[2 * number + 1] = of_diffs;
+  }
+}
+
+// A block to each parameter, which gives its rate to each of its pages. As `larc_rate` in solvers/rules.py.
+template <class T, class Narrow, int PAGE, bool MEASURED>
+__global__ void larc_rates(const Index* first_pages, const Rates* rates, const Status* status,
+                           const Page<T, Narrow>* pages, const double* squares, double* page_rates) {
+  const Index first = first_pages[blockIdx.x], end = first + (pages[first].count + PAGE - 1) / PAGE;
+  double of_weights = 0, of_diffs = 0;
+  for (Index at = first + threadIdx.x; at < end; at += blockDim.x)
+    of_weights += squares[2 * at], of_diffs += squares[2 * at + 1];
+  const double size = sqrt(block_sum(of_weights));
+  __syncthreads();  // the second sum reuses the first's shared memory
+  const double slope = sqrt(block_sum(of_diffs)) * rates->share * (MEASURED ? status->factor : 1);
+  const double lr_mult = pages[first].lr_mult;
+  const double local = lr_mult <= 0 ? lr_mult : size > 0 && slope > 0 ? rates->trust * size / slope : 1;
+  const double rate = rates->trust_caps ? min(rates->rate, local) : rates->rate * local;
+  for (Index at = first + threadIdx.x; at < end; at += blockDim.x) page_rates[at] = rate;
+}
+
+// `page_rates` is null without LARC.
 template <class T, class Narrow, int PAGE, Rule RULE, bool L1, bool MEASURED>
-__global__ void update(Index packs, const Rates* rates, const Status* status, const Page<T, Narrow>* pages, T* diffs,
-                       T* first, T* second) {
+__global__ void update(Index packs, const Rates* rates, const Status* status, const Page<T, Narrow>* pages,
+                       const double* page_rates, T* diffs, T* first, T* second) {
   constexpr int N = PER_PACK<T>;
   constexpr bool TWO = RULE == AdaDelta || RULE == Adam;
   if (status->halted || (MEASURED && status->skips)) return;
@@ -79,7 +113,8 @@ __global__ void update(Index packs, const Rates* rates, const Status* status, co
     const Index at = pack * N;
     const Page<T, Narrow> page = pages[at / PAGE];
     if (at % PAGE >= page.count) continue;
-    const T rate = rates->rate * page.lr_mult, decay = rates->decay * page.decay_mult;
+    const T rate = page_rates ? page_rates[at / PAGE] : rates->rate * page.lr_mult;
+    const T decay = rates->decay * page.decay_mult;
     auto weights = load<N>(page.weights + at % PAGE), steps = load<N>(diffs + at), firsts = load<N>(first + at);
     auto seconds = TWO ? load<N>(second + at) : firsts;
     UNROLL for (int k = 0; k < N; ++k) {

@@ -11,6 +11,7 @@ from ...devices.formats import Array, Element, Format
 from ...devices.launch import THREADS, Function, Launch, by_value
 from ...devices.tensor import Arena
 from ..kernel import Operands
+from .channels import WARP
 
 _SUMMING_BLOCKS = 1024
 _EXPONENT_BITS = {"float64": 0x7FF0, "float32": 0x7F80, "bfloat16": 0x7F80, "float16": 0x7C00}  # in the top two bytes
@@ -67,8 +68,18 @@ def update(
             Function(__file__, "sum_squares", element).bind(_SUMMING_BLOCKS, THREADS, packs, diffs, partials),
             Function(__file__, "gradient_factor", op.scaled).bind(1, THREADS, _SUMMING_BLOCKS, partials, rates, status),
         ]
-    function = Function(__file__, "update", element, narrow, Arena.ALIGNMENT, op.rule, op.l1, measured)
-    return [*launches, function.over(packs, rates, status, _uploaded(pages), diffs, histories[0], histories[-1])]
+    table, layout = _uploaded(pages), (element, narrow, Arena.ALIGNMENT)
+    page_rates = io.scratch(len(pages), "float64") if op.larc else None
+    if op.larc:
+        squares = io.scratch(2 * len(pages), "float64")
+        firsts = _uploaded(np.array([each.offset // Arena.ALIGNMENT for each in learnt], np.int64))
+        per_parameter = Function(__file__, "larc_rates", *layout, measured)
+        launches += [
+            Function(__file__, "page_squares", *layout).over(len(pages) * WARP, table, diffs, squares),
+            per_parameter.bind(len(learnt), THREADS, firsts, rates, status, table, squares, page_rates),
+        ]
+    function = Function(__file__, "update", *layout, op.rule, op.l1, measured)
+    return [*launches, function.over(packs, rates, status, table, page_rates, diffs, histories[0], histories[-1])]
 
 
 def scale_loss_weights(weights: Array, element: Element, status: Array, undo: bool) -> Launch:
