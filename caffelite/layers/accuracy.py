@@ -23,7 +23,7 @@ class AccuracyLayer(BuiltinLayer):
         check_label_count(bottom[0].shape, extent, bottom[1])
         if not 1 <= self._settings.top_k <= extent.channels:
             raise ModelError(f"top_k is {self._settings.top_k}; it must be from 1 to the {extent.channels} classes")
-        self._labels = ops.Labels(extent.channels, optional(self._settings, "ignore_label"))
+        self._labels = ops.Labels(extent.channels, optional(self._settings, "ignore_label"), settings="accuracy_param")
         self._accuracy = ops.Accuracy(bottom[0].shape, axis, self._labels, self._settings.top_k)
         for blob, shape in zip(top, [(), (extent.channels,)]):
             blob.reshape(shape)

@@ -39,7 +39,7 @@ def labels_for_loss(settings: Any, classes: int) -> Labels:
         raise ModelError(f"has {len(weights)} class_weighting values for {classes} classes")
     if bad := [weight for weight in weights if not 0 <= weight < math.inf]:
         raise ModelError(f"class_weighting {bad[0]:g} must be finite and not negative")
-    return Labels(classes, optional(settings, "ignore_label"), settings.label_smoothing, weights)
+    return Labels(classes, optional(settings, "ignore_label"), settings.label_smoothing, weights, settings="loss_param")
 
 
 def loss_divisor(settings: Any, extent: Extent, default: str = "VALID") -> int | None:

@@ -195,7 +195,7 @@ class InfogainLossLayer(BuiltinLayer):
         matrix = bottom[2].shape if self._stored is None else self._stored.shape
         if not extent.channels or math.prod(matrix) != extent.channels**2:
             raise ModelError(f"its {extent.channels} classes need a square matrix of that side, not shape {matrix}")
-        self._labels = ops.Labels(extent.channels, optional(settings, "ignore_label"))
+        self._labels = ops.Labels(extent.channels, optional(settings, "ignore_label"), settings="loss_param")
         self._divisor = loss_divisor(settings, extent)
         for blob, top_shape in zip(top, [(), shape]):
             blob.reshape(top_shape)
