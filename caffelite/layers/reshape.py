@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from .. import ops
 from ..devices.formats import Shape
 from ..errors import ModelError
-from ..layer import Blobs, register_layer
+from ..layer import Blobs, Layer, register_layer
 from .base import BuiltinLayer, Traits, canonical_axis
+from .forks.rearrange import PixelShuffleLayer
 
 
 class _ViewLayer(BuiltinLayer):
@@ -44,6 +46,12 @@ class ReshapeLayer(_ViewLayer):
     """`shape` replaces `num_axes` axes from `axis` on. A size of 0 copies the bottom's, and one -1 takes the rest."""
 
     _settings_field = "reshape_param"
+
+    @classmethod
+    def _for_net(cls, param: Any, allow_python: bool) -> Layer:
+        if param.reshape_param.pixelshuffler != 1:
+            return PixelShuffleLayer._for_net(param, allow_python)
+        return super()._for_net(param, allow_python)
 
     def _top_shape(self, shape: Shape) -> Shape:
         axis, axes, dims = self._settings.axis, self._settings.num_axes, list(self._settings.shape.dim)

@@ -27,7 +27,8 @@ class Case:
     def net(self, precision):
         """The layer is named "op". Inputs and parameters are set."""
         tested = layer("op", self.kind, " ".join(self.shapes), self.tops, self.settings)
-        net = build(inputs(**self.shapes), tested, phase=self.phase, precision=precision)
+        feeds = [inputs(**self.shapes)] if self.shapes else []
+        net = build(*feeds, tested, phase=self.phase, precision=precision)
         for seed, blob in enumerate(net.params.get("op", ()), 10):
             values = noise(*blob.shape, seed=seed)
             blob.data[...] = np.abs(values) + 0.5 if self.kind == "BatchNorm" else values

@@ -52,6 +52,7 @@ FORK_CASES = [
     Case("ShuffleChannel", "two", {"x": (2, 6, 3, 2)}, "shuffle_channel_param { group: 2 }"),
     Case("Reorg", "darknet", IMAGE, "reorg_param { stride: 2 }"),
     Case("Reorg", "reverse", IMAGE, "reorg_param { stride: 2 reverse: true }"),
+    Case("Reshape", "pixel-shuffle", {"x": (2, 8, 2, 3)}, "reshape_param { pixelshuffler: 2 }"),
     Case("CropCenter", "spatial", IMAGE, "crop_center_param { crop_size: [0, 0, 1, 2] }"),
     Case("ReLU6", "in-place", IMAGE, tops="x", values={"x": lambda shape: 4 * distinct(shape)}),
     Case("ReLU6", "leaky", IMAGE, "relu6_param { negative_slope: 0.25 }", values=SMOOTH),
@@ -67,6 +68,7 @@ FORK_CASES = [
     PositiveParameters("BN", "stored", IMAGE, "bn_param { frozen: false }", phase=caffelite.TEST),
     PositiveParameters("BN", "frozen-in-place", IMAGE, "bn_param { frozen: true }", "x"),
     Case("Upsample", "nearest", IMAGE, "upsample_param { scale: 3 }"),
+    Case("Upsample", "to-size", IMAGE, "upsample_param { upsample_h: 8 upsample_w: 18 }"),
     Case("Upsample", "unpool", IMAGE | {"mask": IMAGE["x"]}, values={"mask": one_place_a_window}, fixed=("mask",)),
     Case("Interp", "zoom", IMAGE, "interp_param { zoom_factor: 3 }"),
     Case("Interp", "shrink-cropped", IMAGE, "interp_param { shrink_factor: 2 pad_beg: -1 }"),
@@ -85,6 +87,10 @@ FORK_CASES = [
     forward_only(
         "PriorBox", "ratios", IMAGE | {"image": (2, 3, 32, 48)}, "prior_box_param { min_size: 8 aspect_ratio: 2 }"
     ),
+    forward_only(
+        "PriorBox", "dense", IMAGE | {"image": (2, 3, 32, 48)}, "prior_box_param { fixed_size: 12 density: 2 }"
+    ),
+    forward_only("ContinuationIndicator", "steps", {}, "continuation_indicator_param { time_step: 3 batch_size: 2 }"),
     forward_only(
         "DetectionOutput",
         "centres",

@@ -52,7 +52,7 @@ def test_gradients_match_finite_differences(case, engine):
 
 
 def test_every_layer_type_has_a_case():
-    """Apart from those with no bottom or no top, which have tests of their own."""
+    """Apart from those that have tests of their own."""
     left = builtin_layer_types() - {case.kind for case in CASES}
     assert {kind for kind in left if not kind.endswith("Data")} == {
         "Input",

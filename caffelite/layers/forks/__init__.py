@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     activations,
     axpy,
     bn,
+    continuation,
     depthwise,
     detection_output,
     interp,

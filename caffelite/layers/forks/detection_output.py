@@ -11,6 +11,8 @@ from ..base import BuiltinLayer, Traits, positive
 from .boxes import DETECTION_COLUMNS, apply_offsets, best_first, suppress, write_detections
 from .checks import not_negative, peek_finite
 
+_FACEBOXES_EXTRA = 21 - 3  # priors in a cell
+
 
 @register_layer("DetectionOutput")
 class DetectionOutputLayer(BuiltinLayer):
@@ -53,7 +55,17 @@ class DetectionOutputLayer(BuiltinLayer):
                 raise ModelError(
                     f"{self._priors} priors and {self._classes} classes need {self._priors * each} {role} for each "
                     f"image, but the offsets have shape {offsets.shape} and the scores {scores.shape}"
+                    + self._faceboxes_hint(math.prod(offsets.shape[1:]), math.prod(scores.shape[1:]))
                 )
+
+    def _faceboxes_hint(self, offsets: int, scores: int) -> str:
+        missing = scores / self._classes - self._priors
+        if missing <= 0 or missing % _FACEBOXES_EXTRA or offsets * self._classes != scores * 4 * self._box_classes:
+            return ""
+        return (
+            ". Is this the FaceBoxes authors' model? Their fork's PriorBox makes 21 boxes a cell from three min_size "
+            "values, where SSD's makes 3. caffelite has SSD's, and the FaceBoxes ports' fixed_size and density"
+        )
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         num = bottom[0].shape[0]

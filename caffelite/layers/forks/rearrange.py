@@ -102,6 +102,21 @@ class ReorgLayer(_Transposition):
             top[0].reshape(num, channels * stride**2, height // stride, width // stride)
 
 
+class PixelShuffleLayer(_Transposition):
+    """y[:, c, h * r + i, w * r + j] = x[:, (c * r + i) * r + j, h, w], for Reshape with `pixelshuffler: r`."""
+
+    _settings_field = "reshape_param"
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        num, channels, height, width = shape = image_shape(bottom[0])
+        side = positive("pixelshuffler", self._settings.pixelshuffler)
+        depth, rest = divmod(channels, side**2)
+        if rest:
+            raise ModelError(f"the square of pixelshuffler {side} must divide the channels of a bottom of {shape}")
+        self._view, self._order = (num, depth, side, side, height, width), (0, 1, 4, 2, 5, 3)
+        top[0].reshape(num, depth, height * side, width * side)
+
+
 class _Selection(BuiltinLayer):
     """The top is the `_slices` of the bottom."""
 

@@ -27,10 +27,11 @@ class UpsampleLayer(BuiltinLayer):
         if scales and settings.HasField("scale"):
             raise ModelError("give scale, or scale_h and scale_w, not both")
         self._scales = scales or (positive("scale", optional(settings, "scale", 2 if self._unpools else 1)),) * 2
+        self._has_scale = bool(scales) or settings.HasField("scale")
         if self._unpools:
             self._traits = replace(self._traits, backward_reads="bottom")
-        elif self._size or any(self._trims):
-            raise ModelError("upsample_h, upsample_w, pad_out_h and pad_out_w need a pooling mask as second bottom")
+        elif any(self._trims):
+            raise ModelError("pad_out_h and pad_out_w need a pooling mask as second bottom")
         if not self._size and any(trim and scale != 2 for trim, scale in zip(self._trims, self._scales)):
             raise ModelError(f"pad_out_h and pad_out_w need a scale of 2, not {self._scales}")
 
@@ -42,9 +43,22 @@ class UpsampleLayer(BuiltinLayer):
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         num, channels, height, width = image_shape(bottom[0])
         same_shapes(bottom)
+        if self._size and not self._unpools:
+            self._scales = self._scales_to_size(height, width)
         self._blocks = num * channels, height, self._scales[0], width, self._scales[1]
         scaled = height * self._scales[0] - self._trims[0], width * self._scales[1] - self._trims[1]
         top[0].reshape(num, channels, *(self._size or scaled))
+
+    def _scales_to_size(self, height: int, width: int) -> Shape:
+        """PytorchToCaffe writes the top's size beside the scale."""
+        scales = self._scales if self._has_scale else (self._size[0] // height, self._size[1] // width)
+        if (height * scales[0], width * scales[1]) != self._size:
+            reason = f"{scales} times" if self._has_scale else "a whole multiple of"
+            raise ModelError(
+                f"upsample_h and upsample_w are {self._size}, which is not {reason} its bottom's {(height, width)}; "
+                "give only the scale, for a top that follows the bottom's size"
+            )
+        return scales
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         xp, x, planes = self._xp, bottom[0].data, self._blocks[0]

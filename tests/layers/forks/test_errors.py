@@ -38,7 +38,9 @@ REFUSED = {
     ("Upsample", "upsample_param"): [
         (X, "scale: 0", "scale must be set and above 0"),
         (X, "scale: 2 scale_h: 2 scale_w: 2", "not both"),
-        (X, "upsample_h: 9 upsample_w: 9", "need a pooling mask"),
+        (X, "pad_out_h: true", "need a pooling mask"),
+        (X, "upsample_h: 97 upsample_w: 97", "(97, 97), which is not a whole multiple"),
+        (X, "scale: 2 upsample_h: 96 upsample_w: 96", "(96, 96), which is not (2, 2) times"),
         (X * 2, "upsample_h: 9", "upsample_w must be set"),
         (X * 2, "scale: 3 pad_out_h: true", "need a scale of 2"),
         ([*X, (2, 4, 6, 5)], "", "must have one shape"),
