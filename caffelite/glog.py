@@ -49,7 +49,7 @@ def copy_log_to(path: str) -> None:
 def command_log() -> Iterator[None]:
     """A command keeps glog's format even if a Python layer sets up `logging`. Copies of its log get its error too."""
     handlers, level, propagate = list(logger.handlers), logger.level, logger.propagate
-    logger.propagate = False
+    logger.propagate, stderr_level = False, _handler.level
     try:
         yield
     except CaffeliteError as error:
@@ -62,6 +62,7 @@ def command_log() -> Iterator[None]:
             added.close()
         logger.handlers, logger.propagate = handlers, propagate
         logger.setLevel(level)
+        _handler.setLevel(stderr_level)
 
 
 def _environment_level() -> int:
@@ -73,6 +74,7 @@ def init_log(level: int | None = None, stderr: bool = True) -> None:
     """Show all that Caffe logs (level 0), or only warnings (1) or errors (2). The default is `GLOG_minloglevel`."""
     level = _environment_level() if level is None else level
     logger.setLevel(_LEVELS[min(max(level, 0), len(_LEVELS) - 1)])
+    _handler.setLevel(logging.NOTSET)
     (logger.addHandler if stderr else logger.removeHandler)(_handler)
 
 
@@ -85,5 +87,8 @@ _handler.setFormatter(_GlogFormatter())
 logger.addHandler(_handler)
 if _environment_level():
     init_log()
+    # The variable quiets stderr. A program's own handlers still get the notices.
+    _handler.setLevel(logger.level)
+    logger.setLevel(logging.WARNING)
 elif not logger.level:
     logger.setLevel(logging.INFO)

@@ -111,6 +111,8 @@ def _copy_settings(source: Any, layer: Any) -> None:
     layer.CopyFrom(source)
     for field in ("include", "exclude", "loss_weight"):
         layer.ClearField(field)
+    if layer.type == "Crop":  # the source has given any warning about a missing crop_param
+        layer.crop_param.SetInParent()
     drop_weight_fillers(layer)
 
 

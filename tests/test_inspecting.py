@@ -150,7 +150,7 @@ def test_compare_shows_no_fallback_and_never_picks_a_wrong_engine(monkeypatch):
     assert [trial.engine for trial in run().trials] == ["NUMPY"]
 
 
-@pytest.mark.parametrize("case", {case.kind: case for case in CASES}.values(), ids=str)
+@pytest.mark.parametrize("case", {case.kind: case for case in CASES if case.shapes}.values(), ids=str)
 def test_every_type_can_be_compared(mode, case, monkeypatch):
     net = case.net("fp32")
     given = case.inputs()

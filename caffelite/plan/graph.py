@@ -9,6 +9,7 @@ from ..blob import Blob, Value
 from ..devices.formats import Element
 from ..errors import ModelError, logger
 from . import analysis
+from .alignment import warn_of_shifted_crops
 from .compositions import gated, ungated
 from .fusion import Wiring, chain, find_fusions, loss
 from .joins import find_joints
@@ -37,6 +38,7 @@ class Graph:
             with blame(spec.place):
                 self._add(Node(len(self.nodes), spec, phase, element, allow_python), spec)
         self._log_shapes()
+        warn_of_shifted_crops(self.nodes)
         self.parameters.gather(element)
         analysis.find_gradients(self.nodes, force_backward)
         analysis.find_labels(self.nodes)
