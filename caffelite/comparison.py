@@ -10,7 +10,7 @@ import numpy as np
 from .blob import Blob, Value
 from .devices.formats import Array
 from .devices.mode import gpu_mode, synchronize
-from .engines import CPU_ENGINES, ENGINES, GPU_ENGINES
+from .engines import Registry, usable_engines
 from .errors import EngineError
 from .layers.base import peek
 from .net import TRAIN, Net
@@ -18,7 +18,7 @@ from .plan.node import Node
 from .plan.tasks import LayerTask
 from .randomness import set_random_seed
 from .samples import noise, reads_indices, relative_error, sample
-from .subnet import Subnet, origin
+from .subnet import Subnet
 from .summary import heading
 from .tables import named_rows
 
@@ -68,9 +68,9 @@ def compare(net: Net, iterations: int, trained: bool) -> Iterator[Comparison]:
     """With `trained` weights each layer reads what the layers before it give. Others would fade or overflow, so
     then it reads noise, apart from labels and the like.
     """
-    graph, precision = net._plan.graph, net._plan.selector.precision
+    graph = net._plan.graph
     nodes, values = graph.written_nodes(), dict[Value, Array]()
-    last_reader = {origin(graph, value): node for node in nodes for value in node.bottom}
+    last_reader = {graph.origin(value): node for node in nodes for value in node.bottom}
     for node in nodes:
         if node.traits.role == "input" or node.layer.type == "MemoryData":
             values |= {value: sample(graph, value, value.shape) for value in node.top}
@@ -79,9 +79,9 @@ def compare(net: Net, iterations: int, trained: bool) -> Iterator[Comparison]:
             values |= {value: peek(Blob._of(value)).astype(np.float32) for value in node.top}
         elif node.top:
             inputs = {}
-            for at, value in enumerate(origin(graph, value) for value in node.bottom):
+            for at, value in enumerate(graph.origin(value) for value in node.bottom):
                 given = values[value] if trained else noise(values[value].shape, at)
-                inputs[value] = values[value] if reads_indices(node, at) else _rounded(given, precision)
+                inputs[value] = values[value] if reads_indices(node, at) else _rounded(given, node.precision)
             tops, trials = _try_engines(net, node, inputs, iterations)
             values |= {value: array.astype(np.float32) for value, array in zip(node.top, tops)}
             yield Comparison(node, trials, _fastest(trials, net._phase == TRAIN))
@@ -97,7 +97,7 @@ def _rounded(array: Array, precision: str) -> Array:
 
 
 def _try_engines(net: Net, node: Node, inputs: dict[Value, Array], iterations: int) -> tuple[list[Array], list[Trial]]:
-    precision = net._plan.selector.precision
+    precision = node.precision
 
     def alone(engine: str, precision: str, backward: bool) -> Subnet | None:
         """None if another engine would do the work."""
@@ -135,7 +135,7 @@ def _try_engines(net: Net, node: Node, inputs: dict[Value, Array], iterations: i
     del reference
 
     trials = []
-    for engine in ENGINES if gpu_mode() else CPU_ENGINES:
+    for engine in (each.name for each in usable_engines(gpu_mode())):
         # In the TEST phase the forward pass is timed as it will run, with nothing saved for a backward pass.
         if not (single := alone(engine, precision, backward=differentiable and net._phase == TRAIN)):
             continue
@@ -160,7 +160,7 @@ def _fastest(trials: Sequence[Trial], training: bool) -> str | None:
         return [trial.forward, *([trial.backward] if training and trial.backward else [])]
 
     sound = [trial for trial in trials if all(result.error < _LARGEST_ERROR for result in results(trial))]
-    sound = [trial for trial in sound if trial.engine in GPU_ENGINES] or sound
+    sound = [trial for trial in sound if Registry.engines[trial.engine].gpu] or sound
     return min(sound, key=lambda trial: sum(result.ms for result in results(trial))).engine if sound else None
 
 

@@ -10,7 +10,6 @@ from .draw import _CONVOLUTIONS, _direction, _quoted, _render, _window
 from .errors import CaffeliteError
 from .net import Net
 from .proto.schema import enum_name
-from .subnet import origin
 from .summary import shape_text
 
 _MOST_IN_A_NOTEBOOK = 2000  # layers; beyond them Graphviz takes too long for a cell's result
@@ -32,7 +31,7 @@ def items_of(net: Net) -> list[Item]:
     return [
         Item(
             node.param,
-            [graph.name_of[origin(graph, value)] for value in node.bottom],
+            [graph.name_of[graph.origin(value)] for value in node.bottom],
             [value.shape for value in node.top],
             "" if node.traits.role == "input" else choices[node].engine,
         )

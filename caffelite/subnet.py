@@ -15,19 +15,13 @@ from .proto import caffe_pb2
 from .proto.text import Prototxt
 
 
-def origin(graph: Graph, value: Value) -> Value:
-    """The top that the prototxt means, before any automatic Split."""
-    producer = graph.producer[value]
-    return producer.bottom[0] if graph.is_automatic(producer) else value
-
-
 def needed_nodes(graph: Graph, wanted: Iterable[Value]) -> list[Node]:
     """The layers that these values depend on, apart from Input layers and automatic Splits."""
-    values, nodes = {origin(graph, value) for value in wanted}, []
+    values, nodes = {graph.origin(value) for value in wanted}, []
     for node in reversed(graph.written_nodes()):
         if node.traits.role != "input" and not values.isdisjoint(node.top):
             nodes.append(node)
-            values.update(origin(graph, value) for value in node.bottom)
+            values.update(graph.origin(value) for value in node.bottom)
     return nodes[::-1]
 
 
@@ -74,9 +68,9 @@ class Subnet:
         shapes: Mapping[Value, Shape] | None = None,
     ) -> None:
         self._graph = graph = source._plan.graph
-        kept = dict.fromkeys(origin(graph, value) for value in wanted)
+        kept = dict.fromkeys(graph.origin(value) for value in wanted)
         made = {value for node in nodes for value in node.top}
-        read = dict.fromkeys([*(origin(graph, value) for node in nodes for value in node.bottom), *kept])
+        read = dict.fromkeys([*(graph.origin(value) for node in nodes for value in node.bottom), *kept])
         self.inputs = [value for value in graph.name_of if value in read and value not in made]
         names, guarded = Names(), {*kept, *self.inputs}
         self._names = {value: names.fresh(graph.name_of[value]) for value in self.inputs}
@@ -92,7 +86,7 @@ class Subnet:
                 self._names[value] = self._names[old] if old and in_place else names.fresh(graph.name_of[value])
             layer = param.layer.add()
             _copy_settings(node.param, layer)
-            layer.bottom[:] = [self._names[origin(graph, value)] for value in node.bottom]
+            layer.bottom[:] = [self._names[graph.origin(value)] for value in node.bottom]
             layer.top[:] = [self._names[value] for value in node.top]
             if rewrite:
                 rewrite(node, layer)
@@ -107,7 +101,7 @@ class Subnet:
         self.net._plan.forget()
 
     def blob(self, value: Value) -> Blob:
-        return self.net.blobs[self._names[origin(self._graph, value)]]
+        return self.net.blobs[self._names[self._graph.origin(value)]]
 
     def set_input(self, value: Value, array: Any) -> None:
         blob = self.blob(value)

@@ -26,7 +26,7 @@ def shape_text(shape: Shape) -> str:
 def heading(net: Net) -> str:
     device = f"GPU ({cuda.chip().name})" if gpu_mode() else "CPU"
     name, phase = printable(net._net_name or "net"), caffe_pb2.Phase.Name(net._phase)
-    return f"{name}: {phase}, {device}, {net._plan.selector.precision}"
+    return f"{name}: {phase}, {device}, {net._plan.graph.precision}"
 
 
 def _short(count: float, units: Sequence[str] = ("", "k", "M", "G", "T", "P")) -> str:
@@ -60,7 +60,7 @@ def flops(node: Node) -> int:
 
 
 def _top_bytes(net: Net, node: Node) -> int:
-    element = PRECISIONS[net._plan.selector.precision]
+    element = PRECISIONS[node.precision]
     size = (element if gpu_mode() and node.planned and not node.exact else element.wide).size
     new = (value for at, value in enumerate(node.top) if at not in node.replaces and node.traits.role != "fork")
     return size * sum(value.count for value in new)
@@ -104,6 +104,6 @@ def one_line(net: Net) -> str:
     nodes = net._plan.graph.written_nodes()
     sources = (name for node in nodes if not node.bottom and not node.params for name in node.top_names)
     return (
-        f"<{type(net).__name__} {net._net_name!r}, {caffe_pb2.Phase.Name(net._phase)}, {net._plan.selector.precision}: "
+        f"<{type(net).__name__} {net._net_name!r}, {caffe_pb2.Phase.Name(net._phase)}, {net._plan.graph.precision}: "
         f"{len(nodes)} layers, {_parameter_count(net):,} parameters; {listed(sources)} -> {listed(net.outputs)}>"
     )

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 import caffelite
 from caffelite.engines import ENGINES, GPU_ENGINES
+from caffelite.engines.numba import native
 from caffelite.errors import logger
 
 from .dry_gpu import DryGpu
@@ -43,6 +44,7 @@ def fresh_state():
 @pytest.fixture(autouse=True, scope="session")
 def timings_of_our_own(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NUMBA_CACHE_DIR", str(native.cache_folder().parent))  # compiled kernels stay where they are
         patch.setenv("CAFFELITE_CACHE_DIR", str(tmp_path_factory.mktemp("timings")))
         yield
 

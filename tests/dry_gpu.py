@@ -16,7 +16,7 @@ from caffelite import randomness
 from caffelite.blob import Value
 from caffelite.devices import cuda, faults, launch, libraries, mode
 from caffelite.devices.formats import FLOAT64
-from caffelite.engines import cudnn, tuning
+from caffelite.engines import Registry, tuning
 from caffelite.engines.caffe import gemm, head, lt
 
 
@@ -92,7 +92,7 @@ class DryGpu:
         for name, replacement in replacements.items():
             monkeypatch.setattr(cuda, name, replacement)
         monkeypatch.setattr(mode, "_gpu_mode", True)
-        monkeypatch.setattr(cudnn, "KERNELS", {})
+        monkeypatch.setattr(Registry.engines["CUDNN"], "kernels_for", lambda _: [])
         monkeypatch.setattr(libraries, "why_no_cudnn", lambda: "")
         monkeypatch.setattr(libraries, "fits_cluster", lambda *_: True)
         monkeypatch.setattr(gemm, "cublas", MagicMock)

@@ -131,22 +131,22 @@ def test_compare_writes_the_fastest_engines(mode, model, tmp_path, capsys):
 
 
 def test_compare_shows_no_fallback_and_never_picks_a_wrong_engine(monkeypatch):
-    from caffelite.engines import numba
-    from caffelite.engines.kernel import Unsupported
+    from caffelite.engines import Registry, numba
     from caffelite.ops import Softmax
 
     def run():
         (row,) = comparison.compare(build(inputs(x=(4, 9)), layer("s", "Softmax", "x", "y", "engine: NUMBA")), 1, False)
         return row
 
-    def refuse(op, setting):
-        raise Unsupported("no")
+    class WrongAxis(numba.SoftmaxKernel):
+        def __init__(self, op, setting):
+            super().__init__(Softmax(op.shape, 0, op.algorithm), setting)
 
-    real = numba.KERNELS[Softmax]
-    monkeypatch.setitem(numba.KERNELS, Softmax, lambda op, setting: real(Softmax(op.shape, 0, op.algorithm), setting))
+    kernels = Registry.engines["NUMBA"].kernels
+    monkeypatch.setitem(kernels, Softmax, [WrongAxis])
     wrong = run()
     assert wrong.trials[0].engine == "NUMBA" and wrong.trials[0].forward.error > 0.1 and wrong.fastest == "NUMPY"
-    monkeypatch.setitem(numba.KERNELS, Softmax, refuse)
+    monkeypatch.setitem(kernels, Softmax, [])
     assert [trial.engine for trial in run().trials] == ["NUMPY"]
 
 

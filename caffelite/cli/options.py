@@ -10,8 +10,8 @@ from .._alias import install_as_caffe
 from ..devices import cuda
 from ..devices.formats import PRECISIONS
 from ..devices.mode import set_device, set_mode_cpu, set_mode_gpu
-from ..engines import ENGINES
-from ..errors import EngineError, ModelError, did_you_mean, logger
+from ..engines import spelt_engine
+from ..errors import ModelError, did_you_mean, logger
 from ..glog import copy_log_to, init_log
 from ..net import Net
 from ..proto import caffe_pb2
@@ -96,9 +96,10 @@ def use_device(index: int | None) -> None:
 def choose_engines(nets: Sequence[Net], choices: Sequence[str]) -> None:
     """An engine for every layer is a preference, as in a prototxt. One for a named layer is strict."""
     for layer, _, engine in sorted((choice.rpartition("=") for choice in choices), key=lambda parts: bool(parts[1])):
-        engine, having = engine.upper(), [net for net in nets if layer in net.layer_dict]
-        if engine not in (known := ("DEFAULT", *ENGINES)):
-            raise EngineError(f"there is no engine {engine!r}, only {', '.join(known)}{did_you_mean(engine, known)}")
+        engine, having = (
+            spelt_engine(engine, nets[0]._plan.graph.allow_python),
+            [net for net in nets if layer in net.layer_dict],
+        )
         if layer and not having:
             raise ModelError(f"--engine: the net has no layer {layer!r}{did_you_mean(layer, nets[0].layer_dict)}")
         for net in having if layer else nets:

@@ -1,7 +1,6 @@
 """Changing the number type or the layout of values on one device."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -11,9 +10,6 @@ from .launch import THREADS, Function, Launch, blocks_for
 _TILE = 32
 _MOST_TILES = 1 << 20
 _MOST_FOR_NUMPY = 1 << 14  # values: it transposes these in less time than a kernel takes to bind
-
-# Of (source, target, outer, rows, columns). The engine that makes channels-last copies on the host sets it.
-host_transpose: Callable[[Array, Array, int, int, int], Launch] | None = None
 
 
 def _as_planes(array: Array, count: int, format: Format, other: Format) -> Array:
@@ -29,8 +25,9 @@ def converter(count: int, source: Array, old: Format, target: Array, new: Format
     if not new.gpu:
         assert not add
         extent = None if old.channels_last == new.channels_last else old.channels_last or new.channels_last
-        if host_transpose and extent and extent.size > _MOST_FOR_NUMPY and old.element is new.element is FLOAT32:
-            return host_transpose(source, target, extent.outer, *extent[1:][:: -1 if old.channels_last else 1])
+        transposer = old.transposer or new.transposer
+        if transposer and extent and extent.size > _MOST_FOR_NUMPY and old.element is new.element is FLOAT32:
+            return transposer(source, target, extent.outer, *extent[1:][:: -1 if old.channels_last else 1])
         return functools.partial(
             np.copyto, _as_planes(target, count, new, old), _as_planes(source, count, old, new), "unsafe"
         )

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
 
 Array = Any  # a NumPy or CuPy array
 Shape = tuple[int, ...]
+Transposer = Callable[[Array, Array, int, int, int], Callable[[], object]]  # of (source, target, outer, rows, columns)
 
 
 class Extent(NamedTuple):
@@ -79,6 +81,7 @@ class Format(NamedTuple):
     element: Element
     channels_last: Extent | None = None  # if set, values lie in the order (outer, inner, channels)
     within: Within | None = None
+    transposer: Transposer | None = None  # on the host, a faster way than NumPy's to and from this layout
 
     def inside(self, within: Within | None) -> "Format":
         return self._replace(within=within)
@@ -88,7 +91,9 @@ class Format(NamedTuple):
         """How many values of other tensors lie between one pixel's channels and the next's."""
         return self.within.channels - self.channels_last.channels if self.within and self.channels_last else 0
 
-    def with_channels_last(self, shape: Shape, axis: int = 1) -> "Format":
+    def with_channels_last(self, shape: Shape, axis: int = 1, transposer: Transposer | None = None) -> "Format":
         """Where the two orders coincide the format stays plain, so that nothing is converted."""
         extent = Extent.around(shape, axis)
-        return self._replace(channels_last=extent if extent.channels > 1 and extent.inner > 1 else None)
+        if extent.channels > 1 and extent.inner > 1:
+            return self._replace(channels_last=extent, transposer=transposer)
+        return self._replace(channels_last=None, transposer=None)

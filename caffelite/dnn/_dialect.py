@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import ops
-from ..devices.formats import FLOAT32, Extent, Shape
+from ..devices.formats import Extent, Shape
 from ..errors import ModelError
 from ..layer import Blobs
 from ..layers.base import canonical_axis
@@ -117,5 +117,5 @@ def rewritten(original: Prototxt, specs: Sequence[LayerSpec], shapes: Mapping[st
 
 def _overwrites(spec: LayerSpec) -> bool:
     """Whether it really can work in place, which saves a copy. An unknown type is refused."""
-    node = Node(0, spec, TEST, FLOAT32, allow_python=False)
+    node = Node(0, spec, TEST, "fp32", allow_python=False)
     return node.traits.overwrites and node.top_names == node.bottom_names[:1]

@@ -15,7 +15,7 @@ from ..errors import ModelError, did_you_mean
 from ..layers.base import peek
 from ..plan.node import Node
 from ..process.recent import Recent
-from ..subnet import Subnet, needed_nodes, origin
+from ..subnet import Subnet, needed_nodes
 from . import _custom, _targets
 from ._arrays import as_matrix, as_shape, normalise, numbers
 from ._layers import Layer, Model, not_set
@@ -213,7 +213,7 @@ class Net:
         if gpu:
             cuda.wait_for_stream()
         self._ticks = time.perf_counter_ns() - start
-        makers = (subnet.nodes.get(graph.producer[origin(graph, value)]) for value in wanted)
+        makers = (subnet.nodes.get(graph.producer[graph.origin(value)]) for value in wanted)
         return [_as_opencv(maker, peek(subnet.blob(value))) for maker, value in zip(makers, wanted)]
 
     def _subnet(self, wanted: Sequence[Value]) -> Subnet:
@@ -238,7 +238,7 @@ class Net:
                 "read a weight file that holds them, or assign getLayer(name).blobs"
             )
         graph = model.net._plan.graph
-        read = {origin(graph, value) for value in (*wanted, *(value for node in nodes for value in node.bottom))}
+        read = {graph.origin(value) for value in (*wanted, *(value for node in nodes for value in node.bottom))}
         for name, value in zip(model.input_names, model.layers[0]._outputs):
             if value in read and name not in self._inputs:
                 raise ModelError(not_set(name))

@@ -9,7 +9,6 @@ import numpy as np
 from ..blob import Value
 from ..devices.formats import FLOAT32, Array, Shape
 from ..plan.node import Node
-from ..subnet import origin
 from ..summary import flops
 from ._layers import Model
 
@@ -48,7 +47,7 @@ def survey(model: Model, inputs: Mapping[str, Shape]) -> list[Facts]:
     copied = copy.net._plan.graph
 
     def shape(value: Value) -> Shape:
-        rows = detection_rows(copied.producer[origin(copied, value)])
+        rows = detection_rows(copied.producer[copied.origin(value)])
         return (1, 1, rows, value.shape[-1]) if rows else value.shape
 
     for index, top in model.parts():

@@ -7,6 +7,7 @@ from ..blob import Value
 from ..devices import cuda
 from ..devices.formats import BFLOAT16, Element, Extent, Format, Within
 from ..devices.launch import Launch
+from ..errors import ModelError
 from ..ops import AxisOp
 from .operands import Operands as Operands
 
@@ -33,6 +34,8 @@ class Portion(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
+    """What a kernel is made for, beside its op."""
+
     element: Element  # what the GPU stores activations in
     tf32: bool  # matrix products may round float32 inputs
     channels_last: bool  # how the first bottom arrives
@@ -41,6 +44,7 @@ class Setting:
     deterministic: bool = False  # two runs must give the same bits, so nothing is chosen by timing
     bottom_portions: tuple[Portion | None, ...] = (None,)
     top_portions: tuple[Portion | None, ...] = (None,)
+    gpu: bool = True  # its engine's
 
     @property
     def tensor_cores(self) -> bool:
@@ -52,21 +56,40 @@ class Setting:
 
 
 class Kernel:
-    """One way to run one op at one shape. The constructor raises Unsupported if it cannot."""
+    """One way to run one op at one shape. The constructor raises Unsupported if it cannot.
 
-    gpu = True
-    replayable = True  # its launches neither allocate nor synchronise, so a CUDA graph can hold them
+    `forward` and `backward` do no work. They ask `io` for flat arrays in the format `self.plain`, which is Caffe's
+    order in float32 (float64 in an fp64 net), and return launches: functions of no arguments that do the work on them.
+    """
+
+    replayable = False  # true if its launches neither allocate nor wait, so that a CUDA graph can hold them
     by_default = True  # otherwise it runs only where its engine is named
     cost: float | None = None  # the measured milliseconds of its passes, by which engines are compared
-    note = ""
+    note = ""  # for `net.explain()`
 
     def __init__(self, op: Any, setting: Setting) -> None:
-        self.op = op
-        self.setting = setting
+        self.op, self.setting, self.gpu = op, setting, setting.gpu
+        self.channels_last = False
+        self.element = setting.element.wide
+        self.plain = Format(self.gpu, self.element)
+
+    def forward(self, io: Operands) -> list[Launch]:
+        raise ModelError(f"{type(self).__name__} defines no forward pass")
+
+    def backward(self, io: Operands) -> list[Launch]:
+        raise NotImplementedError
+
+
+class TunedKernel(Kernel):
+    """One that takes padded buffers and, on the GPU, the narrow types and the layout in which its bottom arrives."""
+
+    replayable = True
+
+    def __init__(self, op: Any, setting: Setting) -> None:
+        super().__init__(op, setting)
         self.channels_last = setting.channels_last and self.gpu
         self.element = setting.element if self.gpu else setting.element.wide
-        self.plain = Format(self.gpu, self.element)
-        self.wide = Format(self.gpu, self.element.wide)
+        self.plain, self.wide = Format(self.gpu, self.element), self.plain
 
     def activation(self, value: Value) -> Format:
         return self.plain.with_channels_last(value.shape) if self.channels_last else self.plain
@@ -76,14 +99,8 @@ class Kernel:
         format = self.activation(value)
         return (format.inside(portion.data), format.inside(portion.diff)) if portion else (format, format)
 
-    def forward(self, io: Operands) -> list[Launch]:
-        raise NotImplementedError
 
-    def backward(self, io: Operands) -> list[Launch]:
-        raise NotImplementedError
-
-
-class AxisKernel(Kernel):
+class AxisKernel(TunedKernel):
     """A kernel over (outer, channels, inner). To it, channels-last data is simply more rows."""
 
     def __init__(self, op: AxisOp, setting: Setting) -> None:

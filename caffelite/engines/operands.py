@@ -88,6 +88,8 @@ class Operands:
     parts: Mapping[str, Part] = field(default_factory=dict)
     lane: int = 0
     barrier: bool = False  # nothing may overlap this step
+    gpu: bool = True  # where its kernel runs
+    trimmed: bool = False  # the kernel gets arrays of exactly the values, not the whole buffers
     moment: int | None = None  # when it runs, in the time of the workspace's lender
     reads: list[tuple[Tensor, Format]] = field(default_factory=list, init=False)
     writes: list[tuple[Tensor, Format]] = field(default_factory=list, init=False)
@@ -102,12 +104,15 @@ class Operands:
 
     def read(self, tensor: Tensor, format: Format) -> Array:
         self.reads.append((tensor, format))
-        return tensor.buffer(format)
+        return self._trim(tensor.buffer(format), tensor.count)
 
     def write(self, tensor: Tensor, format: Format) -> Array:
         """The kernel must overwrite every value."""
         self.writes.append((tensor, format))
-        return tensor.buffer(format)
+        return self._trim(tensor.buffer(format), tensor.count)
+
+    def _trim(self, buffer: Array, count: int) -> Array:
+        return buffer[:count] if self.trimmed else buffer
 
     def update(self, tensor: Tensor, format: Format) -> Array:
         self.read(tensor, format)
@@ -150,18 +155,19 @@ class Operands:
         self.later.append(replace(self, lane=self.LANES if aside else self.lane))
         return self.later[-1]
 
-    def scratch(self, count: int, dtype: str = "uint8", gpu: bool = True) -> Array:
+    def scratch(self, count: int, dtype: str = "uint8", gpu: bool | None = None) -> Array:
         """At least `count` values of junk, which are this step's until it ends."""
+        gpu = self.gpu if gpu is None else gpu
         size, lender = count * np.dtype(dtype).itemsize, self.workspace.lender
         if gpu and lender and self.moment is not None and size >= SMALLEST_BORROWED:
             # Work set aside takes from the other end, so that it can still overlap.
             loan = lender.lend(size, self.moment, self.borrowed, from_top=self.lane == self.LANES)
             if loan is not None:
                 self.borrowed.append(loan)
-                return loan.view(dtype)
+                return self._trim(loan.view(dtype), count)
         self._scratch_used += 1
         self.owned.append(self.workspace.block((self._scratch_used, self.lane if gpu else 0), count, dtype, gpu))
-        return self.owned[-1]
+        return self._trim(self.owned[-1], count)
 
     def fault(self, describe: Callable[[float], str]) -> int:
         """The address at which a GPU kernel may `report` a bad value."""

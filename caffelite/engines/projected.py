@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .. import ops
 from ..devices.formats import Array, Format
-from .kernel import Kernel, Operands, Setting
+from .kernel import Operands, Setting, TunedKernel
 
 
 class SavedGradient(NamedTuple):
@@ -16,7 +16,7 @@ class SavedGradient(NamedTuple):
     add: bool
 
 
-class ProjectedKernel(Kernel):
+class ProjectedKernel(TunedKernel):
     op: ops.ProjectedLoss
 
     def __init__(self, op: ops.ProjectedLoss, setting: Setting) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 from ..devices import cuda, libraries
 from ..devices.launch import Launch
 from ..errors import CaffeliteError, logger
+from ..process.cache import cache_folder
 from ..proto.files import write_file
 
 SMALLEST_TIMED = 10**6  # multiplications; below this every way takes as long as a launch
@@ -25,10 +25,9 @@ _shapes_met: dict[Hashable, set[Hashable]] = defaultdict(set)
 
 
 def cache_path() -> Path:
-    folder = os.environ.get("CAFFELITE_CACHE_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "caffelite")
     cudnn = "" if libraries.why_no_cudnn() else libraries.cudnn_version()
     versions = _METHODS_VERSION, cuda.chip().name, cudnn, libraries.cublas_version()
-    return Path(os.path.expanduser(folder), f"timings-{hashlib.sha256(repr(versions).encode()).hexdigest()[:16]}.json")
+    return cache_folder() / f"timings-{hashlib.sha256(repr(versions).encode()).hexdigest()[:16]}.json"
 
 
 def _load() -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ..layers.forks.proposal import ProposalLayer
 from ..net import Net, recipe
 from ..plan.node import Node
 from ..proto.files import LARGEST_MESSAGE
-from ..subnet import Names, Subnet, needed_nodes, origin
+from ..subnet import Names, Subnet, needed_nodes
 from . import detection, moves, norms, pointwise, pooling, products
 from .batching import find_batching
 from .builder import FLOAT, IR_VERSION, OPSET, Builder, Converter, ExportStep, Term, Unexportable
@@ -82,7 +82,7 @@ class Export:
         self.nodes, dummies = [node for node in needed if not _is_dummy(node)], list(filter(_is_dummy, needed))
         if not self.nodes:
             raise ModelError("there is nothing to export: no layer lies between the inputs and the outputs")
-        read = {*self.outputs, *(origin(self.graph, value) for node in self.nodes for value in node.bottom)}
+        read = {*self.outputs, *(self.graph.origin(value) for node in self.nodes for value in node.bottom)}
         problems = [problem for node in dummies for problem in _random_tops(node, read)]
         problems += [f"{n.place}: cannot be exported: {_why_not(n)}" for n in self.nodes if not _converter(n)]
         _refuse(problems)
@@ -111,7 +111,7 @@ class Export:
             values = [graph.named[name] for name in graph.outputs]
             values = [value for value in values if graph.producer[value].traits.role != "input"]
             values = values or [value for node in graph.nodes if not node.top for value in node.bottom]
-        return list(dict.fromkeys(origin(graph, value) for value in values))
+        return list(dict.fromkeys(graph.origin(value) for value in values))
 
     def serialise(self) -> bytes:
         problems = []
@@ -158,7 +158,7 @@ class Export:
         builder, dims, converter = self._builder, self.batching.dims, _converter(node)
         assert converter
         builder.scope, start = node.name, len(builder.nodes)
-        bottom = [origin(self.graph, value) for value in node.bottom]
+        bottom = [self.graph.origin(value) for value in node.bottom]
         step = ExportStep(
             builder,
             node,

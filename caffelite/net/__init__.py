@@ -15,11 +15,10 @@ from ..blob import Blob
 from ..debug_info import log_magnitudes
 from ..devices import cuda, mode
 from ..devices.formats import Array
-from ..engines import check_engine
 from ..errors import ModelError, did_you_mean
 from ..plan import transfer
 from ..plan.explain import explain
-from ..plan.node import blame
+from ..plan.node import Node, blame
 from ..plan.profile import Profile, measure
 from ..proto import caffe_pb2
 from ..proto.files import FilePath, path_text
@@ -91,7 +90,7 @@ class Net:
     def _build(self, prototxt: Prototxt, options: Options, weights: FilePath | None = None, fills: bool = True) -> None:
         options = options.checked(prototxt.net)
         upgrade(prototxt)
-        self._recipe = prototxt.net.SerializeToString(), prototxt.source, list(prototxt.layer_lines), options._asdict()
+        self._recipe = prototxt.net.SerializePartialToString(), prototxt.source, list(prototxt.layer_lines), options._asdict()
         stored = None if weights is None else read_weights(weights := path_text(weights))
         self._plan = plan = make_plan(prototxt, options, stored or (), fills)
         graph = plan.graph
@@ -275,10 +274,16 @@ class Net:
 
     def set_engine(self, layer: str, engine: str) -> None:
         """Run a layer on an engine from the next pass on, or raise an EngineError that says why it cannot."""
-        check_engine(engine)
-        self._index(layer)
         with self._plan.turns.lock:
-            self._plan.set_engine([node for node in self._plan.graph.nodes if node.name == layer], engine)
+            self._plan.set_engine(self._nodes_named(layer), engine)
+
+    def set_precision(self, layer: str, precision: str) -> None:
+        """Run one layer in another precision than the net's, from the next pass on. fp64 does not mix with others."""
+        with self._plan.turns.lock:
+            self._plan.set_precision(self._nodes_named(layer), precision)
+
+    def _nodes_named(self, layer: str) -> list[Node]:
+        return [node for node in self._plan.graph.nodes[self._index(layer) :] if node.name == layer]
 
     @property
     def engines(self) -> dict[str, str]:

@@ -9,6 +9,7 @@ import numpy as np
 from .. import randomness
 from ..blob import Blob, Value
 from ..devices.tensor import is_leased
+from ..engines import find_engine
 from ..errors import ModelError
 from ..layer import Layer
 from ..layers.data.base import DataSource
@@ -63,6 +64,7 @@ def capture(plan: Plan) -> dict[str, Any]:
         {
             "tops": [value.contents(value in shown) for value in node.top],
             "engine": (node.engine, node.strict),
+            "precision": node.precision,
             "parameters": [parameter(node, *each) for each in enumerate(node.params)],
             "carried": [value.contents() for value in _carried(node)],
             "own": _own_state(node),
@@ -81,6 +83,9 @@ def restore(plan: Plan, state: dict[str, Any]) -> None:
     graph = plan.graph
     for node, saved in zip(graph.nodes, state["layers"]):
         node.engine, node.strict = saved["engine"]
+        find_engine(node.engine, graph.allow_python)
+        if saved["precision"] != node.precision:
+            plan.set_precision([node], saved["precision"])
         _restore_parameters(plan, node, saved["parameters"])
         for value, contents in zip(node.top + _carried(node), saved["tops"] + saved["carried"]):
             value.restore(*contents)

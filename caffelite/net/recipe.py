@@ -52,7 +52,6 @@ def make_plan(prototxt: Prototxt, options: Options, stored: Sequence[StoredLayer
     if not specs:
         raise ModelError(f"{prototxt.source}: has no layers for this phase, level and stage")
     specs = transfer.without_fillers(specs, stored) if fills else [spec._replace(fills=False) for spec in specs]
-    precision = options.precision or "fp32"
-    element, force_backward = PRECISIONS[precision].wide, prototxt.net.force_backward
-    graph = Graph(specs, options.phase, element, force_backward, options.keep, options.allow_python)
-    return Plan(graph, precision, options.deterministic)
+    net, precision = prototxt.net, options.precision or "fp32"
+    graph = Graph(specs, net.name, options.phase, precision, net.force_backward, options.keep, options.allow_python)
+    return Plan(graph, options.deterministic)

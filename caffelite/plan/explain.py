@@ -10,7 +10,7 @@ from .plan import Plan
 def explain(name: str, plan: Plan) -> str:
     """Automatic Splits are left out, unless there is something to say about one."""
     names, cells, remarks = [("layer", "type")], [("engine", "format")], [[""]]
-    for node, (engine, kernel, fallback, fusion) in plan.choices().items():
+    for node, (runner, kernel, fallback, fusion) in plan.choices().items():
         element = kernel.element if kernel else plan.graph.parameters.data.element
         format = element.name + (" channels-last" if kernel and kernel.channels_last else "")
         note = kernel.note if kernel else "outside the plan" if node.builtin else "a user's layer, on the host"
@@ -18,11 +18,11 @@ def explain(name: str, plan: Plan) -> str:
             format, note = f"fused with {printable(fusion.owner.name)}", ""
         if fallback or not plan.graph.is_automatic(node):
             names.append((node.name, node.layer.type))
-            cells.append(("", "") if node.traits.role == "input" else (engine, format))
+            cells.append(("", "") if node.traits.role == "input" else (runner.name, format))
             remarks.append([note, fallback and f"fallback: {fallback}"])
 
     device = f"GPU ({cuda.chip().name})" if plan.gpu else "CPU"
-    lines = [f"{printable(name) or 'net'}: {device}, {plan.selector.precision}"]
+    lines = [f"{printable(name) or 'net'}: {device}, {plan.graph.precision}"]
     for line, notes in zip(named_rows(names, table(cells)), remarks):
         lines.append(line)
         lines += [

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..blob import Blob, Value
-from ..devices.formats import Element
+from ..devices.formats import PRECISIONS
 from ..errors import ModelError, logger
 from ..process.turns import Turns
 from . import analysis
@@ -21,15 +21,20 @@ from .rewrite import LayerSpec, insert_splits
 
 
 class Graph:
+    """`net.graph`. Users may read `name`, `phase`, `precision` and `nodes`."""
+
     def __init__(
         self,
         specs: Sequence[LayerSpec],
+        name: str,
         phase: int,
-        element: Element,
+        precision: str,
         force_backward: bool,
         keep: Sequence[str] | None,
         allow_python: bool,
     ) -> None:
+        self.name, self.phase, self.precision, self.allow_python = name, phase, precision, allow_python
+        self.has_fp16 = precision == "fp16"  # in any layer
         self.nodes: list[Node] = []
         self.named: dict[str, Value] = {}  # what users see under each name: its last value
         self.name_of: dict[Value, str] = {}
@@ -37,10 +42,10 @@ class Graph:
         self.parameters = Parameters()
         for spec in insert_splits(specs):
             with blame(spec.place):
-                self._add(Node(len(self.nodes), spec, phase, element, allow_python), spec)
+                self._add(Node(len(self.nodes), spec, phase, precision, allow_python), spec)
         self._log_shapes()
         warn_of_shifted_crops(self.nodes)
-        self.parameters.gather(element)
+        self.parameters.gather(PRECISIONS[precision].wide)
         analysis.find_gradients(self.nodes, force_backward)
         # Only a layer that runs backward can leave a gradient in a value.
         backward = (pair for node in self.nodes if node.runs_backward for pair in zip(node.bottom, node.propagate_down))
@@ -70,6 +75,11 @@ class Graph:
             return False
         producer = self.producer[node.bottom[0]]
         return node.name == f"{node.bottom_names[0]}_{producer.name}_{producer.top.index(node.bottom[0])}_split"
+
+    def origin(self, value: Value) -> Value:
+        """The top that the prototxt means, before any automatic Split."""
+        producer = self.producer[value]
+        return producer.bottom[0] if self.is_automatic(producer) else value
 
     def written_nodes(self) -> list[Node]:
         return [node for node in self.nodes if not self.is_automatic(node)]

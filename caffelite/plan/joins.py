@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .. import ops
 from ..blob import Value
-from ..devices.formats import FLOAT64, Element, Within
+from ..devices.formats import FLOAT64, PRECISIONS, Within
 from ..devices.tensor import Tensor
 from ..engines.kernel import Portion
 from .fusion import ChainFusion, Fusion, Wiring
@@ -27,10 +27,13 @@ class Joint(NamedTuple):
     whole: Value
     users: Sequence[Node]  # of the whole's memory, the part's own layer included
 
-    def portion(self, element: Element) -> Portion | None:
+    def portion(self) -> Portion | None:
         op, whole = self.join.op(), self.whole
         assert isinstance(op, ops.Join)
-        if self.join.engine not in ("DEFAULT", "CAFFE") or element is FLOAT64:  # its convolutions keep Caffe's layout
+        element, named = PRECISIONS[self.join.precision], self.join.named_engine
+        if (named and not named.joins_in_place) or element is FLOAT64:  # its convolutions keep Caffe's layout
+            return None
+        if any(node.precision != self.join.precision for node in self.users):
             return None
         if len(op.shape) != 4 or op.axis != 1 or op.extent.inner < 2 or not whole.count:
             return None

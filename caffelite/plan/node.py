@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from ..blob import Blob, Value
-from ..devices.formats import Element, Shape
+from ..devices.formats import PRECISIONS, Shape
+from ..engines import Engine, Registry
 from ..errors import CaffeliteError, ModelError, OutOfMemoryError
 from ..layer import Phase, create_layer
 from ..layers.base import ANY, BuiltinLayer, Traits
@@ -35,7 +36,8 @@ def blame(place: str) -> Iterator[None]:
 
 
 class Node:
-    def __init__(self, index: int, spec: LayerSpec, phase: int, element: Element, allow_python: bool) -> None:
+    def __init__(self, index: int, spec: LayerSpec, phase: int, precision: str, allow_python: bool) -> None:
+        element, self.precision = PRECISIONS[precision].wide, precision
         self.index = index
         self.param: Any = spec.param
         self.name: str = spec.param.name
@@ -76,6 +78,14 @@ class Node:
     @property
     def traits(self) -> Traits:
         return self.builtin._traits if self.builtin else _USERS_TRAITS
+
+    @property
+    def type(self) -> str:
+        return self.param.type
+
+    @property
+    def named_engine(self) -> Engine | None:
+        return Registry.engines.get(self.engine)
 
     @property
     def planned(self) -> bool:

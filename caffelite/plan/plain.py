@@ -27,11 +27,8 @@ class _BoundBlob(Blob):
 
 
 class PlainKernel(Kernel):
-    replayable = False  # array maths allocates
-
     def __init__(self, layer: BuiltinLayer, setting: Setting, gpu: bool) -> None:
-        self.gpu = gpu
-        super().__init__(None, Setting(setting.element.wide, False, False, setting.backward))
+        super().__init__(None, Setting(setting.element.wide, False, False, setting.backward, gpu=gpu))
         self._layer = layer
         if gpu and layer._traits.role != "input":
             self.note = "plain maths on CuPy, outside CUDA graphs"

@@ -11,7 +11,7 @@ from ..devices import faults
 from ..devices.formats import PRECISIONS
 from ..devices.mode import gpu_mode
 from ..devices.reuse import SharedMemory
-from ..engines import GPU_ENGINES, check_engine
+from ..engines import Registry, find_engine, spelt_engine
 from ..engines.operands import Workspace
 from ..errors import ModelError
 from ..process.recent import Recent
@@ -33,17 +33,18 @@ class _Pass(NamedTuple):
 
 
 class Plan:
-    def __init__(self, graph: Graph, precision: str, deterministic: bool = False) -> None:
+    def __init__(self, graph: Graph, deterministic: bool = False) -> None:
         self.graph = graph
-        self.selector = Selector(precision, graph.fusions, graph.joints, deterministic)
+        self.selector = Selector(graph.fusions, graph.joints, deterministic)
         self.timer: Timer | None = None
         self._workspace = Workspace()
         self.turns = Turns()
+        self._engines_seen = Registry.revision
         self.own_gpu_mode: bool | None = None  # in place of the process's
         self._passes = Recent[_Pass](_WHOLE_PASSES_KEPT * (len(graph.nodes) + 4), lambda each: 1 + each.tasks)
         self._share_memory(backward_once=False)
-        if engine := os.environ.get("CAFFELITE_ENGINE", "").strip().upper():
-            self.prefer(engine)
+        if engine := os.environ.get("CAFFELITE_ENGINE", "").strip():
+            self.prefer(spelt_engine(engine, graph.allow_python))
 
     @property
     def gpu(self) -> bool:
@@ -54,7 +55,7 @@ class Plan:
         self._spent_from = 0 if backward_once else len(graph.nodes)  # these layers' saved blobs have been reused
         lives = memory.lives(graph, backward_once) if graph.dropped else {}
         self.transient = {tensor for tensor, (_, last) in lives.items() if last < len(graph.nodes)}
-        self._workspace.lender = SharedMemory(lives, PRECISIONS[self.selector.precision].size)
+        self._workspace.lender = SharedMemory(lives, PRECISIONS[graph.precision].size)
 
     def train(self, key: Hashable, make_tasks: Callable[[], Sequence[Task]]) -> None:
         """Run tasks that hold both passes. From now on gradients take over the memory of the blobs outside `keep`."""
@@ -75,6 +76,9 @@ class Plan:
         """Run the pass that `key` names."""
         faults.raise_reported()
         with self.turns.lock:
+            if self._engines_seen != Registry.revision:
+                self._engines_seen = Registry.revision
+                self.forget()
             try:
                 for stage in self._passes.get(key, lambda: self._staged(make_tasks())).stages:
                     stage(self.gpu, self.timer)
@@ -106,7 +110,7 @@ class Plan:
 
     def _run_unbound(self, task: LayerTask, gpu: bool, timer: Timer | None) -> None:
         choice = self.selector.choose([task.node], gpu)[task.node]
-        on_gpu = choice.engine in GPU_ENGINES
+        on_gpu = choice.runner.gpu
         if timer:
             timer(task.node, lambda: task.run_unbound(on_gpu, choice.kernel))
         else:
@@ -185,6 +189,7 @@ class Plan:
                 return self.selector.choose(self.graph.nodes, self.gpu)
 
     def set_engine(self, nodes: Sequence[Node], engine: str) -> None:
+        find_engine(engine, self.graph.allow_python)
         before = [(node.engine, node.strict) for node in nodes]
         try:
             for node in nodes:
@@ -198,9 +203,22 @@ class Plan:
             raise
         self.forget()
 
+    def set_precision(self, nodes: Sequence[Node], precision: str) -> None:
+        if precision not in PRECISIONS:
+            raise ModelError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
+        if PRECISIONS[precision].wide is not PRECISIONS[self.graph.precision].wide:
+            raise ModelError(
+                f"{nodes[0].place}: cannot run in {precision} in a net of {self.graph.precision}: "
+                "fp64 stores every blob in float64, so it is for all of a net's layers or for none"
+            )
+        for node in nodes:
+            node.precision = precision
+        self.graph.has_fp16 = any(node.precision == "fp16" for node in self.graph.nodes)
+        self.forget()
+
     def prefer(self, engine: str) -> None:
         """As if the prototxt named it for every layer."""
-        check_engine(engine)
+        find_engine(engine, self.graph.allow_python)
         for node in self.graph.nodes:
             node.engine, node.strict = engine, False
         self.forget()

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..blob import Value
-from ..devices import libraries
 from ..devices.formats import PRECISIONS
-from ..engines import CPU_ENGINES, ENGINES, GPU_ENGINES, offer
+from ..engines import Engine, Registry, offer, usable_engines
 from ..engines.kernel import Kernel, Portion, Setting, Unsupported, has_matrix_units
 from ..errors import EngineError, logger
 from .fusion import Fusion
@@ -16,28 +15,30 @@ from .plain import PlainKernel
 
 
 class Choice(NamedTuple):
-    engine: str
+    runner: Engine
     kernel: Kernel | None  # None for a layer that runs itself
     fallback: str = ""  # why the engine that the file prefers does not run
     fusion: Fusion | None = None
 
+    @property
+    def engine(self) -> str:
+        return self.runner.name
+
 
 class Selector:
-    def __init__(
-        self, precision: str, fusions: Mapping[Node, Fusion], joints: Mapping[Value, Joint], deterministic: bool
-    ) -> None:
+    def __init__(self, fusions: Mapping[Node, Fusion], joints: Mapping[Value, Joint], deterministic: bool) -> None:
         self._fusions, self._joints = fusions, joints
-        self.precision = precision
         self._deterministic = deterministic
         self._channels_last: set[Value] = set()
         self._noticed: set[str] = set()
 
     def choose(self, nodes: Sequence[Node], gpu: bool, backward: bool = False) -> dict[Node, Choice]:
         """For the layers of one stage, in the net's order: a kernel follows the layout of its first bottom."""
-        if not gpu and self.precision not in ("fp32", "fp64"):
-            self._notice(self.precision, f"precision {self.precision} needs the GPU; the CPU computes in fp32")
-        if gpu and not has_matrix_units(PRECISIONS[self.precision]):
-            self._notice("units", "this GPU has no bfloat16 matrix units, so products run slowly in fp32; try fp16")
+        for precision in sorted({node.precision for node in nodes}):
+            if not gpu and precision not in ("fp32", "fp64"):
+                self._notice(precision, f"precision {precision} needs the GPU; the CPU computes in fp32")
+            if gpu and not has_matrix_units(PRECISIONS[precision]):
+                self._notice("units", "this GPU has no bfloat16 matrix units, so products run slowly in fp32; try fp16")
         choices: dict[Node, Choice] = {}
         present = set(nodes)
         for node in nodes:
@@ -56,11 +57,11 @@ class Selector:
                     self._channels_last.update(part.top)
         return {node: choices[node] for node in nodes}
 
-    def _setting(self, node: Node, wiring: Node | Fusion) -> Setting:
-        element = PRECISIONS[self.precision]
+    def _setting(self, node: Node, wiring: Node | Fusion, precision: str) -> Setting:
+        element = PRECISIONS[precision]
         return Setting(
             element.wide if node.exact else element,
-            tf32=self.precision == "tf32" and not node.exact,
+            tf32=precision == "tf32" and not node.exact,
             channels_last=bool(wiring.bottom) and wiring.bottom[0] in self._channels_last,
             backward=node.runs_backward,
             input_gradient=any(wiring.propagate_down),
@@ -70,49 +71,49 @@ class Selector:
         )
 
     def _portion(self, value: Value) -> Portion | None:
-        return self._joints[value].portion(PRECISIONS[self.precision]) if value in self._joints else None
+        return self._joints[value].portion() if value in self._joints else None
 
     def _fused(self, fusion: Fusion, gpu: bool) -> Choice | None:
         """Unless a layer asks for another engine. One that a convolution asks for takes its followers along."""
         asked = {
-            role: node.engine
+            role: engine
             for role, node in fusion.parts.items()
-            if node.engine != "DEFAULT" and (gpu or node.strict or node.engine in CPU_ENGINES)
+            if (engine := node.named_engine) and (gpu or node.strict or not engine.gpu)
         }
-        engines = [engine for engine in (GPU_ENGINES if gpu else CPU_ENGINES) if set(asked.values()) <= {engine}]
-        if not all(value.count for value in fusion.bottom + fusion.last.top):
+        engines = [each for each in usable_engines(gpu) if each.gpu == gpu and set(asked.values()) <= {each}]
+        precisions = {node.precision for node in fusion.parts.values() if node.traits.role != "fork"}
+        if len(precisions) > 1 or not all(value.count for value in fusion.bottom + fusion.last.top):
             return None
-        op, setting = fusion.op(), self._setting(fusion.last, fusion)
+        op, setting = fusion.op(), self._setting(fusion.last, fusion, precisions.pop())
 
         def able() -> Iterator[Choice]:
             for engine in engines:
                 try:
-                    kernel = offer(engine, op, setting)
+                    kernel = offer(engine, op, setting, tuned_only=True)
                 except Unsupported:
                     continue
-                # cuDNN may leave the followers to a kernel of ours, which is not what they would have asked for.
-                if (kernel.by_default or asked) and (engine != "CUDNN" or set(asked) <= {"head"}):
+                if (kernel.by_default or asked) and not (engine.lends_epilogues and set(asked) - {"head"}):
                     yield Choice(engine, kernel, fusion=fusion)
 
         return _best(able())
 
     def _fallback(self, node: Node, choice: Choice, gpu: bool) -> str:
-        if gpu or node.engine not in GPU_ENGINES:
+        if gpu or not (node.named_engine and node.named_engine.gpu):
             return ""
         return self._noted(node, f"{node.engine} cannot run it: it needs set_mode_gpu()", choice.engine, gpu)
 
     def _first_able(self, node: Node, gpu: bool) -> Choice:
-        fallback, setting = "", self._setting(node, node)
-        if node.engine != "DEFAULT":
+        fallback, setting = "", self._setting(node, node, node.precision)
+        if named := node.named_engine:
             try:
-                return Choice(node.engine, _kernel(node.engine, node, setting, gpu))
+                return Choice(named, _kernel(named, node, setting, gpu))
             except Unsupported as reason:
                 fallback = f"{node.engine} cannot run it: {reason}"
             if node.strict:
                 raise EngineError(f"{node.place}: {fallback}")
 
         def able() -> Iterator[Choice]:
-            for engine in ENGINES if gpu else CPU_ENGINES:
+            for engine in (each for each in usable_engines(gpu) if each.by_default):
                 try:
                     kernel = _kernel(engine, node, setting, gpu)
                 except Unsupported:
@@ -124,10 +125,11 @@ class Selector:
         assert best, "NUMPY runs every layer"
         return best._replace(fallback=fallback and self._noted(node, fallback, best.engine, gpu))
 
-    def _noted(self, node: Node, fallback: str, engine: str, gpu: bool) -> str:
-        # To Caffe, whose stock files say so, CAFFE on a CPU means its own code. A missing cuDNN has had its notice.
-        if not (node.engine == "CUDNN" and libraries.why_no_cudnn() if gpu else node.engine == "CAFFE"):
-            self._notice(fallback, f"{node.place}: {fallback}; {engine} runs it. net.explain() lists all fallbacks")
+    def _noted(self, node: Node, fallback: str, runner: str, gpu: bool) -> str:
+        # To Caffe, whose stock files say so, CAFFE on a CPU means its own code. An absent library has had its notice.
+        named = Registry.engines[node.engine]
+        if not (named.why_absent() if gpu else named.plain):
+            self._notice(fallback, f"{node.place}: {fallback}; {runner} runs it. net.explain() lists all fallbacks")
         return fallback
 
     def _notice(self, topic: str, message: str) -> None:
@@ -142,24 +144,24 @@ def _best(choices: Iterator[Choice]) -> Choice | None:
     if best is None or best.kernel is None or (least := best.kernel.cost) is None:
         return best
     for choice in choices:
-        if choice.engine in CPU_ENGINES:
+        if not choice.runner.gpu:
             break
         if choice.kernel and choice.kernel.cost is not None and choice.kernel.cost < least:
             best, least = choice, choice.kernel.cost
     return best
 
 
-def _kernel(engine: str, node: Node, setting: Setting, gpu: bool) -> Kernel | None:
-    if engine in GPU_ENGINES and not gpu:
+def _kernel(engine: Engine, node: Node, setting: Setting, gpu: bool) -> Kernel | None:
+    if engine.gpu and not gpu:
         raise Unsupported("it needs set_mode_gpu()")
     if node.builtin is None:
-        if engine != "NUMPY":
+        if engine.gpu or not engine.plain:
             raise Unsupported("a user's layer runs on the host, as it is written")
         return None
     if not node.planned:
-        if engine == "NUMBA":
-            return offer(engine, node.op(), setting)
-        if engine != "NUMPY" and (engine, node.traits.placement) != ("CAFFE", "either"):
+        if not (engine.gpu or engine.plain):
+            return offer(engine, node.op(), setting, tuned_only=True)
+        if not engine.plain or (engine.gpu and node.traits.placement != "either"):
             raise Unsupported("it has no kernel for this layer")
         return None
     try:
@@ -167,6 +169,6 @@ def _kernel(engine: str, node: Node, setting: Setting, gpu: bool) -> Kernel | No
             raise Unsupported("a blob is empty")
         return offer(engine, node.op(), setting)
     except Unsupported:
-        if engine not in ("NUMPY", "CAFFE"):
+        if not engine.plain:
             raise
-        return PlainKernel(node.builtin, setting, gpu=engine == "CAFFE")
+        return PlainKernel(node.builtin, setting, engine.gpu)

@@ -8,6 +8,7 @@ from typing import Literal
 from ..blob import Blob, Value
 from ..devices import cuda
 from ..devices.convert import converter
+from ..engines.kernel import TunedKernel
 from ..engines.operands import Operands, Part, Workspace
 from ..errors import ModelError
 from . import in_place
@@ -68,19 +69,22 @@ class LayerTask(Task):
     def bind(self, binding: Binding) -> Step:
         node, (_, kernel, _, fusion) = self.node, binding.choices[self.node]
         assert kernel
+        replayable = kernel.replayable and kernel.gpu
         if fusion and node is not fusion.last:
-            return Step(Operands(binding.workspace), [], kernel.replayable)
+            return Step(Operands(binding.workspace), [], replayable)
         io = _fused_operands(fusion, binding.workspace) if fusion else _operands(node, binding.workspace)
-        io.moment = self._moment
+        io.moment, io.gpu, io.trimmed = self._moment, kernel.gpu, not isinstance(kernel, TunedKernel)
         with blame(io.place):
             if self.backward:
                 launches = kernel.backward(io)
             else:
                 launches = kernel.forward(io) if fusion or node.traits.role == "compute" else []
+            if not (isinstance(launches, list | tuple) and all(map(callable, launches))):
+                raise ModelError(f"{type(kernel).__name__} must return a list of launches, and do no work itself")
         if fusion and not self.backward:
             outer = {value.data for value in (*io.bottom, *io.top)}
             io.skipped += [value.data for value in fusion.inner if value.data not in outer]
-        return Step(io, launches, kernel.replayable, fusion.owner if fusion else node)
+        return Step(io, launches, replayable, fusion.owner if fusion else node)
 
     def run_unbound(self, on_gpu: bool, kernel: object = None) -> None:
         """A layer that is not planned may read, write and reshape anything, so it gets the blobs themselves."""

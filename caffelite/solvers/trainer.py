@@ -21,7 +21,7 @@ class Trainer:
 
     def step(self, rates: ops.Rates, on_gradients: Sequence[Callable[[], object]] = ()) -> None:
         self.state.set_rates(rates)
-        op = self._op_for(rates, scaled=gpu_mode() and self._net._plan.selector.precision == "fp16")
+        op = self._op_for(rates, scaled=gpu_mode() and self._net._plan.graph.has_fp16)
         joined = not (on_gradients or self._net._callbacks)
         for number in range(self._passes):
             self._gradients(op, clears=number == 0, updates=joined and number == self._passes - 1)

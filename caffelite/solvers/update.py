@@ -89,18 +89,15 @@ class Update(Task):
         rates = io.read(state.rates.data, state.rates.data.plain(gpu))
         arrays = [self._arrays(io, at, parameter, gpu) for at, parameter in self._learnt]
         specs = [parameter.spec for _, parameter in self._learnt]
-        if (
-            not gpu
-            and state.graph.parameters.data.element is FLOAT32
-            and any(n.engine != "NUMPY" for n in state.graph.nodes)
-        ):
+        all_plain = all((named := node.named_engine) and named.plain and not named.gpu for node in state.graph.nodes)
+        if not (gpu or all_plain) and state.graph.parameters.data.element is FLOAT32:
             return Step(io, self._on_threads(rates, specs, arrays), False)
         if not gpu:
             return Step(
                 io, [lambda: self._on_host(ops.Rates(*rates[: state.rates.count].tolist()), specs, arrays)], False
             )
         diffs, status = state.graph.parameters.diff, io.update(state.status.data, state.status.data.plain(gpu))
-        narrow = Format(gpu, PRECISIONS[binding.selector.precision])
+        narrow = Format(gpu, PRECISIONS[state.graph.precision])
 
         def copy(tensor: Tensor) -> Array | None:
             return io.mirror(tensor, narrow) if narrow != tensor.plain(gpu) and tensor.has_buffer(narrow) else None

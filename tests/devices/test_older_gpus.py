@@ -7,7 +7,7 @@ import pytest
 
 import caffelite
 from caffelite.devices import cuda, libraries
-from caffelite.engines import cudnn, tuning
+from caffelite.engines import Registry, tuning
 from caffelite.engines.caffe import head
 
 from ..nets import assert_close, build, conv, copy_params, dense, inputs, layer, log_softmax, noise, on_numpy
@@ -75,7 +75,7 @@ def test_bfloat16_on_an_older_card_gets_a_notice(dry_gpu, monkeypatch, caplog):
     build(inputs(x=(2, 8)), dense("fc", "x", 8), precision="bf16").explain()
     assert "no bfloat16 matrix units" in caplog.text
     with pytest.raises(head.Unsupported, match="bfloat16"):
-        cudnn.check(head.Setting(caffelite.devices.formats.BFLOAT16, False, False, False))
+        Registry.engines["CUDNN"].check(head.Setting(caffelite.devices.formats.BFLOAT16, False, False, False))
 
 
 def test_an_engine_whose_methods_all_fail_is_refused(dry_gpu, monkeypatch):

@@ -1,12 +1,11 @@
 """The table of layers by engine in docs/layers.md. `make docs` writes it, and needs no GPU."""
 
 import functools
-import importlib
 import re
 from collections import defaultdict
 
 import caffelite
-from caffelite.engines import ENGINES
+from caffelite.engines import ENGINES, Registry
 
 from ..nets import ROOT, builtin_layer_types
 from .cases import CASES
@@ -19,8 +18,7 @@ def _cell(engine, layer_class, ops):
     placement = layer_class._traits.placement if hasattr(layer_class, "_traits") else "host"
     if engine == "NUMPY" or (engine, placement) == ("CAFFE", "either"):
         return "yes"
-    kernels = importlib.import_module(f"caffelite.engines.{engine.lower()}").KERNELS
-    covered = [type(op) in kernels for op in ops]
+    covered = [bool(Registry.engines[engine].kernels_for(type(op))) for op in ops]
     if any(covered):
         return "yes" if all(covered) else "some"
     return "plain" if (engine, placement) == ("CAFFE", "planned") else ""

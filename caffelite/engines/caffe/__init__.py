@@ -1,7 +1,10 @@
 """The CAFFE engine: our own CUDA kernels, one step each, with cuBLAS for matrix products."""
 
+from typing import Any
+
 from ... import ops
-from ..kernel import Kernel, Setting
+from .. import register_kernel
+from ..kernel import Setting, TunedKernel
 from .accuracy import AccuracyKernel
 from .channels import PReLUKernel, ScaleKernel
 from .depthwise import DepthwiseKernel, is_depthwise
@@ -18,29 +21,28 @@ from .softmax import StagedSoftmaxKernel
 from .winograd import WinogradKernel, suits_winograd
 
 
-def _convolution(op: ops.Conv, setting: Setting) -> Kernel:
-    if is_depthwise(op):
-        return DepthwiseKernel(op, setting)
-    return WinogradKernel(op, setting) if suits_winograd(op, setting) else MatmulKernel(op, setting)
+class _AnyConvolution(TunedKernel):
+    def __new__(cls, op: ops.Conv, setting: Setting) -> Any:
+        if is_depthwise(op):
+            return DepthwiseKernel(op, setting)
+        return WinogradKernel(op, setting) if suits_winograd(op, setting) else MatmulKernel(op, setting)
 
 
-KERNELS = {
-    ops.Accuracy: AccuracyKernel,
-    ops.ChannelsLast: ChannelsLastKernel,
-    ops.Conv: _convolution,
-    ops.Dropout: DropoutKernel,
-    ops.Fork: ForkKernel,
-    ops.Function: FunctionKernel,
-    ops.Gemm: MatmulKernel,
-    ops.Join: JoinKernel,
-    ops.LRN: LRNKernel,
-    ops.Norm: NormKernel,
-    ops.Pointwise: PointwiseKernel,
-    ops.Pool: PoolKernel,
-    ops.PReLU: PReLUKernel,
-    ops.Product: ProductKernel,
-    ops.Scale: ScaleKernel,
-    ops.Shuffle: ShuffleKernel,
-    ops.Softmax: StagedSoftmaxKernel,
-    ops.Sum: SumKernel,
-}
+register_kernel("CAFFE", ops.Accuracy)(AccuracyKernel)
+register_kernel("CAFFE", ops.ChannelsLast)(ChannelsLastKernel)
+register_kernel("CAFFE", ops.Conv)(_AnyConvolution)
+register_kernel("CAFFE", ops.Dropout)(DropoutKernel)
+register_kernel("CAFFE", ops.Fork)(ForkKernel)
+register_kernel("CAFFE", ops.Function)(FunctionKernel)
+register_kernel("CAFFE", ops.Gemm)(MatmulKernel)
+register_kernel("CAFFE", ops.Join)(JoinKernel)
+register_kernel("CAFFE", ops.LRN)(LRNKernel)
+register_kernel("CAFFE", ops.Norm)(NormKernel)
+register_kernel("CAFFE", ops.Pointwise)(PointwiseKernel)
+register_kernel("CAFFE", ops.Pool)(PoolKernel)
+register_kernel("CAFFE", ops.PReLU)(PReLUKernel)
+register_kernel("CAFFE", ops.Product)(ProductKernel)
+register_kernel("CAFFE", ops.Scale)(ScaleKernel)
+register_kernel("CAFFE", ops.Shuffle)(ShuffleKernel)
+register_kernel("CAFFE", ops.Softmax)(StagedSoftmaxKernel)
+register_kernel("CAFFE", ops.Sum)(SumKernel)

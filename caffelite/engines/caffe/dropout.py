@@ -3,12 +3,12 @@
 from ... import ops
 from ...devices.formats import FLOAT64, Array, Extent, Format
 from ...devices.launch import Function, Launch, blocks_for
-from ..kernel import Kernel, Operands
+from ..kernel import Operands, TunedKernel
 
 _COUNT = Format(True, FLOAT64)
 
 
-class DropoutKernel(Kernel):
+class DropoutKernel(TunedKernel):
     op: ops.Dropout
 
     def _masked(self, io: Operands, number: Array, source: Array, target: Array) -> Launch:

@@ -3,7 +3,7 @@
 from ... import ops
 from ...devices.formats import Array, Element
 from ...devices.launch import Function, Launch, blocks_for, by_value
-from ..kernel import Kernel, Operands
+from ..kernel import Operands, TunedKernel
 
 
 def compose(op: ops.Composition, element: Element, count: int, x: Array, dy: Array, result: Array) -> Launch:
@@ -13,7 +13,7 @@ def compose(op: ops.Composition, element: Element, count: int, x: Array, dy: Arr
     return function.over(blocks_for(count, element.per_pack), by_value(constants, element.wide.storage), x, dy, result)
 
 
-class FunctionKernel(Kernel):
+class FunctionKernel(TunedKernel):
     op: ops.Function | ops.Composition
 
     def _launch(self, io: Operands, dy: Array, result: Array) -> list[Launch]:

@@ -15,7 +15,7 @@ from ...devices.launch import Launch
 from ...devices.memory import allocate
 from ...errors import EngineError
 from .. import tuning
-from ..kernel import Kernel, Operands, Setting, Unsupported
+from ..kernel import Operands, Setting, TunedKernel, Unsupported
 from ..operands import Workspace
 from .channels import Channels, Coefficients
 from .folding import fold_channels, fold_weights
@@ -64,7 +64,7 @@ def as_convolution(op: ops.Conv | ops.Gemm) -> ops.Conv:
     return ops.Conv(op.rows, op.inputs, op.outputs, 1, ops.Window((), (), (), (), (), ()), epilogue=op.epilogue)
 
 
-class HeadKernel(Kernel):
+class HeadKernel(TunedKernel):
     """A subclass offers candidates for each direction, its best guess first."""
 
     op: ops.Conv | ops.Gemm

@@ -4,7 +4,7 @@ from ... import ops
 from ...devices.convert import converter
 from ...devices.launch import Function, Launch
 from ...devices.tensor import Tensor
-from ..kernel import AxisKernel, Kernel, Operands, Setting
+from ..kernel import AxisKernel, Operands, Setting, TunedKernel
 
 
 class ShuffleKernel(AxisKernel):
@@ -24,7 +24,7 @@ class ShuffleKernel(AxisKernel):
         return self._shuffle(io, self.extent.channels // self.op.groups, io.top[0].diff, io.bottom[0].diff)
 
 
-class ChannelsLastKernel(Kernel):
+class ChannelsLastKernel(TunedKernel):
     """The top's plain copy is what the bottom's channels-last copy would be."""
 
     def __init__(self, op: ops.ChannelsLast, setting: Setting) -> None:

@@ -6,11 +6,11 @@ from ... import ops
 from ...devices.formats import Array
 from ...devices.launch import Function, Launch, blocks_for
 from ...devices.tensor import Tensor
-from ..kernel import Kernel, Operands, Setting
+from ..kernel import Operands, Setting, TunedKernel
 from .functions import compose
 
 
-class _FlatKernel(Kernel):
+class _FlatKernel(TunedKernel):
     def _packs(self, io: Operands) -> int:
         return blocks_for(io.bottom[0].count, self.element.per_pack)
 

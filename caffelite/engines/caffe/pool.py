@@ -7,14 +7,14 @@ import numpy as np
 from ... import ops
 from ...devices.formats import BYTE, Array, Format
 from ...devices.launch import Function, Launch, by_value
-from ..kernel import Kernel, Operands, Setting, Unsupported
+from ..kernel import Operands, Setting, TunedKernel, Unsupported
 
 _UNROLLED: dict[object, tuple[int, int]] = {
     ((size, size), (step, step)): (size, step) for size, step in ((2, 2), (3, 1), (3, 2))
 }
 
 
-class PoolKernel(Kernel):
+class PoolKernel(TunedKernel):
     op: ops.Pool
 
     def __init__(self, op: ops.Pool, setting: Setting) -> None:

@@ -9,7 +9,7 @@ from ...devices import cuda
 from ...devices.formats import FLOAT64, Array, Shape
 from ...devices.launch import Launch
 from ...devices.libraries import Resource, cudnn
-from ..kernel import Kernel, Operands, Setting, Unsupported
+from ..kernel import Operands, Setting, TunedKernel, Unsupported
 from .handle import MOST_ELEMENTS, handle_on_stream, tensor_4d
 
 _PROPAGATE_NAN = 1
@@ -20,7 +20,7 @@ _ACROSS_CHANNELS = 0
 Described = tuple[Resource, Array]
 
 
-class _LegacyKernel(Kernel):
+class _LegacyKernel(TunedKernel):
     by_default = False
 
     def _settings(self, kind: str, setter: Callable[..., int], *values: Any) -> Resource:

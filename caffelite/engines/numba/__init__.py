@@ -1,35 +1,31 @@
 """The NUMBA engine: threaded, vectorised CPU kernels. Numba itself is imported only when one has to be compiled."""
 
 from ... import ops
-from ...devices import convert
+from .. import register_kernel
 from .channels import ChainKernel, LRNKernel, NormKernel, PReLUKernel, ScaleKernel
 from .conv import ConvKernel
 from .detection import DetectionKernel
 from .linear import GemmKernel
-from .moves import ChannelsLastKernel, JoinKernel, transpose
+from .moves import ChannelsLastKernel, JoinKernel
 from .pointwise import ForkKernel, PointwiseKernel, SumKernel
 from .projected_loss import ProjectedLossKernel
 from .softmax import SoftmaxKernel, SoftmaxLossKernel
 from .windows import PoolKernel
 
-KERNELS = {
-    ops.Chain: ChainKernel,
-    ops.ChannelsLast: ChannelsLastKernel,
-    ops.Conv: ConvKernel,
-    ops.Detection: DetectionKernel,
-    ops.Fork: ForkKernel,
-    ops.Gemm: GemmKernel,
-    ops.Join: JoinKernel,
-    ops.LRN: LRNKernel,
-    ops.Norm: NormKernel,
-    ops.Pointwise: PointwiseKernel,
-    ops.Pool: PoolKernel,
-    ops.PReLU: PReLUKernel,
-    ops.ProjectedLoss: ProjectedLossKernel,
-    ops.Scale: ScaleKernel,
-    ops.Softmax: SoftmaxKernel,
-    ops.SoftmaxLoss: SoftmaxLossKernel,
-    ops.Sum: SumKernel,
-}
-
-convert.host_transpose = transpose
+register_kernel("NUMBA", ops.Chain)(ChainKernel)
+register_kernel("NUMBA", ops.ChannelsLast)(ChannelsLastKernel)
+register_kernel("NUMBA", ops.Conv)(ConvKernel)
+register_kernel("NUMBA", ops.Detection)(DetectionKernel)
+register_kernel("NUMBA", ops.Fork)(ForkKernel)
+register_kernel("NUMBA", ops.Gemm)(GemmKernel)
+register_kernel("NUMBA", ops.Join)(JoinKernel)
+register_kernel("NUMBA", ops.LRN)(LRNKernel)
+register_kernel("NUMBA", ops.Norm)(NormKernel)
+register_kernel("NUMBA", ops.Pointwise)(PointwiseKernel)
+register_kernel("NUMBA", ops.Pool)(PoolKernel)
+register_kernel("NUMBA", ops.PReLU)(PReLUKernel)
+register_kernel("NUMBA", ops.ProjectedLoss)(ProjectedLossKernel)
+register_kernel("NUMBA", ops.Scale)(ScaleKernel)
+register_kernel("NUMBA", ops.Softmax)(SoftmaxKernel)
+register_kernel("NUMBA", ops.SoftmaxLoss)(SoftmaxLossKernel)
+register_kernel("NUMBA", ops.Sum)(SumKernel)

@@ -6,22 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from ...blob import Value
 from ...devices.formats import FLOAT32, Array, Format, Shape
 from ...devices.launch import blocks_for
 from ...devices.memory import Tables, allocate
-from ..kernel import Kernel, Operands, Setting, Unsupported
+from ..kernel import Operands, Setting, TunedKernel, Unsupported
 from .kernels.arguments import LANES
+from .transposing import transpose
 
 Axis = tuple[int, int]  # a size, and the step from one index to the next
 
 _tables: "weakref.WeakValueDictionary[tuple[Axis, ...], Array]" = weakref.WeakValueDictionary()
 
 
-class HostKernel(Kernel):
+class HostKernel(TunedKernel):
     """A float32 kernel that follows the layout in which its first bottom arrives, unless it says otherwise."""
-
-    gpu = False
-    replayable = False
 
     def __init__(self, op: Any, setting: Setting) -> None:
         super().__init__(op, setting)
@@ -30,7 +29,10 @@ class HostKernel(Kernel):
         self.channels_last = setting.channels_last
 
     def rows_of(self, shape: Shape, axis: int = 1) -> Format:
-        return self.plain.with_channels_last(shape, axis)
+        return self.plain.with_channels_last(shape, axis, transpose)
+
+    def activation(self, value: Value) -> Format:
+        return self.rows_of(value.shape) if self.channels_last else self.plain
 
 
 def floats(count: int) -> Array:

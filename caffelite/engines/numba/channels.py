@@ -12,8 +12,8 @@ from .base import HostKernel, offsets, scratch
 from .calls import per_unit
 from .epilogue import affine, fill, finish_for, gate, period_of, stored_statistics, table
 from .kernels.arguments import JOIN_GRADIENT, LANES, NORMALISE, SPLIT_GRADIENT, Finish, Neighbours, Sums
-from .moves import transpose
 from .threads import launch
+from .transposing import transpose
 
 _ROWS_PER_SUM = 128  # in float32; these sums are then added up in float64
 

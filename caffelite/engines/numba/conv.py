@@ -17,8 +17,9 @@ from .base import floats, odd_lines, offsets, scratch, steps_of
 from .channels import ChannelSums
 from .kernels.arguments import SHARED, WEIGHTED, Finish
 from .linear import LinearKernel, packed_weights
-from .moves import copy_rows, transpose
+from .moves import copy_rows
 from .products import Left, Result, Right, multiply, pack, packed, packed_size
+from .transposing import transpose
 from .windows import combine
 
 _MOST_PLANES = 4  # an image with so few channels is read as it arrives, plane by plane

@@ -10,22 +10,13 @@ from ..kernel import Operands, Setting
 from .base import HostKernel, offsets
 from .calls import per_unit
 from .epilogue import affine
-from .kernels.arguments import Finish, Rows, Transposition
+from .kernels.arguments import Finish, Rows
 from .threads import launch
-
-_SIDE = 128  # of a block that is transposed within the cache
 
 
 def copy_rows(x: Array, x_rows: Array, y: Array, y_step: int, length: int, lead: int = 0) -> Launch:
     rows, each = len(x_rows), per_unit(length + 2 * lead)
     return launch(Rows(x, x_rows, y, y_step, lead, length, rows, each), blocks_for(rows, each))
-
-
-def transpose(x: Array, y: Array, outer: int, rows: int, columns: int, terms: int = 0) -> Launch:
-    unit_rows = max(_SIDE, per_unit(columns) // _SIDE * _SIDE)
-    unit_columns = max(_SIDE, per_unit(rows) // _SIDE * _SIDE)
-    given = Transposition(x, y, outer, rows, columns, terms, unit_rows, unit_columns)
-    return launch(given, outer * blocks_for(rows, unit_rows) * blocks_for(columns, unit_columns))
 
 
 class JoinKernel(HostKernel):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import logger
+from ...process import cache
 from ...process.interrupts import uninterrupted
 from .kernels.arguments import LANES
 
@@ -72,8 +73,8 @@ def _version() -> bytes:
 
 
 def cache_folder() -> Path:
-    base = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(base, "caffelite")
+    numbas = os.environ.get("NUMBA_CACHE_DIR")
+    return Path(numbas, "caffelite") if numbas else cache.cache_folder()
 
 
 @functools.cache

@@ -14,9 +14,6 @@ _SCALED_AT_ONCE = 1 << 15  # keeps the temporaries in the cache
 
 
 class ProjectedLossKernel(ProjectedKernel):
-    gpu = False
-    replayable = False
-
     def _weights(self, array: Array) -> Array:
         """As (inputs, outputs)."""
         gemm = self.op.gemm

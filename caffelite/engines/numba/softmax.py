@@ -21,9 +21,6 @@ from .walk import Walk
 
 
 class _FamilyKernel(AxisKernel):
-    gpu = False
-    replayable = False
-
     def __init__(self, op: ops.AxisOp, setting: Setting) -> None:
         super().__init__(op, setting)
         if 1 < self.extent.inner < 16 and self.extent.channels > 1 << 18:
