@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from ..data.databases import Database
+from ..data.databases import Database, each_record
 from ..data.image_readers import parse_record
 from ..data.records import RecordParser
 from ..devices.formats import Array
@@ -24,10 +24,9 @@ def configure(parser: Parser) -> None:
 
 def _mean_of(database: Database) -> Array:
     parser, total, count = RecordParser(), None, 0
-    with database.cursor() as cursor, progress(cursor, cursor.count) as records:
+    with database.cursor() as cursor, progress(each_record(cursor), cursor.count) as records:
         for key, value in records:
-            record = bytes(value)  # a view would outlive the database in an error's traceback
-            image, _ = parser.view(record) or parse_record(database, parser, (key, record))
+            image, _ = parser.view(value) or parse_record(database, parser, (key, value))
             total = np.zeros(image.shape, np.float64) if total is None else total
             if image.shape != total.shape:
                 raise DataError(f"{database.place(key)}: has shape {image.shape}, but the first has {total.shape}")

@@ -2,19 +2,21 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
-from .lists import pinned_path
+from .lists import pinned_path, reason
+from .lmdb_file import LmdbFile, Record
 
 BACKENDS = "lmdb", "leveldb"
 _MARKS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}  # a file that each kind's folder always has
 
-Record = tuple[Any, Any]  # the key and the value, as buffers that last while their cursor is open
+_AT_ONCE = 64  # records, in a walk through all of them
 
 
 def library(backend: str) -> Any:
@@ -36,7 +38,7 @@ def complaint(error: Exception) -> str:
 
 
 class _Handles:
-    """Both libraries let a process open a database only once, so its readers share that handle."""
+    """A process can open a LevelDB only once, so its readers share that handle."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -47,12 +49,12 @@ class _Handles:
             os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
     @contextlib.contextmanager
-    def shared(self, file: Path, database: "Database") -> Iterator[Any]:
-        status = file.stat()
+    def shared(self, folder: Path) -> Iterator[Any]:
+        status = folder.stat()
         identity = status.st_dev, status.st_ino
         with self._lock:
             if identity not in self._open:
-                self._open[identity] = database._connect()
+                self._open[identity] = library("leveldb").DB(str(folder), max_open_files=100)
             self._users[identity] += 1
         try:
             yield self._open[identity]
@@ -78,18 +80,19 @@ class Database:
 
     @contextlib.contextmanager
     def cursor(self) -> Iterator["Cursor"]:
-        file, errors = self._identifying_file(), (OSError, library(self.backend).Error)
+        file = self._identifying_file()
+        errors = (OSError, library("leveldb").Error) if self.backend == "leveldb" else (OSError,)
         with contextlib.ExitStack() as stack:
             try:
-                handle = stack.enter_context(_handles.shared(file, self))
                 if self.backend == "lmdb":
-                    transaction = stack.enter_context(handle.begin(buffers=True))
-                    cursor = Cursor(self, transaction.cursor(), handle.stat()["entries"])
+                    cursor: Cursor = LmdbFile(file, self.name)
                 else:
-                    raw = stack.enter_context(contextlib.closing(handle.raw_iterator(verify_checksums=True)))
-                    cursor = Cursor(self, _LevelCursor(raw), None)
+                    handle = stack.enter_context(_handles.shared(file))
+                    iterator = stack.enter_context(contextlib.closing(handle.raw_iterator(verify_checksums=True)))
+                    cursor = _LevelCursor(iterator, self.name)
             except errors as error:
-                raise DataError(f"{self.name}: cannot be opened: {self._explained(complaint(error))}") from None
+                raise DataError(f"{self.name}: cannot be opened: {_explained(error)}") from None
+            cursor.records([0])  # an empty database is refused here
             yield cursor
 
     def _identifying_file(self) -> Path:
@@ -104,75 +107,54 @@ class Database:
             raise DataError(f"{self.name}: the backend is {self.backend.upper()}, but this is {found[0].upper()}")
         raise DataError(f"{self.name}: is not a database: it has no readable {_MARKS[self.backend]}")
 
-    def _connect(self) -> Any:
-        if self.backend == "leveldb":
-            return library("leveldb").DB(str(self._path), max_open_files=100)
-        # Without the lock file, a read-only folder or a stale lock is no obstacle.
-        handle = library("lmdb").open(str(self._path), subdir=self._path.is_dir(), readonly=True, lock=False)
-        needed = (handle.info()["last_pgno"] + 1) * handle.stat()["psize"]
-        if (size := self._identifying_file().stat().st_size) < needed:  # reading past the end would be a SIGBUS
-            handle.close()
-            raise DataError(f"{self.name}: is truncated: it has {size} of its {needed} bytes")
-        return handle
 
-    def _explained(self, problem: str) -> str:
-        if "already open" in problem or "already held" in problem:
-            return "this program has opened it itself; close that handle first"
-        if "IO error: lock" in problem:
-            return "another process has locked it. Only one can read a LevelDB; any number can read an LMDB"
-        return problem
+def _explained(error: Exception) -> str:
+    problem = reason(error) if getattr(error, "errno", None) else complaint(error)
+    if "already held" in problem:
+        return "this program has opened it itself; close that handle first"
+    if "IO error: lock" in problem:
+        return "another process has locked it. Only one can read a LevelDB; any number can read an LMDB"
+    return problem
 
 
 class _LevelCursor:
-    """A LevelDB iterator that moves as an LMDB cursor does."""
+    """LevelDB cannot go to a record by its number, so this is quick only going forward."""
 
-    def __init__(self, iterator: Any) -> None:
-        self._iterator, self.item = iterator, iterator.item
-
-    def first(self) -> bool:
-        self._iterator.seek_to_first()
-        return self._iterator.valid()
-
-    def next(self) -> bool:
-        self._iterator.next()
-        return self._iterator.valid()
-
-
-class Cursor:
-    """Records by number, in the order of their keys. Neither library can jump, so it is quick only going forward."""
-
-    def __init__(self, database: Database, cursor: Any, count: int | None) -> None:
-        self.count = count  # a LevelDB's is known only once its end has been met
-        self._database, self._cursor = database, cursor
-        self._error = library(database.backend).Error
+    def __init__(self, iterator: Any, name: str) -> None:
+        self.count: int | None = None  # known only once the end has been met
+        self._iterator, self._name = iterator, name
         self._at: int | None = None
-        if not cursor.first():
-            raise DataError(f"{database.name}: the database is empty")
 
-    def record(self, number: int) -> Record:
+    def records(self, numbers: Iterable[int]) -> list[Record]:
         """Numbers past the end wrap round."""
-        cursor, at, self._at = self._cursor, self._at, None
-        number = number % self.count if self.count else number
+        return [self._record(number % self.count if self.count else number) for number in numbers]
+
+    def _record(self, number: int) -> Record:
+        iterator, at, self._at = self._iterator, self._at, None
         try:
             if at is None or number < at:
                 at = 0
-                cursor.first()
+                iterator.seek_to_first()
+                if not iterator.valid():
+                    raise DataError(f"{self._name}: the database is empty")
             while at < number:
                 at += 1
-                if not cursor.next():
+                iterator.next()
+                if not iterator.valid():
                     self.count, number, at = at, number % at, 0
-                    cursor.first()
+                    iterator.seek_to_first()
             self._at = at
-            return cursor.item()
-        except self._error as error:
-            raise DataError(f"{self._database.name}: is damaged at record number {at}: {complaint(error)}") from None
+            return iterator.item()
+        except library("leveldb").Error as error:
+            raise DataError(f"{self._name}: is damaged at record number {at}: {complaint(error)}") from None
 
-    def __iter__(self) -> Iterator[Record]:
-        """Each record once."""
-        number = 0
-        while True:
-            record = self.record(number)
-            if number == self.count:
-                return
-            yield record
-            number += 1
+
+Cursor = LmdbFile | _LevelCursor  # records by number, in the order of their keys
+
+
+def each_record(cursor: Cursor) -> Iterator[Record]:
+    for first in itertools.count(0, _AT_ONCE):
+        records = cursor.records(range(first, first + _AT_ONCE))
+        yield from records if cursor.count is None else records[: max(cursor.count - first, 0)]
+        if cursor.count is not None and first + _AT_ONCE >= cursor.count:
+            return

@@ -9,10 +9,11 @@ from typing import Any
 
 from ..devices.formats import Array, Shape
 from ..errors import DataError
-from .databases import Database, Record
+from .databases import Database
 from .draws import Purpose, permutation, random_skip
 from .images import Colours, load_image
 from .lists import ListedImage, folder_prefix, pinned_path, read_image_list
+from .lmdb_file import Record
 from .prefetch import Fill
 from .records import RecordParser
 from .slot import Slot
@@ -37,7 +38,7 @@ class DatabaseReader:
 
     def shapes(self, seed: int) -> list[Shape]:
         with self.database.cursor() as cursor:
-            key, value = map(bytes, cursor.record(random_skip(seed, self.rand_skip)))
+            [(key, value)] = cursor.records([random_skip(seed, self.rand_skip)])
         image, _ = parse_record(self.database, RecordParser(self.colours), (key, value))
         self.transform.check(image.shape, self.database.place(key))
         return [self.transform.cropped((self.batch, *image.shape)), (self.batch,)]
@@ -47,7 +48,7 @@ class DatabaseReader:
         parser, skip = RecordParser(self.colours), random_skip(seed, self.rand_skip)
 
         def fill(first: int, slot: Slot) -> None:
-            records = [cursor.record(number) for number in range(skip + first, skip + first + self.batch)]
+            records = cursor.records(range(skip + first, skip + first + self.batch))
             samples: list[Any] = [parser.view(value) for _, value in records]
             slow = [at for at, sample in enumerate(samples) if sample is None]
             for at, sample in zip(slow, workers.map(lambda at: parse_record(self.database, parser, records[at]), slow)):

@@ -82,7 +82,7 @@ class Prefetcher:
 
 
 def _detached(error: BaseException) -> BaseException:
-    """Without the reader's variables, which may point into a database that is closed before the error is shown."""
+    """Without the reader's variables, which would keep its files mapped for as long as the error is held."""
     if isinstance(error, CaffeliteError):
         return type(error)(*error.args)
     traceback.clear_frames(error.__traceback__)

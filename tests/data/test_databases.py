@@ -1,16 +1,20 @@
+import contextlib
 import os
+import random
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import caffelite
 from caffelite import DataError
+from caffelite.data.databases import Database, each_record
 from caffelite.data.records import RecordParser
 from caffelite.proto import caffe_pb2
 
@@ -155,3 +159,85 @@ def test_a_database_that_vanishes_after_set_up_may_come_back():
     Path("away").rename("db")
     net.layers[0]._resume(net.layers[0]._progress())  # drops what was read ahead
     assert take(net)[1].tolist() == [1]
+
+
+def lmdb_versions():
+    """The module writes LMDB 1.0's format too, from its own version 3 on."""
+    lmdb = pytest.importorskip("lmdb")
+    return [{"lib_version": 0}, {"lib_version": 1}] if int(lmdb.__version__.split(".")[0]) >= 3 else [{}]
+
+
+SIZES = st.sampled_from([0, 1, 7, 900, 2030, 4080, 4081, 9000])
+EDITS = st.lists(st.tuples(st.integers(0, 300), st.integers(1, 150), st.none() | SIZES), min_size=1, max_size=4)
+
+
+@settings(max_examples=30)
+@given(st.lists(EDITS, min_size=1, max_size=4), st.sampled_from([1, 400]))
+def test_an_lmdb_reads_as_its_own_library_reads_it_after_any_edits(commits, key_size):
+    for version in lmdb_versions():
+        options = {"map_size": 1 << 26, "sync": False, **version}
+        with tempfile.TemporaryDirectory() as folder, pytest.importorskip("lmdb").open(folder, **options) as handle:
+            for edits in commits:
+                with handle.begin(write=True) as writing:
+                    writing.put(b"kept", b"")
+                    for first, count, size in edits:
+                        for number in range(first, first + count):
+                            key = (b"%d" % number).ljust(key_size)
+                            writing.delete(key) if size is None else writing.put(key, random.randbytes(size))
+            with handle.begin() as reading, Database(folder, "lmdb").cursor() as cursor:
+                want = list(reading.cursor())
+                assert cursor.records(range(len(want))[::-1]) == want[::-1]
+                assert list(each_record(cursor)) == want
+
+
+def test_an_lmdb_may_end_before_its_last_free_pages():
+    images = pictures(14, 3, 32, 32)
+    with pytest.importorskip("lmdb").open("db") as handle:
+        for count in 4, 4, 4, 14:
+            with handle.begin(write=True) as writing:
+                for label in range(4 if count == 14 else 0, count):
+                    writing.put(b"%04d" % label, datum(images[label], label))
+                for label in range(4, count):
+                    writing.delete(b"%04d" % label)
+        assert os.path.getsize("db/data.mdb") < (handle.info()["last_pgno"] + 1) * handle.stat()["psize"]
+    assert_array_equal(take(reader("Data", 4))[0], images[:4])
+
+
+@given(st.integers(0, 40_000), st.binary(min_size=1, max_size=4), st.booleans())
+def test_a_damaged_lmdb_is_read_or_raises_our_error(at, noise, cut):
+    if not os.path.exists("db"):
+        write_records([b"x" * size for size in [900] * 9 + [5000]])
+    content = Path("db/data.mdb").read_bytes()
+    at = (at // 200 * 4096 + at % 200) % len(content)  # where pages have their structure
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "data.mdb").write_bytes(content[:at] + (b"" if cut else noise + content[at + len(noise) :]))
+        with contextlib.suppress(DataError), Database(folder, "lmdb").cursor() as cursor:
+            assert len(list(each_record(cursor))) == cursor.count
+            assert not cut or at > len(content) - 4096
+
+
+def test_the_script_may_open_the_lmdb_before_or_after_the_net():
+    write_database(pictures(3))
+    lmdb = pytest.importorskip("lmdb")
+    with lmdb.open("db", readonly=True):
+        net = reader("Data", 2)
+        assert take(net)[1].tolist() == [0, 1]
+    with lmdb.open("db") as handle:
+        assert handle.stat()["entries"] == 3
+        assert take(net)[1].tolist() == [2, 0]
+
+
+def test_an_lmdb_may_be_one_file_far_longer_than_its_pages():
+    with pytest.importorskip("lmdb").open("db", 1 << 30, subdir=False, writemap=True) as handle:
+        with handle.begin(write=True) as writing:
+            writing.put(b"only", datum(pictures(1)[0], 5))
+        assert take(reader("Data", 2))[1].tolist() == [5, 5]
+
+
+def test_a_reader_follows_commits_to_its_lmdb():
+    write_records([b"old"])
+    with Database("db", "lmdb").cursor() as cursor, pytest.importorskip("lmdb").open("db") as handle:
+        for number in range(5):
+            with handle.begin(write=True) as writing:
+                writing.put(b"%08d" % number, b"new" * 3000)
+        assert [value for _, value in each_record(cursor)] == [b"new" * 3000] * 5
