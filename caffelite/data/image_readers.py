@@ -109,7 +109,8 @@ class ListReader:
         return entry
 
     def shapes(self, seed: int) -> list[Shape]:
-        entry = self._sampler(seed)(0)
+        entries, entry = self.images.entries, self._sampler(seed)(0)
+        self.transform.check_labels([each.label for each in entries], lambda at: self.images.place(entries[at]))
         shape = self.images.load(entry).shape
         self.transform.check(shape, self.images.place(entry))
         return [self.transform.cropped((self.batch, *shape)), (self.batch,)]

@@ -10,6 +10,7 @@ from ..devices.formats import Array
 from ..errors import DataError, ModelError
 from .jpeg import decode_plain_jpeg
 from .lists import reason
+from .pnm import decode_pnm
 from .resize import resize
 
 Colours = Literal["colour", "grey", "as stored"]
@@ -57,6 +58,10 @@ def decode_image(content: bytes, colours: Colours) -> Array:
     try:
         if colours != "grey" and (quick := decode_plain_jpeg(content)) is not None:
             return quick
+        if (pnm := decode_pnm(content)) is not None:
+            if len(pnm) == 3:
+                return _grey(pnm, "PPM") if colours == "grey" else pnm
+            return np.broadcast_to(pnm, (3 if colours == "colour" else 1, *pnm.shape[1:]))
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
         pixels = _pixels(image, colours)
     except UnidentifiedImageError:
@@ -116,7 +121,7 @@ def _upright(pixels: Array, image: Any) -> Array:
     from PIL import Image
 
     orientation = 1
-    if "exif" in image.info and image.format in ("JPEG", "MPO"):
+    if "exif" in image.info and image.format in ("JPEG", "MPO", "PNG", "WEBP"):
         with contextlib.suppress(Exception):  # cameras write damaged tags beside sound pixels
             tags = Image.Exif()
             tags.load(image.info["exif"])

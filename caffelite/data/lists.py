@@ -2,14 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
+import numpy as np
+
+from ..devices.formats import Array
 from ..errors import DataError
 
 _LONGEST_LINE = 1 << 16
 _HDF5_START = "\udc89HDF\n"  # its signature, read as text
-_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,12})(?:\.0*)?")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,40}(?:\.[0-9]{0,100})?|\.[0-9]{1,100})(?:[eE][-+]?[0-9]{1,3})?")
 
 
 class Line(NamedTuple):
@@ -48,9 +52,22 @@ def reason(error: Exception) -> str:
 
 
 def whole_number(word: str) -> int | None:
-    """None unless `word` is an integer that a Datum can hold."""
-    found = _WHOLE_NUMBER.fullmatch(word)
-    return int(found[1]) if found and abs(int(found[1])) < 2**31 else None
+    """None unless `word` is an integer that a Datum can hold, in any notation: `numpy.savetxt` writes 3.0e+00."""
+    if not _NUMBER.fullmatch(word):
+        return None
+    whole = int(exact := Decimal(word))
+    return whole if whole == exact and abs(whole) < 2**31 else None
+
+
+def check_labels(labels: Sequence[int] | Array, dtype: str, place: Callable[[int], str]) -> None:
+    """Labels that serve as identifiers would otherwise reach the net as their neighbours."""
+    given = np.asarray(labels)
+    if (changed := given.astype(dtype) != given).any():
+        at = int(changed.argmax())
+        raise DataError(
+            f"{place(at)}: the label {given[at]} would become {given[at].astype(dtype):.0f}, because float32 is exact "
+            "only up to 2^24; number the labels from 0, or use the precision fp64"
+        )
 
 
 def read_image_list(path: str) -> list[ListedImage]:

@@ -12,6 +12,7 @@ from ..devices.tensor import Tensor
 from ..errors import DataError, ModelError
 from ..proto import weights
 from .draws import Purpose, draws
+from .lists import check_labels
 from .slot import Slot
 from .workers import Workers
 
@@ -34,14 +35,14 @@ def _read_mean(settings: Any) -> Array:
 class Transform:
     """`pack` runs on the reader's thread. It leaves the arithmetic to `on_host` or `on_gpu`, so that bytes travel."""
 
-    def __init__(self, settings: Any, training: bool, element: Element) -> None:
+    def __init__(self, settings: Any, training: bool, element: Element, labelled: bool) -> None:
         self.crop: int = settings.crop_size
         self.mirror: bool = settings.mirror
         self.scale: float = settings.scale
         self.mean = _read_mean(settings).astype(element.storage)
         self.mean_file: str = settings.mean_file
         self.element = element
-        self._training = training
+        self._training, self._labelled = training, labelled
         self._mean_tensor = Tensor(element)
         self._mean_tensor.resize(self.mean.size)
         self._mean_tensor.expose(gpu=False)[: self.mean.size] = self.mean.ravel()
@@ -59,6 +60,10 @@ class Transform:
         if len(self.mean) not in (1, shape[0]):
             raise DataError(f"{place}: has {shape[0]} channels, but there are {len(self.mean)} of mean_value")
 
+    def check_labels(self, labels: Sequence[int] | Array, place: Callable[[int], str]) -> None:
+        if self._labelled:
+            check_labels(labels, self.element.storage, place)
+
     def pack(
         self,
         images: Sequence[Array],
@@ -69,6 +74,7 @@ class Transform:
         workers: Workers,
     ) -> None:
         """Fill a slot with the pixels, each image's window (top, left, mirror flag), and the labels."""
+        self.check_labels(labels, place)
         shapes = [image.shape for image in images]
         distinct = dict.fromkeys(shapes)
         for shape in distinct:

@@ -107,6 +107,8 @@ class WindowReader:
         for kind, windows, wanted in zip(_KINDS, self._file.windows, (self._background, foreground)):
             if wanted and not len(windows):
                 raise DataError(f"{settings.source}: has no {kind} windows at these thresholds")
+        objects = self._file.windows[1]
+        transform.check_labels(objects[:, 2], lambda at: f"{settings.source}: line {objects[at, 1]}")
         self._root, self._folder = folder_prefix(settings.root_folder), pinned_path("")
         self._cache: dict[int, bytes] | None = {} if settings.cache_images else None
         self._mean = self._central_mean()

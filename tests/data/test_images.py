@@ -15,7 +15,8 @@ from caffelite.data.jpeg import decode_plain_jpeg
 from caffelite.data.lists import read_image_list
 from caffelite.data.resize import resize
 
-from .sets import pictures, png, reader, take, write_list, write_windows
+from ..nets import build
+from .sets import datum, feed, pictures, png, reader, take, write_list, write_records, write_windows
 
 RGBA = Image.fromarray(pictures(1, 9, 13, 4)[0])
 RGB = RGBA.convert("RGB")
@@ -27,10 +28,10 @@ def saved(image, format, **options):
     return content.getvalue()
 
 
-def turned(orientation):
+def turned(orientation, format="JPEG"):
     tags = Image.Exif()
     tags[0x112] = orientation
-    return saved(RGB, "JPEG", exif=tags)
+    return saved(RGB, format, exif=tags, lossless=True)
 
 
 FILES = {
@@ -45,6 +46,10 @@ FILES = {
     "bmp": saved(RGB, "BMP"),
     "tiff with alpha": saved(RGBA, "TIFF"),
     **{f"jpeg turned {orientation}": turned(orientation) for orientation in range(1, 9)},
+    **{f"png turned {orientation}": turned(orientation, "PNG") for orientation in range(1, 9)},
+    "ppm": saved(RGB, "PPM"),
+    "pbm": saved(RGB.convert("1"), "PPM"),
+    "pgm as text": b"P2 3 2 20\n0 1 2 # a row\n20 7 99\n",
 }
 
 
@@ -55,6 +60,27 @@ def test_images_load_as_in_opencv(name):
         want = np.atleast_3d(cv2.imdecode(np.frombuffer(FILES[name], np.uint8), flag)).transpose(2, 0, 1)
         want = want >> 8 if want.dtype == np.uint16 else want
         np.testing.assert_allclose(decode_image(FILES[name], colours).astype(int), want, atol="jpeg" in name)
+
+
+def test_a_webp_is_turned_upright_too():
+    assert_array_equal(decode_image(turned(6, "WEBP"), "colour"), decode_image(turned(6, "PNG"), "colour"))
+
+
+@given(st.sampled_from([2, 3, 5, 6]), st.sampled_from([255, 256, 65535]) | st.integers(1, 300) | st.integers(1, 65535))
+def test_pgm_and_ppm_of_any_maximum_load_as_in_opencv(kind, maximum):
+    cv2 = pytest.importorskip("cv2")
+    samples = np.random.default_rng(maximum).integers(0, maximum + 1, 4 * 5 * (3 if kind in (3, 6) else 1))
+    body = samples.astype(">u2" if maximum > 255 else "u1").tobytes() if kind > 4 else b"%d\r\n" * len(samples)
+    content = b"P%d\n# by hand 9\n5 4\n%d\n" % (kind, maximum) + (body if kind > 4 else body % tuple(samples))
+    for colours, flag in {"colour": 1, "grey": 0, "as stored": cv2.IMREAD_ANYCOLOR}.items():
+        want = np.atleast_3d(cv2.imdecode(np.frombuffer(content, np.uint8), flag)).transpose(2, 0, 1)
+        assert_array_equal(decode_image(content, colours), want)
+    with pytest.raises(DataError, match="truncated"):
+        decode_image(content[:-9], "colour")
+
+
+def test_a_label_map_keeps_its_numbers():
+    assert decode_image(b"P5 3 1 20\n\x00\x07\x14", "grey").tolist() == [[[0, 7, 20]]]
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"keep_rgb": True}], ids=str)
@@ -105,6 +131,22 @@ def test_shuffling_shows_each_image_once_an_epoch(mode):
     assert_array_equal(x, images[epochs.ravel()])
 
 
+@given(st.integers(1 - 2**31, 2**31 - 1), st.sampled_from(["%d", "%.18e", "%.9E", "%f", "%+.12g"]))
+def test_a_whole_label_may_be_in_any_notation(label, notation):
+    Path("list.txt").write_text(f"cat.png {notation % label}")
+    assert read_image_list("list.txt")[0].label == label
+
+
+def test_a_records_label_is_refused_only_if_it_would_change():
+    write_records([datum(pictures(1)[0], label) for label in (2**24, 2**30, 2**24 + 1)])
+    net = reader("Data", 1)
+    assert take(net, 2)[1].tolist() == [2**24, 2**30]
+    with pytest.raises(DataError, match="db: record '00000002': the label 16777217"):
+        net.forward()
+    assert take(reader("Data", 3, precision="fp64"))[1][2] == 2**24 + 1
+    assert list(build(feed("Data", 3).replace('top: "label"', "")).forward()) == ["x"]
+
+
 def test_lists_as_people_save_them():
     Path("list.txt").write_bytes(b"\xef\xbb\xbfmy  cat 2.png\t3 \r\n\r\n \t\n  caf\xe9.png   -4\rdog.png 5.0")
     assert read_image_list("list.txt") == [("my  cat 2.png", 3, 1), ("caf\udce9.png", -4, 4), ("dog.png", 5, 5)]
@@ -117,6 +159,10 @@ def test_lists_as_people_save_them():
         (b"0.png 0\n0.png,1\n", "line 2: '0.png,1' needs a name, then a space, then a label"),
         (b"\n0.png cat\n", "line 2: the label 'cat'"),
         (b"0.png 0.5\n", "line 1: the label '0.5'"),
+        (b"0.png 1.25e1\n", "line 1: the label '1.25e1'"),
+        (b"0.png 1.0000000000000000001\n", "line 1: the label '1.0000000000000000001'"),
+        (b"0.png 1e999\n", "line 1: the label '1e999'"),
+        (b"0.png 0\n0.png -16777217\n", "line 2: 0.png: the label -16777217 would become -16777216"),
         (b"0.png 4294967296\n", "line 1: the label '4294967296'"),
         ("0.png 0\n".encode("utf-16"), "line 1 is binary, UTF-16"),
     ],
@@ -159,6 +205,7 @@ def test_context_beyond_the_image_is_zero_and_is_mirrored_too():
         ("1 1 0 0 7 3", r"line 7: scene.png: the window \[0, 0, 7, 3\] is not inside the image"),
         ("1 1 3 0 2 3", "line 7: .* ends before it starts"),
         ("0 1 0 0 3 3", "line 7: a foreground window's class must be above 0"),
+        ("16777217 1e0 0 0 3e0 3", "line 7: the label 16777217"),
         ("1 nan 0 0 3 3", "line 7: the overlap must be a number"),
         ("1 1 0 0 3", "line 7: the file ends where y2 should follow"),
         ("1 0 0 0 3 3", "has no foreground windows"),

@@ -26,7 +26,7 @@ class _ImageSource(PrefetchingSource):
         if fault := shape_fault((crop := self.layer_param.transform_param.crop_size, crop)):
             raise ModelError(f"crop_size is {crop}, and {fault}")
         training = self.phase == caffe_pb2.TRAIN
-        self._transform = Transform(self.layer_param.transform_param, training, self.blobs._element)
+        self._transform = Transform(self.layer_param.transform_param, training, self.blobs._element, len(top) > 1)
         if ignored := [name for name in self._retired if self._settings.HasField(name)]:
             message = "layer %r: %s in %s has no effect, as in Caffe; use transform_param"
             logger.warning(message, self.layer_param.name, ", ".join(ignored), self._settings_field)
