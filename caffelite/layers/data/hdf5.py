@@ -1,6 +1,7 @@
 import os
 
-from ...data.hdf5 import Hdf5Reader, append_rows
+from ...data.hdf5 import Hdf5Reader
+from ...data.hdf5_files import append_rows, write_rows
 from ...data.lists import pinned_path
 from ...data.prefetch import Reader
 from ...errors import ModelError
@@ -16,6 +17,7 @@ class HDF5DataLayer(PrefetchingSource):
 
     _traits = source_traits(1, ANY)
     _settings_field = "hdf5_data_param"
+    _tries = 2  # the first may have read ahead while the script was writing the file again
 
     def _make_reader(self, top: Blobs) -> Reader:
         if self.layer_param.HasField("transform_param"):
@@ -44,5 +46,6 @@ class HDF5OutputLayer(BuiltinLayer):
             raise ModelError(f"its bottoms must have the same number of rows and not be empty; they are {shapes}")
         # Caffe pads the shapes to four axes.
         data, label = (peek(blob).reshape(*blob.shape, *(1,) * (4 - len(blob.shape))) for blob in bottom)
-        append_rows(self._path, self._settings.file_name, {"data": data, "label": label}, self._fresh)
+        store = write_rows if self._fresh else append_rows
+        store(self._path, self._settings.file_name, {"data": data, "label": label})
         self._fresh = False

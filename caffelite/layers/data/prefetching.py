@@ -14,6 +14,8 @@ _DEEPEST_PREFETCH = 64
 class PrefetchingSource(DataSource):
     """A batch that cannot be read raises at its own turn and counts as consumed, so the next pass gets the next one."""
 
+    _tries = 1  # at reading a batch
+
     def _make_reader(self, top: Blobs) -> Reader:
         raise NotImplementedError
 
@@ -32,20 +34,28 @@ class PrefetchingSource(DataSource):
         super()._resume(progress)
         self._stop()
 
-    def forward(self, bottom: Blobs, top: Blobs) -> None:
-        stride = self._batch * self._ranks
+    def _reading_ahead(self) -> Prefetcher:
         if self._prefetcher is None or not self._prefetcher.serves(self._on_gpu):
             self._stop()
-            first = self._consumed + self._rank * self._batch
+            first, stride = self._consumed + self._rank * self._batch, self._batch * self._ranks
             depth = min(max(self.layer_param.data_param.prefetch, 1), _DEEPEST_PREFETCH)  # Caffe's, for every type
             self._prefetcher = Prefetcher(self._reader, self._seed, first, stride, depth, self._on_gpu)
             self._stop = weakref.finalize(self, self._prefetcher.close)  # which runs at exit too
+        return self._prefetcher
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
         try:
-            slot, error = self._prefetcher.take()
+            for attempt in range(self._tries):
+                if attempt:
+                    self._stop()
+                prefetcher = self._reading_ahead()
+                slot, error = prefetcher.take()
+                if error is None:
+                    break
             if error is None:
                 self._deliver(slot, top)
-            self._prefetcher.give_back(slot)
-            self._consumed += stride
+            prefetcher.give_back(slot)
+            self._consumed += self._batch * self._ranks
         except BaseException:
             self._stop()  # after Ctrl-C, say, a batch may be lost: the next pass starts again from `_consumed`
             raise
