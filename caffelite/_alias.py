@@ -1,6 +1,5 @@
 """Making `import caffe` give caffelite."""
 
-import functools
 import importlib
 import importlib.util
 import sys
@@ -10,6 +9,15 @@ from types import ModuleType
 from typing import Any
 
 from .errors import CaffeliteError
+
+# With pycaffe loaded, `import PIL` is enough for `PIL.Image`, and scripts count on that. It loads parts of scikit-image
+# and SciPy too, but those packages now load theirs when asked.
+_LOADED_BY_PYCAFFE = (
+    *(f"PIL.{name}" for name in ("Image", "ImageChops", "ImageColor", "ImageFile", "ImageSequence", "PngImagePlugin")),
+    "concurrent.futures",
+    "google.protobuf.text_format",
+    "urllib.request",
+)
 
 
 def install_as_caffe() -> None:
@@ -23,10 +31,10 @@ def install_as_caffe() -> None:
         raise CaffeliteError(f"{present!r} is already imported; call install_as_caffe() before `import caffe`")
     sys.modules["caffe"] = package
     if _FINDER not in sys.meta_path:
-        from multiprocessing import spawn
-
         sys.meta_path.insert(0, _FINDER)
-        spawn.get_preparation_data = functools.partial(_with_installer, spawn.get_preparation_data)
+        repeat_in_children(install_as_caffe)
+        for name in _LOADED_BY_PYCAFFE:
+            importlib.import_module(name)
 
 
 class _AliasFinder:
@@ -52,11 +60,21 @@ def _own_name(alias: str) -> str:
     return f"{__package__}{alias.removeprefix('caffe')}"
 
 
-class _Installer:
+class _CalledWhenUnpickled:
+    def __init__(self, function: Callable[[], None]) -> None:
+        self.function = function
+
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return install_as_caffe, ()
+        return self.function, ()
 
 
-def _with_installer(preparation_data: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
-    """A spawned child is a new interpreter. It loads this dict from its parent before it imports the script again."""
-    return {**preparation_data(name), "caffelite": _Installer()}
+def repeat_in_children(function: Callable[[], None]) -> None:
+    """A spawned child is a new interpreter. It loads a dict from its parent before it imports the script again."""
+    from multiprocessing import spawn
+
+    earlier = spawn.get_preparation_data
+
+    def preparation_data(name: str) -> dict[str, Any]:
+        return {**earlier(name), f"caffelite.{function.__name__}": _CalledWhenUnpickled(function)}
+
+    spawn.get_preparation_data = preparation_data

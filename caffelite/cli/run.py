@@ -3,14 +3,20 @@
 import argparse
 import builtins
 import multiprocessing
+import operator
 import os
 import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from .._alias import install_as_caffe
+from .._alias import install_as_caffe, repeat_in_children
+from ..devices import cuda, mode
+from ..errors import EngineError, logger
+from ..net import Net
 from .flags import Parser
+
+_told_of_no_gpu = False
 
 
 def configure(parser: Parser) -> None:
@@ -32,12 +38,46 @@ def run(options: argparse.Namespace) -> int:
         return 2  # as Python does
 
     install_as_caffe()
+    _make_gpu_optional()
     if "forkserver" in multiprocessing.get_all_start_methods():
         multiprocessing.set_forkserver_preload([])  # the server would import the script before the alias exists
     sys.argv = argv
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     return _run_as_main(source, str(path))
+
+
+def _make_gpu_optional() -> None:
+    """Most scripts ask for the GPU whatever the machine. `_caffe` and `pycaffe` look these names up in the package."""
+    for name, function in {"set_mode_gpu": _set_mode_gpu, "set_device": _set_device}.items():
+        setattr(sys.modules["caffelite"], name, function)
+        setattr(Net, name, staticmethod(function))
+    repeat_in_children(_make_gpu_optional)
+
+
+def _set_mode_gpu() -> None:
+    try:
+        mode.set_mode_gpu()
+    except EngineError as reason:
+        _stay_on_cpu(reason)
+
+
+def _set_device(index: int) -> None:
+    """Where there are GPUs, a wrong number is still an error."""
+    index = operator.index(index)
+    try:
+        cuda.device_count()
+    except EngineError as reason:
+        _stay_on_cpu(reason)
+    else:
+        mode.set_device(index)
+
+
+def _stay_on_cpu(reason: EngineError) -> None:
+    global _told_of_no_gpu
+    if not _told_of_no_gpu:
+        _told_of_no_gpu = True
+        logger.warning("The script asks for the GPU, but %s. Running on the CPU", reason)
 
 
 def _run_as_main(source: bytes, path: str) -> int:

@@ -91,6 +91,44 @@ def test_children_have_caffe_too(tmp_path):
     assert python(tmp_path, source, *RUN, "scripts/main.py")[:2] == (0, "caffelite!\n" * len(methods))
 
 
+def test_what_pycaffe_loads_needs_no_import_of_its_own(tmp_path):
+    source = """
+        import PIL, google.protobuf, scipy, skimage, urllib, caffe
+        PIL.Image.open, google.protobuf.text_format.Merge, urllib.request.Request
+        scipy.ndimage.zoom, skimage.io.imread, skimage.transform.resize
+    """
+    assert python(tmp_path, source, *RUN, "scripts/main.py") == (0, "", "")
+
+
+def test_without_a_gpu_a_script_that_asks_for_one_gets_a_notice_in_each_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    source = f"""
+        import multiprocessing, caffe
+        from caffe import set_device
+
+        def work():
+            set_device(3)
+            net = caffe.Net.from_string({inputs(x=(2, 3))!r})
+            for place in caffe, caffe._caffe, caffe.pycaffe, net:
+                place.set_mode_gpu()
+                place.set_device(0)
+            print(net.forward()["x"].shape, flush=True)
+
+        if __name__ == "__main__":
+            work()
+            with multiprocessing.get_context("spawn").Pool(1, caffe.set_mode_gpu) as pool:
+                pool.apply(work)
+    """
+    status, output, errors = python(tmp_path, source, *RUN, "scripts/main.py")
+    assert (status, output, errors.count("Running on the CPU")) == (0, "(2, 3)\n" * 2, 2), errors
+
+
+def test_with_a_gpu_a_script_gets_it_and_a_wrong_number_is_an_error(tmp_path, gpu):
+    source = "import caffe; caffe.set_mode_gpu(); print(caffe.devices.mode.gpu_mode()); caffe.set_device(99)"
+    status, output, errors = python(tmp_path, source, *RUN, "scripts/main.py")
+    assert (status, output) == (1, "True\n") and "there is no GPU 99" in errors
+
+
 def test_a_missing_script_is_named(tmp_path):
     status, _, errors = python(tmp_path, "", *RUN, "absent.py")
     assert status == 2 and errors.startswith("caffelite: absent.py: cannot be read")
