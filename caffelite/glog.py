@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 
 from .errors import CaffeliteError, ModelError, logger
@@ -36,9 +36,31 @@ class _StderrHandler(logging.Handler):
             self.handleError(record)
 
 
+class _CopyHandler(logging.FileHandler):
+    """A run is worth more than a copy of its log, so a full disk ends only the copy."""
+
+    _failed = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not self._failed:
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if isinstance(error := sys.exception(), OSError):
+            self._failed = True
+            self.close()
+            logger.error("%s: cannot be written: %s. Going on without it", self.baseFilename, error.strerror)
+        else:
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):  # each line was flushed, so a failure has been reported
+            super().close()
+
+
 def copy_log_to(path: str) -> None:
     try:
-        handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        handler = _CopyHandler(path, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise ModelError(f"{path}: cannot be written: {error.strerror}") from None
     handler.setFormatter(_GlogFormatter())

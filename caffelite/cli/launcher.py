@@ -12,7 +12,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from ..errors import CaffeliteError, EngineError
+from ..errors import CaffeliteError, EngineError, logger
 from ..solvers.parallel import mpi
 from ..solvers.requests import Request, Requests
 
@@ -38,6 +38,17 @@ def under_mpi() -> bool:
     if size := _announced_size():
         return size != "1"
     return "PMIX_RANK" in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS") != "1"
+
+
+def warn_of_unjoined_tasks() -> None:
+    """Only a warning, because tasks may be meant to train different models."""
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "")
+    if tasks.isdecimal() and int(tasks) > 1 and not _announced_size():
+        logger.warning(
+            "srun started %s tasks without MPI, so each trains alone, and those with one solver overwrite each other's "
+            "snapshots. To train together, use `srun --mpi=pmix`; `srun --mpi=list` shows the other choices",
+            tasks,
+        )
 
 
 def terminal_width() -> int:

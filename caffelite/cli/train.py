@@ -50,6 +50,7 @@ def run(options: argparse.Namespace) -> int:
         elif len(cards) > 1:
             if max(cards) >= cuda.device_count():
                 raise EngineError(f"--gpu names GPU {max(cards)}, but the last one here is {cuda.device_count() - 1}")
+            launcher.warn_of_unjoined_tasks()
             return launcher.start_ranks(len(cards), options.arguments, requests)
         else:
             _train(options, param, cards, requests, None)
@@ -58,7 +59,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _card(param: Any, cards: list[int], comm: Any) -> int | None:
     """The ranks on one machine take its cards in turn."""
-    turn = 0 if comm is None else comm.Split_type(mpi().COMM_TYPE_SHARED).rank
+    machine = None if comm is None else comm.Split_type(mpi().COMM_TYPE_SHARED)
+    turn, sharers = (0, 1) if machine is None else (machine.rank, machine.size)
     if cards or enum_name(param, "solver_mode") == "CPU":
         return cards[turn % len(cards)] if cards else None
     try:
@@ -67,13 +69,19 @@ def _card(param: Any, cards: list[int], comm: Any) -> int | None:
         if comm is None or comm.rank == 0:
             logger.warning("solver_mode is GPU, but %s. Training on the CPU", reason)
         return None
-    return param.device_id if param.HasField("device_id") else turn % cuda.device_count()
+    if param.HasField("device_id"):
+        if sharers == 1:
+            return param.device_id
+        logger.warning("device_id is ignored: this machine's %d ranks take its GPUs in turn, or --gpu's", sharers)
+    return turn % cuda.device_count()
 
 
 @command_log()
 def _train(options: argparse.Namespace, param: Any, cards: list[int], requests: Requests, comm: Any) -> None:
     follows = comm is not None and comm.rank > 0
     start_log(options, quiet=follows)
+    if comm is None:
+        launcher.warn_of_unjoined_tasks()
     serve_python_layers(options)
     use_device(_card(param, cards, comm))
     if options.level is not None:

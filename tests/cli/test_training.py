@@ -213,6 +213,14 @@ def test_divergence_ends_with_status_1_and_reaches_the_saved_log(capsys):
     assert np.isfinite(saved(f"s_iter_{snapshots()[-1]}.caffemodel")).all()
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_under_the_log_is_said_once_and_training_goes_on(capsys):
+    os.symlink("/dev/full", "caffe.INFO")
+    assert status(*TRAIN, "-log_dir", ".") == 0 and snapshots() == [2]
+    told = capsys.readouterr().err
+    assert told.count("caffe.INFO: cannot be written: No space") == 1 and "Traceback" not in told
+
+
 def test_a_nets_debug_info_works_from_the_command_line(capsys):
     write_classifier(4, "debug_info: true")
     assert "[Forward] Layer conv, top blob conv data" in messages(capsys, *TRAIN)

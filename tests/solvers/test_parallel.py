@@ -3,12 +3,14 @@ import os
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import caffelite
-from caffelite.cli import launcher, main
+from caffelite.cli import launcher, main, train
+from caffelite.proto import caffe_pb2
 
 from ..nets import assert_close, layer
 from .runs import (
@@ -173,6 +175,29 @@ def test_a_signal_to_any_one_rank_stops_them_all():
 def test_launchers_are_recognised(monkeypatch, variables, expected):
     monkeypatch.setattr(os, "environ", variables)
     assert launcher.under_mpi() == expected
+
+
+@pytest.mark.parametrize(("tasks", "warned"), [("4", True), ("1", False)])
+def test_tasks_that_srun_did_not_join_say_so(monkeypatch, capsys, tasks, warned):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", tasks)
+    write_classifier()
+    write_solver(max_iter=1)
+    assert main(TRAIN) == 0
+    assert capsys.readouterr().err.count("srun --mpi=pmix") == warned
+
+
+@pytest.mark.parametrize(("sharers", "expected"), [(1, [2]), (4, [0, 1, 2, 0])])
+def test_device_id_holds_only_for_a_rank_alone_on_its_machine(monkeypatch, caplog, sharers, expected):
+    monkeypatch.setattr(train, "set_mode_gpu", lambda: None)
+    monkeypatch.setattr(train, "mpi", lambda: SimpleNamespace(COMM_TYPE_SHARED=0))
+    monkeypatch.setattr(train.cuda, "device_count", lambda: 3)
+
+    def card(turn):
+        comm = SimpleNamespace(rank=turn, Split_type=lambda _: SimpleNamespace(rank=turn, size=sharers))
+        return train._card(caffe_pb2.SolverParameter(device_id=2), [], comm)
+
+    assert [card(turn) for turn in range(sharers)] == expected
+    assert ("device_id is ignored" in caplog.text) == (sharers > 1)
 
 
 def test_without_mpi4py_the_message_says_what_to_install(monkeypatch, capsys):
