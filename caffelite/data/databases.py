@@ -79,7 +79,8 @@ class Database:
         return f"{self.name}: record {bytes(key[:200]).decode(errors='backslashreplace')!r}"
 
     @contextlib.contextmanager
-    def cursor(self) -> Iterator["Cursor"]:
+    def cursor(self, any_order: bool = False) -> Iterator["Cursor"]:
+        """With `any_order`, its `count` is known and jumps are quick. For that a LevelDB is read through once."""
         file = self._identifying_file()
         errors = (OSError, library("leveldb").Error) if self.backend == "leveldb" else (OSError,)
         with contextlib.ExitStack() as stack:
@@ -89,7 +90,7 @@ class Database:
                 else:
                     handle = stack.enter_context(_handles.shared(file))
                     iterator = stack.enter_context(contextlib.closing(handle.raw_iterator(verify_checksums=True)))
-                    cursor = _LevelCursor(iterator, self.name)
+                    cursor = _LevelCursor(iterator, self.name, any_order)
             except errors as error:
                 raise DataError(f"{self.name}: cannot be opened: {_explained(error)}") from None
             cursor.records([0])  # an empty database is refused here
@@ -118,12 +119,15 @@ def _explained(error: Exception) -> str:
 
 
 class _LevelCursor:
-    """LevelDB cannot go to a record by its number, so this is quick only going forward."""
+    """LevelDB cannot go to a record by its number, so without a list of its keys this is quick only going forward."""
 
-    def __init__(self, iterator: Any, name: str) -> None:
+    def __init__(self, iterator: Any, name: str, list_keys: bool) -> None:
         self.count: int | None = None  # known only once the end has been met
         self._iterator, self._name = iterator, name
         self._at: int | None = None
+        self._keys: list[bytes] = []
+        if list_keys:
+            self._keys = [key for key, _ in each_record(self)]
 
     def records(self, numbers: Iterable[int]) -> list[Record]:
         """Numbers past the end wrap round."""
@@ -132,7 +136,9 @@ class _LevelCursor:
     def _record(self, number: int) -> Record:
         iterator, at, self._at = self._iterator, self._at, None
         try:
-            if at is None or number < at:
+            if self._keys:
+                iterator.seek(self._keys[at := number])
+            elif at is None or number < at:
                 at = 0
                 iterator.seek_to_first()
                 if not iterator.valid():

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,11 @@ def parse_record(database: Database, parser: RecordParser, record: Record) -> tu
         raise DataError(f"{database.place(record[0])}: {error}") from None
 
 
+def _epoch_orders(seed: int) -> Callable[[int, int], Array]:
+    """Takes an epoch's number and its length, and remembers the last answer."""
+    return functools.lru_cache(maxsize=1)(lambda epoch, count: permutation(seed, Purpose.ORDER, epoch * count, count))
+
+
 @dataclass(frozen=True)
 class DatabaseReader:
     database: Database
@@ -35,6 +40,7 @@ class DatabaseReader:
     transform: Transform
     batch: int
     rand_skip: int
+    shuffle: bool  # as in NVCaffe, from the second epoch on
 
     def shapes(self, seed: int) -> list[Shape]:
         with self.database.cursor() as cursor:
@@ -46,9 +52,17 @@ class DatabaseReader:
     @contextlib.contextmanager
     def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
         parser, skip = RecordParser(self.colours), random_skip(seed, self.rand_skip)
+        order = _epoch_orders(seed)
+
+        def shuffled(number: int, count: int) -> int:
+            epoch, at = divmod(number, count)
+            return order(epoch, count)[at] if epoch else at
 
         def fill(first: int, slot: Slot) -> None:
-            records = cursor.records(range(skip + first, skip + first + self.batch))
+            numbers: Sequence[int] = range(skip + first, skip + first + self.batch)
+            if self.shuffle and cursor.count:
+                numbers = [shuffled(number, cursor.count) for number in numbers]
+            records = cursor.records(numbers)
             samples: list[Any] = [parser.view(value) for _, value in records]
             slow = [at for at, sample in enumerate(samples) if sample is None]
             for at, sample in zip(slow, workers.map(lambda at: parse_record(self.database, parser, records[at]), slow)):
@@ -57,7 +71,7 @@ class DatabaseReader:
             random = self.transform.random_numbers(seed, first, self.batch)
             self.transform.pack(images, labels, lambda at: self.database.place(records[at][0]), random, slot, workers)
 
-        with self.database.cursor() as cursor:
+        with self.database.cursor(any_order=self.shuffle) as cursor:
             yield fill
 
 
@@ -97,14 +111,11 @@ class ListReader:
 
     def _sampler(self, seed: int) -> Callable[[int], ListedImage]:
         entries, skip = self.images.entries, random_skip(seed, self.rand_skip)
-
-        @functools.lru_cache(maxsize=1)
-        def order(epoch: int) -> Array:
-            return permutation(seed, Purpose.ORDER, epoch * len(entries), len(entries))
+        order = _epoch_orders(seed)
 
         def entry(number: int) -> ListedImage:
             epoch, at = divmod(skip + number, len(entries))
-            return entries[order(epoch)[at] if self.shuffle else at]
+            return entries[order(epoch, len(entries))[at] if self.shuffle else at]
 
         return entry
 

@@ -11,6 +11,7 @@ from ..devices.launch import Function
 from ..devices.tensor import Tensor
 from ..errors import DataError, ModelError
 from ..proto import weights
+from ..proto.schema import enum_name
 from .draws import Purpose, draws
 from .lists import check_labels
 from .slot import Slot
@@ -39,7 +40,9 @@ class Transform:
         self.crop: int = settings.crop_size
         self.mirror: bool = settings.mirror
         self.scale: float = settings.scale
-        self.mean = _read_mean(settings).astype(element.storage)
+        self._rgb = enum_name(settings, "color_order") == "RGB"
+        mean = _read_mean(settings)
+        self.mean = (self.ordered(mean) if settings.mean_file else mean).astype(element.storage)
         self.mean_file: str = settings.mean_file
         self.element = element
         self._training, self._labelled = training, labelled
@@ -47,6 +50,10 @@ class Transform:
         self._mean_tensor.resize(self.mean.size)
         self._mean_tensor.expose(gpu=False)[: self.mean.size] = self.mean.ravel()
         self._kernels: dict[Any, Function] = {}
+
+    def ordered(self, image: Array) -> Array:
+        """With its channels as the net wants them. Files and records give three as BGR."""
+        return image[::-1] if self._rgb and len(image) == 3 else image
 
     def cropped(self, shape: Shape) -> Shape:
         """What becomes of an image, or of a batch."""
@@ -90,6 +97,8 @@ class Transform:
             corners = zip(images, chosen.tolist())
             images = [image[:, y : y + self.crop, x : x + self.crop] for image, (y, x, _) in corners]
             chosen[:, :2] = 0
+        if self._rgb:
+            images = [self.ordered(image) for image in images]
         dtype = np.result_type(*{image.dtype for image in images})
         pixels, windows, packed_labels = slot.lay_out(
             ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), ((len(images),), self.element.storage)

@@ -148,7 +148,7 @@ class WindowReader:
         content = (self._cache or {}).get(number) or read_bytes(os.path.join(self._folder, name))
         if self._cache is not None:
             self._cache[number] = content
-        return decode_image(content, "colour" if self._file.channels == 3 else "grey")
+        return self._transform.ordered(decode_image(content, "colour" if self._file.channels == 3 else "grey"))
 
     def _warp(self, image: Array, box: list[int], mirror: bool, out: Array) -> None:
         """What the context adds beyond the image's edge stays zero."""

@@ -62,6 +62,21 @@ def test_rand_skip_follows_the_seed(backend):
     assert starts == {0, 1, 2, 3}
 
 
+def test_nvcaffes_shuffle_orders_each_epoch_after_the_first(backend, caplog):
+    images = pictures(70)
+    write_database(images, backend=backend)
+    x, labels = take(reader("Data", 40, "cache: true shuffle: true threads: 2", backend=backend), 7)
+    epochs = labels.astype(int).reshape(4, 70)
+    assert_array_equal(np.sort(epochs), [epochs[0]] * 4)
+    assert len({tuple(epoch) for epoch in epochs}) == 4
+    assert_array_equal(x, images[epochs.ravel()])
+    assert "no effect" not in caplog.text
+    for more, phase in ("", caffelite.TRAIN), ("cache: true", caffelite.TEST):
+        net = reader("Data", 140, f"shuffle: true {more}", backend=backend, phase=phase)
+        assert_array_equal(take(net)[1], np.arange(140) % 70)
+    assert caplog.text.count("shuffle has no effect without `cache: true`") == 1
+
+
 def test_nets_share_a_database_and_survive_a_change_of_folder(backend):
     write_database(pictures(5), backend=backend)
     first, second = reader("Data", 2, backend=backend), reader("Data", 3, backend=backend)

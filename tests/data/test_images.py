@@ -16,7 +16,7 @@ from caffelite.data.lists import read_image_list
 from caffelite.data.resize import resize
 
 from ..nets import build
-from .sets import datum, feed, pictures, png, reader, take, write_list, write_records, write_windows
+from .sets import datum, feed, pictures, png, reader, take, write_list, write_mean, write_records, write_windows
 
 RGBA = Image.fromarray(pictures(1, 9, 13, 4)[0])
 RGB = RGBA.convert("RGB")
@@ -182,6 +182,21 @@ def test_the_first_bad_image_of_a_batch_is_named_at_its_turn():
     with pytest.raises(DataError, match=r"list.txt: line 6: 5.png: the image is damaged or truncated"):
         net.forward()
     assert take(net)[1].tolist() == [8, 9, 10, 11]
+
+
+@pytest.mark.parametrize("kind", ["Data", "ImageData", "WindowData"])
+def test_mycaffes_color_order_turns_pictures_and_mean_files_but_not_mean_values(kind, mode):
+    image, mean = pictures(2, 3, 4, 4)
+    write_records([datum(image, 0)])
+    write_list([image])
+    write_windows(image, "0 0 0 0 3 3")
+    write_mean(mean)
+    for settings, want in [
+        ("color_order: BGR", image),
+        ("color_order: RGB mean_value: [1, 2, 3]", image[::-1] - np.reshape([1.0, 2, 3], (3, 1, 1))),
+        ('color_order: RGB mean_file: "mean.binaryproto"', (image - mean.astype(float))[::-1]),
+    ]:
+        assert_array_equal(take(reader(kind, 2, transform=f"crop_size: 4 {settings}"))[0], [want] * 2)
 
 
 def test_windows_are_background_first_and_skip_middling_overlaps(mode):

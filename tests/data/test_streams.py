@@ -18,14 +18,17 @@ from ..nets import ROOT, build, dense, layer, noise
 from .sets import feed, pictures, reader, take, write_database, write_list, write_tables, write_windows
 
 RANDOM = "crop_size: 4 mirror: true"
+DATABASES = "Data", "LevelDB", "shuffled Data", "shuffled LevelDB"
 
 
-@pytest.fixture(params=["Data", "LevelDB", "ImageData", "HDF5Data", "WindowData", "MemoryData", "DummyData"])
+@pytest.fixture(params=[*DATABASES, "ImageData", "HDF5Data", "WindowData", "MemoryData", "DummyData"])
 def make(request):
     """Builds a net from a batch size and a seed, with all the randomness that its layer offers."""
-    kind, backend = ("Data", "leveldb") if request.param == "LevelDB" else (request.param, "lmdb")
+    kind = "Data" if request.param in DATABASES else request.param
+    backend = "leveldb" if "LevelDB" in request.param else "lmdb"
+    order = "rand_skip: 20" + " cache: true shuffle: true" * ("shuffled" in request.param)
     write, settings, transform = {
-        "Data": (lambda: write_database(pictures(7), backend=backend), "rand_skip: 20", RANDOM),
+        "Data": (lambda: write_database(pictures(7), backend=backend), order, RANDOM),
         "ImageData": (lambda: write_list(pictures(7)), "shuffle: true rand_skip: 5", RANDOM),
         "HDF5Data": (lambda: write_tables(3, 5, 1), "shuffle: true", ""),
         "WindowData": (lambda: write_windows(pictures(1)[0], "1 1 0 0 3 3", "2 1 1 1 5 4", "0 0 2 0 6 5"), "", RANDOM),

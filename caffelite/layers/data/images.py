@@ -52,7 +52,13 @@ class DataLayer(_ImageSource):
             raise ModelError("give force_color or force_gray, not both")
         colours: Colours = "colour" if forced.force_color else "grey" if forced.force_gray else "as stored"
         database = Database(settings.source, enum_name(settings, "backend").lower())
-        return DatabaseReader(database, colours, self._transform, self._batch, settings.rand_skip)
+        shuffle = settings.shuffle and self.phase == caffe_pb2.TRAIN
+        if shuffle and not settings.cache:
+            logger.warning(
+                "layer %r: shuffle has no effect without `cache: true`, as in NVCaffe", self.layer_param.name
+            )
+            shuffle = False
+        return DatabaseReader(database, colours, self._transform, self._batch, settings.rand_skip, shuffle)
 
 
 @register_layer("ImageData")
