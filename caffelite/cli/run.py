@@ -6,6 +6,7 @@ import multiprocessing
 import operator
 import os
 import sys
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -49,7 +50,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _make_gpu_optional() -> None:
     """Most scripts ask for the GPU whatever the machine. `_caffe` and `pycaffe` look these names up in the package."""
-    for name, function in {"set_mode_gpu": _set_mode_gpu, "set_device": _set_device}.items():
+    optional: dict[str, Callable[..., None]] = {"set_mode_gpu": _set_mode_gpu, "set_device": _set_device}
+    for name, function in optional.items():
         setattr(sys.modules["caffelite"], name, function)
         setattr(Net, name, staticmethod(function))
     repeat_in_children(_make_gpu_optional)

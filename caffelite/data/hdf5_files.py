@@ -67,7 +67,7 @@ class _Draft(io.RawIOBase):
 
     def __init__(self, file: io.FileIO) -> None:
         self._file, self._old_size, self._at = file, file.seek(0, os.SEEK_END), 0
-        self._edits: list[tuple[int, bytes]] = []
+        self._edits: list[tuple[int, bytes | bytearray]] = []
         self._added = bytearray()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -131,8 +131,8 @@ def _signals_delayed() -> Iterator[None]:
                     signal.signal(number, lambda number, _: arrived.append(number))
             yield
     finally:
-        for number in arrived:
-            signal.raise_signal(number)
+        for each in arrived:
+            signal.raise_signal(each)
 
 
 def write_rows(path: str, place: str, arrays: dict[str, Array]) -> None:

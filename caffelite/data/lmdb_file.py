@@ -141,7 +141,7 @@ class LmdbFile:
             self._load()
         if not self.count:
             raise DataError(f"{self._name}: the database is empty")
-        wrapped, memory = np.asarray(numbers) % self.count, self._memory
+        wrapped, memory = np.fromiter(numbers, np.int64, len(numbers)) % self.count, self._memory
         try:
             places = _, _, values, ends = self._find(wrapped)
         except _DAMAGE as error:
