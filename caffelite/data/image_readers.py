@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..devices.formats import Array, Shape
 from ..errors import DataError
-from .databases import Database, Record
+from .databases import Database
 from .draws import Purpose, permutation, random_skip
 from .images import Colours, load_image
 from .lists import ListedImage, folder_prefix, pinned_path, read_image_list
+from .lmdb_file import Record
 from .prefetch import Fill
 from .records import RecordParser
 from .slot import Slot
@@ -27,6 +28,11 @@ def parse_record(database: Database, parser: RecordParser, record: Record) -> tu
         raise DataError(f"{database.place(record[0])}: {error}") from None
 
 
+def _epoch_orders(seed: int) -> Callable[[int, int], Array]:
+    """Takes an epoch's number and its length, and remembers the last answer."""
+    return functools.lru_cache(maxsize=1)(lambda epoch, count: permutation(seed, Purpose.ORDER, epoch * count, count))
+
+
 @dataclass(frozen=True)
 class DatabaseReader:
     database: Database
@@ -34,10 +40,11 @@ class DatabaseReader:
     transform: Transform
     batch: int
     rand_skip: int
+    shuffle: bool  # as in NVCaffe, from the second epoch on
 
     def shapes(self, seed: int) -> list[Shape]:
         with self.database.cursor() as cursor:
-            key, value = map(bytes, cursor.record(random_skip(seed, self.rand_skip)))
+            [(key, value)] = cursor.records([random_skip(seed, self.rand_skip)])
         image, _ = parse_record(self.database, RecordParser(self.colours), (key, value))
         self.transform.check(image.shape, self.database.place(key))
         return [self.transform.cropped((self.batch, *image.shape)), (self.batch,)]
@@ -45,9 +52,17 @@ class DatabaseReader:
     @contextlib.contextmanager
     def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
         parser, skip = RecordParser(self.colours), random_skip(seed, self.rand_skip)
+        order = _epoch_orders(seed)
+
+        def shuffled(number: int, count: int) -> int:
+            epoch, at = divmod(number, count)
+            return order(epoch, count)[at] if epoch else at
 
         def fill(first: int, slot: Slot) -> None:
-            records = [cursor.record(number) for number in range(skip + first, skip + first + self.batch)]
+            numbers: Sequence[int] = range(skip + first, skip + first + self.batch)
+            if self.shuffle and cursor.count:
+                numbers = [shuffled(number, cursor.count) for number in numbers]
+            records = cursor.records(numbers)
             samples: list[Any] = [parser.view(value) for _, value in records]
             slow = [at for at, sample in enumerate(samples) if sample is None]
             for at, sample in zip(slow, workers.map(lambda at: parse_record(self.database, parser, records[at]), slow)):
@@ -56,7 +71,7 @@ class DatabaseReader:
             random = self.transform.random_numbers(seed, first, self.batch)
             self.transform.pack(images, labels, lambda at: self.database.place(records[at][0]), random, slot, workers)
 
-        with self.database.cursor() as cursor:
+        with self.database.cursor(any_order=self.shuffle) as cursor:
             yield fill
 
 
@@ -96,19 +111,17 @@ class ListReader:
 
     def _sampler(self, seed: int) -> Callable[[int], ListedImage]:
         entries, skip = self.images.entries, random_skip(seed, self.rand_skip)
-
-        @functools.lru_cache(maxsize=1)
-        def order(epoch: int) -> Array:
-            return permutation(seed, Purpose.ORDER, epoch * len(entries), len(entries))
+        order = _epoch_orders(seed)
 
         def entry(number: int) -> ListedImage:
             epoch, at = divmod(skip + number, len(entries))
-            return entries[order(epoch)[at] if self.shuffle else at]
+            return entries[order(epoch, len(entries))[at] if self.shuffle else at]
 
         return entry
 
     def shapes(self, seed: int) -> list[Shape]:
-        entry = self._sampler(seed)(0)
+        entries, entry = self.images.entries, self._sampler(seed)(0)
+        self.transform.check_labels([each.label for each in entries], lambda at: self.images.place(entries[at]))
         shape = self.images.load(entry).shape
         self.transform.check(shape, self.images.place(entry))
         return [self.transform.cropped((self.batch, *shape)), (self.batch,)]

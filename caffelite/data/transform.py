@@ -11,7 +11,9 @@ from ..devices.launch import Function
 from ..devices.tensor import Tensor
 from ..errors import DataError, ModelError
 from ..proto import weights
+from ..proto.schema import enum_name
 from .draws import Purpose, draws
+from .lists import check_labels
 from .slot import Slot
 from .workers import Workers
 
@@ -34,18 +36,24 @@ def _read_mean(settings: Any) -> Array:
 class Transform:
     """`pack` runs on the reader's thread. It leaves the arithmetic to `on_host` or `on_gpu`, so that bytes travel."""
 
-    def __init__(self, settings: Any, training: bool, element: Element) -> None:
+    def __init__(self, settings: Any, training: bool, element: Element, labelled: bool) -> None:
         self.crop: int = settings.crop_size
         self.mirror: bool = settings.mirror
         self.scale: float = settings.scale
-        self.mean = _read_mean(settings).astype(element.storage)
+        self._rgb = enum_name(settings, "color_order") == "RGB"
+        mean = _read_mean(settings)
+        self.mean = (self.ordered(mean) if settings.mean_file else mean).astype(element.storage)
         self.mean_file: str = settings.mean_file
         self.element = element
-        self._training = training
+        self._training, self._labelled = training, labelled
         self._mean_tensor = Tensor(element)
         self._mean_tensor.resize(self.mean.size)
         self._mean_tensor.expose(gpu=False)[: self.mean.size] = self.mean.ravel()
         self._kernels: dict[Any, Function] = {}
+
+    def ordered(self, image: Array) -> Array:
+        """With its channels as the net wants them. Files and records give three as BGR."""
+        return image[::-1] if self._rgb and len(image) == 3 else image
 
     def cropped(self, shape: Shape) -> Shape:
         """What becomes of an image, or of a batch."""
@@ -59,6 +67,10 @@ class Transform:
         if len(self.mean) not in (1, shape[0]):
             raise DataError(f"{place}: has {shape[0]} channels, but there are {len(self.mean)} of mean_value")
 
+    def check_labels(self, labels: Sequence[int] | Array, place: Callable[[int], str]) -> None:
+        if self._labelled:
+            check_labels(labels, self.element.storage, place)
+
     def pack(
         self,
         images: Sequence[Array],
@@ -69,6 +81,7 @@ class Transform:
         workers: Workers,
     ) -> None:
         """Fill a slot with the pixels, each image's window (top, left, mirror flag), and the labels."""
+        self.check_labels(labels, place)
         shapes = [image.shape for image in images]
         distinct = dict.fromkeys(shapes)
         for shape in distinct:
@@ -84,6 +97,8 @@ class Transform:
             corners = zip(images, chosen.tolist())
             images = [image[:, y : y + self.crop, x : x + self.crop] for image, (y, x, _) in corners]
             chosen[:, :2] = 0
+        if self._rgb:
+            images = [self.ordered(image) for image in images]
         dtype = np.result_type(*{image.dtype for image in images})
         pixels, windows, packed_labels = slot.lay_out(
             ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), ((len(images),), self.element.storage)

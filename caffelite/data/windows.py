@@ -107,6 +107,8 @@ class WindowReader:
         for kind, windows, wanted in zip(_KINDS, self._file.windows, (self._background, foreground)):
             if wanted and not len(windows):
                 raise DataError(f"{settings.source}: has no {kind} windows at these thresholds")
+        objects = self._file.windows[1]
+        transform.check_labels(objects[:, 2], lambda at: f"{settings.source}: line {objects[at, 1]}")
         self._root, self._folder = folder_prefix(settings.root_folder), pinned_path("")
         self._cache: dict[int, bytes] | None = {} if settings.cache_images else None
         self._mean = self._central_mean()
@@ -146,7 +148,7 @@ class WindowReader:
         content = (self._cache or {}).get(number) or read_bytes(os.path.join(self._folder, name))
         if self._cache is not None:
             self._cache[number] = content
-        return decode_image(content, "colour" if self._file.channels == 3 else "grey")
+        return self._transform.ordered(decode_image(content, "colour" if self._file.channels == 3 else "grey"))
 
     def _warp(self, image: Array, box: list[int], mirror: bool, out: Array) -> None:
         """What the context adds beyond the image's edge stays zero."""

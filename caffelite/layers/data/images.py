@@ -26,7 +26,7 @@ class _ImageSource(PrefetchingSource):
         if fault := shape_fault((crop := self.layer_param.transform_param.crop_size, crop)):
             raise ModelError(f"crop_size is {crop}, and {fault}")
         training = self.phase == caffe_pb2.TRAIN
-        self._transform = Transform(self.layer_param.transform_param, training, self.blobs._element)
+        self._transform = Transform(self.layer_param.transform_param, training, self.blobs._element, len(top) > 1)
         if ignored := [name for name in self._retired if self._settings.HasField(name)]:
             message = "layer %r: %s in %s has no effect, as in Caffe; use transform_param"
             logger.warning(message, self.layer_param.name, ", ".join(ignored), self._settings_field)
@@ -52,7 +52,13 @@ class DataLayer(_ImageSource):
             raise ModelError("give force_color or force_gray, not both")
         colours: Colours = "colour" if forced.force_color else "grey" if forced.force_gray else "as stored"
         database = Database(settings.source, enum_name(settings, "backend").lower())
-        return DatabaseReader(database, colours, self._transform, self._batch, settings.rand_skip)
+        shuffle = settings.shuffle and self.phase == caffe_pb2.TRAIN
+        if shuffle and not settings.cache:
+            logger.warning(
+                "layer %r: shuffle has no effect without `cache: true`, as in NVCaffe", self.layer_param.name
+            )
+            shuffle = False
+        return DatabaseReader(database, colours, self._transform, self._batch, settings.rand_skip, shuffle)
 
 
 @register_layer("ImageData")
