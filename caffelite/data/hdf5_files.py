@@ -4,13 +4,13 @@ import contextlib
 import functools
 import io
 import os
-import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 from ..devices.formats import Array
 from ..errors import DataError, ModelError
+from ..process.interrupts import uninterrupted
 from ..proto.hdf5 import writing
 from .lists import reason
 
@@ -119,22 +119,6 @@ class _Draft(io.RawIOBase):
             rest = rest[self._file.write(rest) :]
 
 
-@contextlib.contextmanager
-def _signals_delayed() -> Iterator[None]:
-    """A handler that raises, as Ctrl-C's does, would fail one of HDF5's writes to a draft, or stop a commit halfway."""
-    arrived: list[int] = []
-    try:
-        with contextlib.ExitStack() as restore:
-            for number in signal.valid_signals() if threading.current_thread() is threading.main_thread() else ():
-                if callable(handler := signal.getsignal(number)):
-                    restore.callback(signal.signal, number, handler)
-                    signal.signal(number, lambda number, _: arrived.append(number))
-            yield
-    finally:
-        for each in arrived:
-            signal.raise_signal(each)
-
-
 def write_rows(path: str, place: str, arrays: dict[str, Array]) -> None:
     """Replace the file with one whose data sets can grow."""
     try:
@@ -147,7 +131,8 @@ def write_rows(path: str, place: str, arrays: dict[str, Array]) -> None:
 
 def append_rows(path: str, place: str, arrays: dict[str, Array]) -> None:
     """Add each array to the end of the data set of its name, or fail and leave the file as it was."""
-    with _signals_delayed(), _turn(), hdf5_errors(place, "cannot be written"), io.FileIO(path, "r+") as stored:
+    # A Ctrl-C would fail one of HDF5's writes to the draft, or stop a commit halfway.
+    with uninterrupted(), _turn(), hdf5_errors(place, "cannot be written"), io.FileIO(path, "r+") as stored:
         _extend(draft := _Draft(stored), place, arrays)
         draft.commit()
 

@@ -90,7 +90,12 @@ class Net:
     def _build(self, prototxt: Prototxt, options: Options, weights: FilePath | None = None, fills: bool = True) -> None:
         options = options.checked(prototxt.net)
         upgrade(prototxt)
-        self._recipe = prototxt.net.SerializePartialToString(), prototxt.source, list(prototxt.layer_lines), options._asdict()
+        self._recipe = (
+            prototxt.net.SerializePartialToString(),
+            prototxt.source,
+            list(prototxt.layer_lines),
+            options._asdict(),
+        )
         stored = None if weights is None else read_weights(weights := path_text(weights))
         self._plan = plan = make_plan(prototxt, options, stored or (), fills)
         graph = plan.graph

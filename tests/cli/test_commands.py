@@ -37,7 +37,7 @@ def test_without_cupy_the_message_says_what_to_install():
         assert re.search(r'needs CuPy.*pip install "\.\[cuda12\]"', done.stdout + done.stderr)
 
 
-def test_without_cudnn_or_a_driver_gpu_mode_is_refused(monkeypatch, tmp_path):
+def test_without_cublas_or_a_driver_gpu_mode_is_refused(monkeypatch, tmp_path):
     class NoDriver:
         cuda = runtime = property(lambda self: self)
 
@@ -47,8 +47,8 @@ def test_without_cudnn_or_a_driver_gpu_mode_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(cuda, "cupy", NoDriver)
     with pytest.raises(caffelite.EngineError, match="install or update the NVIDIA driver"):
         caffelite.set_mode_gpu()
-    monkeypatch.setattr(cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(cuda, "chosen_chip", lambda: None)
     monkeypatch.setattr(libraries, "_locate", lambda name: tmp_path / f"lib{name}.so.9")
-    monkeypatch.setattr(libraries, "cudnn", libraries.cudnn.__wrapped__)
-    with pytest.raises(caffelite.EngineError, match=r"needs cuDNN 9.*cuda12"):
+    monkeypatch.setattr(libraries, "cublas", libraries.cublas.__wrapped__)
+    with pytest.raises(caffelite.EngineError, match=r"cuBLAS cannot be loaded.*cuda12"):
         caffelite.set_mode_gpu()

@@ -141,7 +141,7 @@ def test_a_huge_declared_shape_takes_no_memory():
 
 
 @pytest.mark.parametrize("size", [0, 1, None])
-@pytest.mark.parametrize("case", {case.kind: case for case in CASES}.values(), ids=str)
+@pytest.mark.parametrize("case", {case.kind: case for case in CASES if case.shapes}.values(), ids=str)
 def test_no_layer_remembers_a_placeholder(case, size, tmp_path):
     def text(shapes):
         return inputs(**shapes) + layer("op", case.kind, " ".join(case.shapes), case.tops, case.settings)

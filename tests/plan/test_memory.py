@@ -137,7 +137,7 @@ def test_a_pass_keeps_no_scratch_memory_that_it_has_outgrown(dry_gpu):
     layers = [layer(f"p{at}", "Softmax", f"x{at}", f"p{at}", "engine: CAFFE") for at in range(4)]
     net = build(inputs(**{f"x{at}": (at + 4, 1 << 20) for at in range(4)}), *layers, phase=TEST, precision="bf16")
     net.forward_pass()
-    (stage,) = next(iter(net._plan._passes.values()))
+    (stage,) = next(iter(net._plan._passes._items.values())).stages
     assert len({tuple(block.ctypes.data for block in step.io.owned) for step in stage.__self__._program._bound}) == 1
 
 
