@@ -10,6 +10,8 @@ from typing import Any
 
 from .errors import CaffeliteError
 
+_PACKAGE = "caffelite"
+
 # With pycaffe loaded, `import PIL` is enough for `PIL.Image`, and scripts count on that. It loads parts of scikit-image
 # and SciPy too, but those packages now load theirs when asked.
 _LOADED_BY_PYCAFFE = (
@@ -25,7 +27,7 @@ def install_as_caffe() -> None:
 
     This wins over any Caffe on `sys.path`. Call it before anything imports `caffe`.
     """
-    package = sys.modules[__package__]
+    package = sys.modules[_PACKAGE]
     present = sys.modules.get("caffe") or package
     if present is not package:
         raise CaffeliteError(f"{present!r} is already imported; call install_as_caffe() before `import caffe`")
@@ -57,7 +59,7 @@ _FINDER = _AliasFinder()
 
 
 def _own_name(alias: str) -> str:
-    return f"{__package__}{alias.removeprefix('caffe')}"
+    return f"{_PACKAGE}{alias.removeprefix('caffe')}"
 
 
 class _CalledWhenUnpickled:
