@@ -10,8 +10,8 @@ import numpy as np
 
 from .devices.formats import FLOAT32, FLOAT64, Array, Element, Shape
 from .devices.tensor import Tensor
+from .devices.turns import Turns
 from .errors import ModelError
-from .process.turns import Turns
 
 MOST_AXES = 32
 MOST_ELEMENTS = 2**40

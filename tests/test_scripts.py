@@ -12,8 +12,8 @@ import pytest
 import caffelite
 from caffelite import ModelError
 from caffelite.devices import memory, tensor
+from caffelite.devices.interrupts import Gate, uninterrupted
 from caffelite.engines.numba import base
-from caffelite.process.interrupts import Gate, uninterrupted
 
 from .nets import assert_close, build, conv, dense, inputs, layer, noise
 

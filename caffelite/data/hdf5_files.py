@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..devices.formats import Array
+from ..devices.interrupts import uninterrupted
 from ..errors import DataError, ModelError
-from ..process.interrupts import uninterrupted
 from ..proto.hdf5 import writing
 from .lists import reason
 

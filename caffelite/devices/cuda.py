@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import EngineError, OutOfGpuMemoryError
-from ..process.interrupts import uninterrupted
 from . import faults
 from .formats import Array
+from .interrupts import uninterrupted
 
 INSTALL_HINT = (
     'install caffelite with its cuda12 or cuda13 extra (in a clone: pip install ".[cuda12]"), '

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ..devices import libraries
+from ..devices.interrupts import uninterrupted
 from ..errors import EngineError, did_you_mean
 from ..ops import Op
-from ..process.interrupts import uninterrupted
 from ..process.plugins import load_plugins
 from .kernel import Kernel, Setting, TunedKernel, Unsupported, check_matrix_units
 

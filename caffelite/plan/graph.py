@@ -7,8 +7,8 @@ import numpy as np
 
 from ..blob import Blob, Value
 from ..devices.formats import PRECISIONS
+from ..devices.turns import Turns
 from ..errors import ModelError, logger
-from ..process.turns import Turns
 from . import analysis
 from .alignment import warn_of_shifted_crops
 from .compositions import gated, ungated

@@ -11,11 +11,11 @@ from ..devices import faults
 from ..devices.formats import PRECISIONS
 from ..devices.mode import gpu_mode
 from ..devices.reuse import SharedMemory
+from ..devices.turns import Turns
 from ..engines import Registry, find_engine, spelt_engine
 from ..engines.operands import Workspace
 from ..errors import ModelError
 from ..process.recent import Recent
-from ..process.turns import Turns
 from . import memory
 from .graph import Graph
 from .node import Node

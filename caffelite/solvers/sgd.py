@@ -3,9 +3,9 @@
 import math
 
 from .. import ops
+from ..devices.interrupts import Gate
 from ..errors import ModelError
 from ..net import Net
-from ..process.interrupts import Gate
 from .trainer import Trainer
 
 

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from .. import ops, randomness, ranks
 from ..debug_info import log_magnitudes
+from ..devices.interrupts import Gate
 from ..devices.mode import gpu_mode, synchronize
 from ..errors import ModelError
 from ..net import Net
 from ..plan.node import blame
-from ..process.interrupts import Gate
 from ..proto.files import FilePath, path_text
 from . import checkpoint, nets, progress, settings, snapshots
 from .parallel import NCCL, Team

@@ -12,9 +12,9 @@ import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...devices.interrupts import uninterrupted
 from ...errors import logger
 from ...process import cache
-from ...process.interrupts import uninterrupted
 from .kernels.arguments import LANES
 
 _lock = threading.Lock()
