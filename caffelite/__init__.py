@@ -8,21 +8,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import _caffe, classifier, coord_map, detector, io, layers, net_spec, proto, pycaffe  # noqa: F401
-from ._alias import install_as_caffe
 from .blob import Blob
 from .classifier import Classifier
 from .detector import Detector
 from .devices.cores import set_num_threads
 from .devices.mode import set_device, set_mode_cpu, set_mode_gpu, synchronize
 from .errors import CaffeliteError, DataError, EngineError, GradientError, ModelError
-from .glog import init_log, log
 from .gradient_check import check_gradients
 from .layer import Layer, layer_type_list, register_layer
 from .net import TEST, TRAIN, Net
 from .net_spec import NetSpec, params, to_proto
+from .process.alias import install_as_caffe
+from .process.glog import init_log, log
+from .process.randomness import set_random_seed
+from .process.ranks import set_solver_count, set_solver_rank, solver_count, solver_rank
 from .pycaffe import Timer, set_phase_test, set_phase_train
-from .randomness import set_random_seed
-from .ranks import set_solver_count, set_solver_rank, solver_count, solver_rank
 
 if TYPE_CHECKING:
     from .export import export_onnx

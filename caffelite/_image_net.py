@@ -9,7 +9,7 @@ from .devices.formats import Array
 from .errors import DataError, ModelError
 from .io import Transformer
 from .net import TEST, Net
-from .proto.files import FilePath
+from .process.files import FilePath
 
 
 class ImageNetwork(Net):

@@ -9,7 +9,7 @@ from . import io
 from ._image_net import ImageNetwork
 from .devices.formats import Array
 from .io._images import centre_crop
-from .proto.files import FilePath
+from .process.files import FilePath
 
 __all__ = ["Classifier"]
 

@@ -16,7 +16,7 @@ from .layers.base import peek
 from .net import TRAIN, Net
 from .plan.node import Node
 from .plan.tasks import LayerTask
-from .randomness import set_random_seed
+from .process.randomness import set_random_seed
 from .samples import noise, reads_indices, relative_error, sample
 from .subnet import Subnet
 from .summary import heading

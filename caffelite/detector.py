@@ -11,7 +11,7 @@ from . import io
 from ._image_net import ImageNetwork
 from .devices.formats import Array
 from .errors import DataError, EngineError, ModelError
-from .proto.files import FilePath
+from .process.files import FilePath
 
 __all__ = ["Detector"]
 

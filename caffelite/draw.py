@@ -9,8 +9,8 @@ from typing import Any
 import pydot
 
 from .errors import EngineError, ModelError
+from .process.files import FilePath, write_file
 from .proto import caffe_pb2
-from .proto.files import FilePath, write_file
 from .proto.schema import enum_name
 from .proto.text import Prototxt
 from .proto.upgrade import upgrade

@@ -8,8 +8,8 @@ import numpy as np
 
 from .devices.formats import Array, Shape
 from .errors import ModelError, did_you_mean
+from .process.randomness import generator as generator
 from .proto.schema import enum_name
-from .randomness import generator as generator
 
 
 def check_filler(filler: Any, shape: Shape) -> None:

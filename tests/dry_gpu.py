@@ -12,12 +12,12 @@ from unittest.mock import MagicMock
 
 import numpy as np
 
-from caffelite import randomness
 from caffelite.blob import Value
 from caffelite.devices import cuda, faults, launch, libraries, mode
 from caffelite.devices.formats import FLOAT64
 from caffelite.engines import Registry, tuning
 from caffelite.engines.caffe import gemm, head, lt
+from caffelite.process import randomness
 
 
 @functools.cache

@@ -7,11 +7,11 @@ from google.protobuf import text_format
 from tqdm import tqdm
 
 from ..comparison import best_ms, compare, fill_blank_parameters, report
-from ..glog import command_log
 from ..net import TRAIN, Net
 from ..plan.node import Node
 from ..plan.rewrite import select_layers
-from ..proto.files import write_file
+from ..process.files import write_file
+from ..process.glog import command_log
 from ..proto.text import read_prototxt
 from ..proto.upgrade import upgrade
 from ..samples import sample

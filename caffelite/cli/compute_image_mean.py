@@ -10,8 +10,8 @@ from ..data.image_readers import parse_record
 from ..data.records import RecordParser
 from ..devices.formats import Array
 from ..errors import DataError, logger
+from ..process.files import write_file
 from ..proto import caffe_pb2
-from ..proto.files import write_file
 from .conversion import add_backend, progress
 from .flags import Parser
 

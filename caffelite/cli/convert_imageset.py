@@ -13,7 +13,7 @@ from ..data.workers import Workers
 from ..data.writing import new_database
 from ..devices.formats import Shape
 from ..errors import DataError, logger
-from ..randomness import generator
+from ..process.randomness import generator
 from .conversion import add_backend, progress
 from .flags import Parser
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from ..diagram import Item, diagram, items_of
 from ..draw import _DIRECTIONS, _save
 from ..errors import DataError, ModelError, logger
-from ..glog import command_log
 from ..plan.rewrite import select_layers
+from ..process.files import write_file
+from ..process.glog import command_log
 from ..proto import caffe_pb2
-from ..proto.files import write_file
 from ..proto.text import read_prototxt
 from ..proto.upgrade import upgrade
 from .flags import Parser

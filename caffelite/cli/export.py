@@ -4,8 +4,8 @@ import argparse
 
 from ..errors import logger
 from ..export import export_onnx
-from ..glog import command_log, init_log
 from ..net import TEST, Net
+from ..process.glog import command_log, init_log
 from .flags import Parser
 from .inspecting import add_shape_flag, refuse_to_overwrite, set_shapes
 from .options import _commas, serve_python_layers

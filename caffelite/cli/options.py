@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .._alias import install_as_caffe
 from ..devices import cuda
 from ..devices.formats import PRECISIONS
 from ..devices.mode import set_device, set_mode_cpu, set_mode_gpu
 from ..engines import spelt_engine
 from ..errors import ModelError, did_you_mean, logger
-from ..glog import copy_log_to, init_log
 from ..net import Net
+from ..process.alias import install_as_caffe
+from ..process.glog import copy_log_to, init_log
 from ..proto import caffe_pb2
 from ..solvers.nets import load_weights
 from .flags import Parser

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError, EngineError, logger
-from ..proto.files import read_file, write_file
+from ..process.files import read_file, write_file
 from .flags import Parser
 
 _NUMBER = r"([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"

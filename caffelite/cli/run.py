@@ -11,10 +11,10 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from .._alias import install_as_caffe, repeat_in_children
 from ..devices import cuda, mode
 from ..errors import EngineError, logger
 from ..net import Net
+from ..process.alias import install_as_caffe, repeat_in_children
 from .flags import Parser
 
 _told_of_no_gpu = False

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..glog import command_log
+from ..process.glog import command_log
 from .flags import Parser
 from .inspecting import add_model_arguments, load
 

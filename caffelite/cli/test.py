@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 
 from ..errors import logger
-from ..glog import command_log
+from ..process.glog import command_log
 from ..solvers.scores import output_lines, outputs, score
 from .flags import Parser
 from .options import accept_other_caffe_flags, add_net_flags, model, positive_count

@@ -3,7 +3,7 @@
 import argparse
 
 from ..errors import logger
-from ..glog import command_log
+from ..process.glog import command_log
 from ..proto import caffe_pb2
 from .flags import Parser
 from .options import accept_other_caffe_flags, add_net_flags, model, positive_count

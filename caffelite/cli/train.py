@@ -10,7 +10,7 @@ from tqdm import tqdm
 from ..devices import cuda
 from ..devices.mode import gpu_mode, set_mode_gpu
 from ..errors import EngineError, ModelError, logger
-from ..glog import command_log
+from ..process.glog import command_log
 from ..proto.schema import enum_name
 from ..solvers.parallel import mpi
 from ..solvers.requests import Requests

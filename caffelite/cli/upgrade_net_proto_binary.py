@@ -5,9 +5,9 @@ import argparse
 from google.protobuf.message import DecodeError
 
 from ..errors import ModelError
+from ..process.files import read_file, write_file
 from ..proto import caffe_pb2
 from ..proto.diagnose import why_unreadable
-from ..proto.files import read_file, write_file
 from ..proto.text import Prototxt
 from .upgrade_net_proto_text import bring_up_to_date
 from .upgrade_net_proto_text import configure as configure

@@ -4,7 +4,7 @@ import argparse
 
 from google.protobuf import text_format
 
-from ..proto.files import write_file
+from ..process.files import write_file
 from ..proto.text import Prototxt, read_prototxt
 from ..proto.upgrade import upgrade
 from .flags import Parser

@@ -4,7 +4,7 @@ import argparse
 
 from google.protobuf import text_format
 
-from ..proto.files import write_file
+from ..process.files import write_file
 from ..solvers.settings import read_solver
 from .upgrade_net_proto_text import configure as configure
 

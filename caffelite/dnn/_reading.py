@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
-from ..proto.files import write_file
+from ..process.files import write_file
 from ..proto.text import Prototxt, parse_prototxt, read_prototxt
 from ..proto.weights import StoredLayer, read_weights
 from ._layers import Model

@@ -13,7 +13,7 @@ from ..devices import cuda, libraries
 from ..devices.launch import Launch
 from ..errors import CaffeliteError, logger
 from ..process.cache import cache_folder
-from ..proto.files import write_file
+from ..process.files import write_file
 
 SMALLEST_TIMED = 10**6  # multiplications; below this every way takes as long as a launch
 _SHAPES_TIMED = 8  # of one layer in one process, so that a net that meets a new size in every picture does not stall

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..errors import EngineError
 from ..net import Net
-from ..proto.files import FilePath, write_file
+from ..process.files import FilePath, write_file
 
 
 def export_onnx(net: Net, path: FilePath, *, outputs: Sequence[str] | None = None, check: bool = True) -> float | None:

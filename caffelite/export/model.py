@@ -17,7 +17,7 @@ from ..layers.data.dummy import DummyDataLayer
 from ..layers.forks.proposal import ProposalLayer
 from ..net import Net, recipe
 from ..plan.node import Node
-from ..proto.files import LARGEST_MESSAGE
+from ..process.files import LARGEST_MESSAGE
 from ..subnet import Names, Subnet, needed_nodes
 from . import detection, moves, norms, pointwise, pooling, products
 from .batching import find_batching

@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from ..devices.formats import Array
-from ..proto.files import FilePath
+from ..process.files import FilePath
 from ._errors import BadValueError, MissingImageError, UnreadableImageError
 
 _LUMINANCE = np.array([0.2125, 0.7154, 0.0721])  # scikit-image's weights, which pycaffe uses

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 
 from ..devices.formats import Array
 from ..errors import did_you_mean
+from ..process.files import FilePath, read_file
 from ..proto import caffe_pb2
-from ..proto.files import FilePath, read_file
 from ._errors import BadValueError
 from ._images import as_image, resize_image
 from ._messages import blobproto_to_array

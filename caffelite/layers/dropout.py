@@ -5,8 +5,8 @@ from ..blob import Value
 from ..devices.formats import FLOAT64, Array
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
+from ..process.randomness import MASK_BITS, mask_bits, mask_count
 from ..proto import caffe_pb2
-from ..randomness import MASK_BITS, mask_bits, mask_count
 from .base import BuiltinLayer, Traits
 
 

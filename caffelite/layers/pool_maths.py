@@ -7,7 +7,7 @@ import numpy as np
 from ..devices.formats import Array, Shape
 from ..errors import ModelError
 from ..ops import Window
-from ..randomness import generator
+from ..process.randomness import generator
 from .windows import taps
 
 _NO_WINNER = -1

@@ -20,8 +20,8 @@ from ..plan import transfer
 from ..plan.explain import explain
 from ..plan.node import Node, blame
 from ..plan.profile import Profile, measure
+from ..process.files import FilePath, path_text
 from ..proto import caffe_pb2
-from ..proto.files import FilePath, path_text
 from ..proto.text import Prototxt, parse_prototxt, read_prototxt
 from ..proto.upgrade import upgrade
 from ..proto.weights import read_weights, write_hdf5_weights, write_weights

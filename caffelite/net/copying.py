@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import randomness
 from ..blob import Blob, Value
 from ..devices.tensor import is_leased
 from ..engines import find_engine
@@ -15,6 +14,7 @@ from ..layer import Layer
 from ..layers.data.base import DataSource
 from ..plan.node import Node
 from ..plan.plan import Plan
+from ..process import randomness
 
 VERSION = 1
 _SET_BY_THE_NET = {"layer_param", "type", "phase", "_Layer__blobs"}

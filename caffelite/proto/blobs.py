@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 
 from ..blob import shape_fault
 from ..errors import ModelError
+from ..process.files import FilePath, read_file
 from . import caffe_pb2
 from .diagnose import why_unreadable
-from .files import FilePath, read_file
 from .schema import message_class
 from .wire import Numbers, Piece, delimited, split
 

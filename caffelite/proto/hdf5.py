@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
+from ..process.files import FilePath, write_file
 from .blobs import StoredBlob
-from .files import FilePath, write_file
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SLASH = "%2F"  # a slash in a layer's name would start a subgroup

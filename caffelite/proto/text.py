@@ -9,9 +9,9 @@ from typing import Any
 from google.protobuf import text_format
 
 from ..errors import ModelError, did_you_mean
+from ..process.files import FilePath, read_file
 from . import caffe_pb2
 from .diagnose import impostor
-from .files import FilePath, read_file
 from .scanning import line_past_limit, quote_bare_strings
 from .schema import POOL
 from .unsupported import explain_field, explain_type

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from ..errors import ModelError, logger
+from ..process.files import LARGEST_MESSAGE, FilePath, read_file
 from . import caffe_pb2, hdf5
 from .blobs import StoredBlob, blob_pieces, read_blob
 from .blobs import read_blob_file as read_blob_file
 from .diagnose import why_unreadable
-from .files import LARGEST_MESSAGE, FilePath, read_file
 from .schema import message_class
 from .wire import Piece, delimited, split, write_pieces
 

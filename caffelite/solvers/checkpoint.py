@@ -12,7 +12,7 @@ from ..errors import DataError, ModelError, logger
 from ..net import Net
 from ..plan import transfer
 from ..plan.node import blame
-from ..proto.files import FilePath
+from ..process.files import FilePath
 from ..proto.schema import enum_name
 from ..proto.weights import check_size, write_hdf5_weights, write_weights
 from . import progress, snapshots

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import ranks
 from ..devices import cuda
 from ..devices.formats import Array
 from ..devices.mode import gpu_mode
 from ..devices.tensor import Arena, Tensor
 from ..errors import EngineError, logger
 from ..plan.parameters import Parameters
+from ..process import ranks
 
 if TYPE_CHECKING:
     from .solver import Solver

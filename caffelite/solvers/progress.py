@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .. import randomness
 from ..blob import Blob
 from ..errors import logger
 from ..layers.data.base import DataSource
 from ..net import Net
 from ..plan.node import Node
+from ..process import randomness
 
 
 class Progress(NamedTuple):

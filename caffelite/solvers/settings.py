@@ -7,8 +7,8 @@ from typing import Any
 
 from ..errors import ModelError, did_you_mean
 from ..ops import Rates
+from ..process.files import FilePath
 from ..proto import caffe_pb2
-from ..proto.files import FilePath
 from ..proto.text import parse_message, read_text
 from ..proto.unsupported import explain_type
 from ..proto.upgrade import SOLVER_TYPES, upgrade_solver

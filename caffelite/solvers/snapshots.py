@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from ..errors import ModelError
+from ..process.files import FilePath, read_file
 from ..proto import caffe_pb2, hdf5
 from ..proto.blobs import StoredBlob, blob_pieces, stored_blob
 from ..proto.diagnose import why_unreadable
-from ..proto.files import FilePath, read_file
 from ..proto.schema import message_class
 from ..proto.weights import check_size
 from ..proto.wire import Piece, delimited, write_pieces

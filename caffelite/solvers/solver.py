@@ -5,14 +5,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from .. import ops, randomness, ranks
+from .. import ops
 from ..debug_info import log_magnitudes
 from ..devices.interrupts import Gate
 from ..devices.mode import gpu_mode, synchronize
 from ..errors import ModelError
 from ..net import Net
 from ..plan.node import blame
-from ..proto.files import FilePath, path_text
+from ..process import randomness, ranks
+from ..process.files import FilePath, path_text
 from . import checkpoint, nets, progress, settings, snapshots
 from .parallel import NCCL, Team
 from .report import Display, Report

@@ -1,6 +1,6 @@
 import pytest
 
-from caffelite import ranks
+from caffelite.process import ranks
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import caffelite
-from caffelite import ranks
 from caffelite.data.workers import THREAD_NAME
+from caffelite.process import ranks
 
 from ..nets import ROOT, build, dense, layer, noise
 from .sets import feed, pictures, reader, take, write_database, write_list, write_tables, write_windows

@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ... import ranks
 from ...blob import Blob
 from ...data.slot import Slot
 from ...devices.convert import converter
 from ...devices.formats import Array, Shape
 from ...errors import ModelError
 from ...layer import Blobs
+from ...process import ranks
+from ...process.randomness import generator
 from ...proto import caffe_pb2
-from ...randomness import generator
 from ..base import BuiltinLayer, Traits, positive
 
 LARGEST_BATCH = 2**22

@@ -9,8 +9,8 @@ from ...devices.formats import Shape
 from ...errors import ModelError
 from ...fillers import fill
 from ...layer import Blobs, register_layer
+from ...process.randomness import generator
 from ...proto import caffe_pb2
-from ...randomness import generator
 from ..base import ANY
 from .base import DataSource, overwrite, source_traits
 

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from .errors import CaffeliteError
+from ..errors import CaffeliteError
 
 _PACKAGE = "caffelite"
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 
-from .errors import CaffeliteError, ModelError, logger
+from ..errors import CaffeliteError, ModelError, logger
 
 # By glog's levels. DEBUG has the lines about setting up a net, which Caffe prints at its lowest level.
 _LEVELS = logging.DEBUG, logging.WARNING, logging.ERROR, logging.CRITICAL

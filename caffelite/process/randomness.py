@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .blob import Blob, Value
-from .devices.formats import FLOAT64, Array
+from ..blob import Blob, Value
+from ..devices.formats import FLOAT64, Array
 
 MASK_BITS = 16
 _GOLDEN, _MIXERS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))

@@ -2,7 +2,7 @@
 
 import operator
 
-from .errors import ModelError
+from ..errors import ModelError
 
 _rank, _count = 0, 1
 
