@@ -9,12 +9,12 @@ import numpy as np
 from ..blob import Blob, Value
 from ..devices.formats import Array, Shape
 from ..errors import ModelError
-from ..fillers import check_filler, fill
 from ..layer import Blobs, Layer
 from ..ops import Op
 from ..proto import caffe_pb2
 from ..proto.blobs import StoredBlob
 from ..proto.schema import enum_name
+from .fillers import check_filler, fill
 
 ANY = 2**31
 

@@ -267,14 +267,14 @@ def dummy(settings):
 
 def test_dummy_data_refills_only_random_tops(mode):
     net = dummy('num: 9 channels: [50, 1] height: 1 width: 1 data_filler { type: "uniform" } data_filler { value: 2 }')
-    state = caffelite.fillers.generator().bit_generator.state
+    state = caffelite.layers.fillers.generator().bit_generator.state
     x, labels = take(net, 2)
     assert (x.shape, set(labels.ravel())) == ((18, 50, 1, 1), {2})
     assert (x[:9] != x[9:]).all()
     assert abs(x.mean() - 0.5) < 0.05
     net.blobs["label"].data[...] = 5
     assert (take(net)[1] == 5).all()
-    assert caffelite.fillers.generator().bit_generator.state == state
+    assert caffelite.layers.fillers.generator().bit_generator.state == state
 
 
 @pytest.mark.parametrize(

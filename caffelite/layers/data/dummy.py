@@ -7,11 +7,11 @@ import numpy as np
 
 from ...devices.formats import Shape
 from ...errors import ModelError
-from ...fillers import fill
 from ...layer import Blobs, register_layer
 from ...process.randomness import generator
 from ...proto import caffe_pb2
 from ..base import ANY
+from ..fillers import fill
 from .base import DataSource, overwrite, source_traits
 
 _LEGACY_FIELDS = "num", "channels", "height", "width"

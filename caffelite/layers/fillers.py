@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .devices.formats import Array, Shape
-from .errors import ModelError, did_you_mean
-from .process.randomness import generator as generator
-from .proto.schema import enum_name
+from ..devices.formats import Array, Shape
+from ..errors import ModelError, did_you_mean
+from ..process.randomness import generator as generator
+from ..proto.schema import enum_name
 
 
 def check_filler(filler: Any, shape: Shape) -> None:
