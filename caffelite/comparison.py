@@ -17,10 +17,10 @@ from .net import TRAIN, Net
 from .plan.node import Node
 from .plan.tasks import LayerTask
 from .process.randomness import set_random_seed
+from .reports.summary import heading
+from .reports.tables import named_rows
 from .samples import noise, reads_indices, relative_error, sample
 from .subnet import Subnet
-from .summary import heading
-from .tables import named_rows
 
 _WARM_UPS = 2  # after the pass that is checked: to capture, and to replay
 _LARGEST_ERROR = 0.05  # of an engine that may be chosen

@@ -14,7 +14,7 @@ from .proto import caffe_pb2
 from .proto.schema import enum_name
 from .proto.text import Prototxt
 from .proto.upgrade import upgrade
-from .tables import printable
+from .reports.tables import printable
 
 __all__ = ["draw_net", "draw_net_to_file", "get_pydot_graph"]
 

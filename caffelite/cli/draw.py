@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..diagram import Item, diagram, items_of
 from ..draw import _DIRECTIONS, _save
 from ..errors import DataError, ModelError, logger
 from ..plan.rewrite import select_layers
@@ -13,6 +12,7 @@ from ..process.glog import command_log
 from ..proto import caffe_pb2
 from ..proto.text import read_prototxt
 from ..proto.upgrade import upgrade
+from ..reports.diagram import Item, diagram, items_of
 from .flags import Parser
 from .inspecting import add_flags, load, refuse_to_overwrite
 from .options import start_log

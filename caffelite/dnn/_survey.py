@@ -9,7 +9,7 @@ import numpy as np
 from ..blob import Value
 from ..devices.formats import FLOAT32, Array, Shape
 from ..plan.node import Node
-from ..summary import flops
+from ..reports.summary import flops
 from ._layers import Model
 
 Shapes = tuple[Array, ...]

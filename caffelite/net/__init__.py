@@ -12,19 +12,19 @@ import numpy as np
 
 from .. import layers as _builtin_layers  # noqa: F401
 from ..blob import Blob
-from ..debug_info import log_magnitudes
 from ..devices import cuda, mode
 from ..devices.formats import Array
 from ..errors import ModelError, did_you_mean
 from ..plan import transfer
-from ..plan.explain import explain
 from ..plan.node import Node, blame
-from ..plan.profile import Profile, measure
 from ..process.files import FilePath, path_text
 from ..proto import caffe_pb2
 from ..proto.text import Prototxt, parse_prototxt, read_prototxt
 from ..proto.upgrade import upgrade
 from ..proto.weights import read_weights, write_hdf5_weights, write_weights
+from ..reports.debug_info import log_magnitudes
+from ..reports.explain import explain
+from ..reports.profile import Profile, measure
 from . import copying
 from .batches import over_batches
 from .parameters import Params
@@ -301,17 +301,17 @@ class Net:
 
     def summary(self) -> str:
         """A table of each layer's shapes, parameters, FLOPs, memory and engine."""
-        from ..summary import summary
+        from ..reports.summary import summary
 
         return summary(self)
 
     def __repr__(self) -> str:
-        from ..summary import one_line
+        from ..reports.summary import one_line
 
         return one_line(self) if hasattr(self, "outputs") else super().__repr__()  # a debugger may ask before the build
 
     def _repr_svg_(self) -> str | None:
-        from ..diagram import notebook_svg
+        from ..reports.diagram import notebook_svg
 
         return notebook_svg(self)
 

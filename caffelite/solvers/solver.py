@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from .. import ops
-from ..debug_info import log_magnitudes
 from ..devices.interrupts import Gate
 from ..devices.mode import gpu_mode, synchronize
 from ..errors import ModelError
@@ -14,6 +13,7 @@ from ..net import Net
 from ..plan.node import blame
 from ..process import randomness, ranks
 from ..process.files import FilePath, path_text
+from ..reports.debug_info import log_magnitudes
 from . import checkpoint, nets, progress, settings, snapshots
 from .parallel import NCCL, Team
 from .report import Display, Report

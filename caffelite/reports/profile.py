@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from ..devices import cuda
 from ..devices.mode import synchronize
 from ..errors import ModelError
-from ..tables import named_rows, table
-from .node import Node
-from .plan import Plan
+from ..plan.node import Node
+from ..plan.plan import Plan
+from .tables import named_rows, table
 
 _WARM_UPS = 3  # to compile, to capture and to replay
 

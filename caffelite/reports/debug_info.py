@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .devices.tensor import Tensor
-from .errors import logger
+from ..devices.tensor import Tensor
+from ..errors import logger
 
 if TYPE_CHECKING:
-    from .net import Net
+    from ..net import Net
 
 
 def _magnitude(tensor: Tensor) -> float:

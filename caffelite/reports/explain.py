@@ -3,8 +3,8 @@
 import textwrap
 
 from ..devices import cuda
-from ..tables import WIDTH, named_rows, printable, table
-from .plan import Plan
+from ..plan.plan import Plan
+from .tables import WIDTH, named_rows, printable, table
 
 
 def explain(name: str, plan: Plan) -> str:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from . import ops
-from .devices import cuda
-from .devices.formats import PRECISIONS, Shape
-from .devices.mode import gpu_mode
-from .net import Net
-from .plan.node import Node
-from .proto import caffe_pb2
+from .. import ops
+from ..devices import cuda
+from ..devices.formats import PRECISIONS, Shape
+from ..devices.mode import gpu_mode
+from ..net import Net
+from ..plan.node import Node
+from ..proto import caffe_pb2
 from .tables import named_rows, printable
 
 _BLOBS_NAMED = 4

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import pydot
 
-from .devices.formats import Shape
-from .draw import _CONVOLUTIONS, _direction, _quoted, _render, _window
-from .errors import CaffeliteError
-from .net import Net
-from .proto.schema import enum_name
+from ..devices.formats import Shape
+from ..draw import _CONVOLUTIONS, _direction, _quoted, _render, _window
+from ..errors import CaffeliteError
+from ..net import Net
+from ..proto.schema import enum_name
 from .summary import shape_text
 
 _MOST_IN_A_NOTEBOOK = 2000  # layers; beyond them Graphviz takes too long for a cell's result

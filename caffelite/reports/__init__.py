@@ -1,0 +1,1 @@
+"""Tables, drawings and timings of a net. Each takes a Plan, never a Net. Internal."""
