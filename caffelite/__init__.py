@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from . import _caffe, classifier, coord_map, detector, io, layers, net_spec, proto, pycaffe  # noqa: F401
 from .blob import Blob
+from .checks.gradient_check import check_gradients
 from .classifier import Classifier
 from .detector import Detector
 from .devices.cores import set_num_threads
 from .devices.mode import set_device, set_mode_cpu, set_mode_gpu, synchronize
 from .errors import CaffeliteError, DataError, EngineError, GradientError, ModelError
-from .gradient_check import check_gradients
 from .layer import Layer, layer_type_list, register_layer
 from .net import TEST, TRAIN, Net
 from .net_spec import NetSpec, params, to_proto

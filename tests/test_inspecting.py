@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import caffelite
-from caffelite import comparison
+from caffelite.checks import comparison
 from caffelite.cli import main
 from caffelite.engines import CPU_ENGINES, GPU_ENGINES
 from caffelite.proto import caffe_pb2

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from google.protobuf import text_format
 from tqdm import tqdm
 
-from ..comparison import best_ms, compare, fill_blank_parameters, report
+from ..checks.comparison import best_ms, compare, fill_blank_parameters, report
+from ..checks.samples import sample
 from ..net import TRAIN, Net
 from ..plan.node import Node
 from ..plan.rewrite import select_layers
@@ -14,7 +15,6 @@ from ..process.files import write_file
 from ..process.glog import command_log
 from ..proto.text import read_prototxt
 from ..proto.upgrade import upgrade
-from ..samples import sample
 from .flags import Parser
 from .inspecting import add_model_arguments, load, refuse_to_overwrite
 from .options import positive_count

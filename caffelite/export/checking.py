@@ -7,10 +7,10 @@ import numpy as np
 import onnxruntime
 
 from ..blob import Value
+from ..checks.samples import relative_error, sample
 from ..devices.formats import Array
 from ..errors import ModelError, logger
 from ..layers.base import peek
-from ..samples import relative_error, sample
 from ..subnet import needed_nodes
 from .model import Export
 

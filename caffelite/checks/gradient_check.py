@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .blob import Blob
-from .devices.formats import FLOAT64, Array
-from .errors import GradientError, ModelError
-from .net import Net
-from .process import randomness
+from ..blob import Blob
+from ..devices.formats import FLOAT64, Array
+from ..errors import GradientError, ModelError
+from ..net import Net
+from ..process import randomness
 
 
 class _Variable(NamedTuple):

@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .blob import Blob, Value
-from .devices.formats import Array
-from .devices.mode import gpu_mode, synchronize
-from .engines import Registry, usable_engines
-from .errors import EngineError
-from .layers.base import peek
-from .net import TRAIN, Net
-from .plan.node import Node
-from .plan.tasks import LayerTask
-from .process.randomness import set_random_seed
-from .reports.summary import heading
-from .reports.tables import named_rows
+from ..blob import Blob, Value
+from ..devices.formats import Array
+from ..devices.mode import gpu_mode, synchronize
+from ..engines import Registry, usable_engines
+from ..errors import EngineError
+from ..layers.base import peek
+from ..net import TRAIN, Net
+from ..plan.node import Node
+from ..plan.tasks import LayerTask
+from ..process.randomness import set_random_seed
+from ..reports.summary import heading
+from ..reports.tables import named_rows
+from ..subnet import Subnet
 from .samples import noise, reads_indices, relative_error, sample
-from .subnet import Subnet
 
 _WARM_UPS = 2  # after the pass that is checked: to capture, and to replay
 _LARGEST_ERROR = 0.05  # of an engine that may be chosen

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .blob import Value
-from .devices.formats import Array, Shape
-from .layers.forks.proposal import ProposalLayer
-from .plan.graph import Graph
-from .plan.node import Node
+from ..blob import Value
+from ..devices.formats import Array, Shape
+from ..layers.forks.proposal import ProposalLayer
+from ..plan.graph import Graph
+from ..plan.node import Node
 
 
 def noise(shape: Shape, seed: int = 0) -> Array:

@@ -1,0 +1,1 @@
+"""Checking a net's gradients, and its engines against each other. Internal."""
