@@ -14,12 +14,12 @@ from ..engines import Registry, usable_engines
 from ..errors import EngineError
 from ..layers.base import peek
 from ..net import TRAIN, Net
+from ..net.subnet import Subnet
 from ..plan.node import Node
 from ..plan.tasks import LayerTask
 from ..process.randomness import set_random_seed
 from ..reports.summary import heading
 from ..reports.tables import named_rows
-from ..subnet import Subnet
 from .samples import noise, reads_indices, relative_error, sample
 
 _WARM_UPS = 2  # after the pass that is checked: to capture, and to replay

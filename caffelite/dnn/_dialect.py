@@ -12,12 +12,12 @@ from ..layers.base import canonical_axis
 from ..layers.eltwise import EltwiseLayer
 from ..layers.scale import ScaleLayer
 from ..net import TEST
+from ..net.subnet import Names, Rewritten, drop_weight_fillers
 from ..plan.node import Node, blame
 from ..plan.rewrite import LayerSpec
 from ..proto import caffe_pb2
 from ..proto.text import Prototxt
 from ..proto.upgrade import upgrade
-from ..subnet import Names, Rewritten, drop_weight_fillers
 from . import _custom
 
 

@@ -11,12 +11,12 @@ from ..errors import ModelError
 from ..layers.base import peek
 from ..net import TEST, Net, build_net
 from ..net.recipe import Options
+from ..net.subnet import Subnet
 from ..plan import transfer
 from ..plan.node import Node, blame
 from ..plan.rewrite import insert_splits, select_layers
 from ..proto.text import Prototxt
 from ..proto.weights import StoredLayer
-from ..subnet import Subnet
 from . import _custom, _dialect, _weights
 from ._arrays import as_matrix, numbers
 

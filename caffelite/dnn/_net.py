@@ -13,9 +13,9 @@ from ..devices import cuda
 from ..devices.formats import Array, Shape
 from ..errors import ModelError, did_you_mean
 from ..layers.base import peek
+from ..net.subnet import Subnet, needed_nodes
 from ..plan.node import Node
 from ..process.recent import Recent
-from ..subnet import Subnet, needed_nodes
 from . import _custom, _targets
 from ._arrays import as_matrix, as_shape, normalise, numbers
 from ._layers import Layer, Model, not_set

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..blob import Value
 from ..devices.formats import Shape
 from ..errors import ModelError
-from ..subnet import Subnet
+from ..net.subnet import Subnet
 from .builder import Dims
 
 _MORE_ROWS = 5040  # many numbers divide it, so reshapes that fitted still do

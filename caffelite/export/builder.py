@@ -11,8 +11,8 @@ from onnx import helper, numpy_helper
 from ..devices.formats import Array
 from ..errors import ModelError
 from ..layers.base import peek
+from ..net.subnet import Names
 from ..plan.node import Node
-from ..subnet import Names
 
 OPSET, IR_VERSION = 17, 8
 FLOAT, DOUBLE, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.INT64

@@ -11,7 +11,7 @@ from ..checks.samples import relative_error, sample
 from ..devices.formats import Array
 from ..errors import ModelError, logger
 from ..layers.base import peek
-from ..subnet import needed_nodes
+from ..net.subnet import needed_nodes
 from .model import Export
 
 _NOTABLE, _WRONG = 1e-4, 1e-2

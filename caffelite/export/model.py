@@ -16,9 +16,9 @@ from ..layers.data.base import DataSource
 from ..layers.data.dummy import DummyDataLayer
 from ..layers.forks.proposal import ProposalLayer
 from ..net import Net, recipe
+from ..net.subnet import Names, Subnet, needed_nodes
 from ..plan.node import Node
 from ..process.files import LARGEST_MESSAGE
-from ..subnet import Names, Subnet, needed_nodes
 from . import detection, moves, norms, pointwise, pooling, products
 from .batching import find_batching
 from .builder import FLOAT, IR_VERSION, OPSET, Builder, Converter, ExportStep, Term, Unexportable

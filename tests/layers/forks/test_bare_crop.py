@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caffelite.subnet import Subnet
+from caffelite.net.subnet import Subnet
 
 from ...nets import build, inputs, layer
 

@@ -4,15 +4,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .blob import Blob, Value
-from .devices.formats import Shape
-from .errors import ModelError
-from .net import Net, build_net
-from .net.recipe import Options
-from .plan.graph import Graph
-from .plan.node import Node
-from .proto import caffe_pb2
-from .proto.text import Prototxt
+from ..blob import Blob, Value
+from ..devices.formats import Shape
+from ..errors import ModelError
+from ..plan.graph import Graph
+from ..plan.node import Node
+from ..proto import caffe_pb2
+from ..proto.text import Prototxt
+from . import Net, build_net
+from .recipe import Options
 
 
 def needed_nodes(graph: Graph, wanted: Iterable[Value]) -> list[Node]:
