@@ -7,7 +7,7 @@ internal and may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _caffe, classifier, coord_map, detector, io, layers, net_spec, proto, pycaffe  # noqa: F401
+from . import _caffe, classifier, coord_map, detector, extend, io, layers, net_spec, proto, pycaffe  # noqa: F401
 from .blob import Blob
 from .checks.gradient_check import check_gradients
 from .classifier import Classifier
@@ -72,6 +72,7 @@ __all__ = [
     "dnn",
     "draw",
     "export_onnx",
+    "extend",
     "get_solver",
     "has_nccl",
     "init_log",

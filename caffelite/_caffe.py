@@ -13,7 +13,7 @@ BoolVec = DtypeVec = LayerVec = NetVec = RawBlobVec = StringVec = list
 IntVec: type = tuple
 
 
-def _exported(name: str, module: str) -> Any:
+def exported(name: str, module: str) -> Any:
     package = importlib.import_module(__package__)
     if name not in (*package.__all__, "__version__"):
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
@@ -23,4 +23,4 @@ def _exported(name: str, module: str) -> Any:
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return [*importlib.import_module(__package__).__all__, *(own for own in globals() if own.endswith("Vec"))]
-    return _exported(name, __name__)
+    return exported(name, __name__)

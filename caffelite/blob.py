@@ -75,12 +75,6 @@ class Blob:
         self._value = Value(element)
         self.reshape(*shape)
 
-    @classmethod
-    def _of(cls, value: Value, turns: Turns | None = None) -> "Blob":
-        blob = cls.__new__(cls)
-        blob._value, blob._turns = value, turns
-        return blob
-
     def _view(self, tensor: Tensor, gpu: bool) -> Array:
         with self._turns.lock if self._turns else _AT_ONCE:
             return tensor.expose(gpu)[: self.count].reshape(self.shape)
@@ -152,14 +146,24 @@ class Blob:
         return twin
 
 
+def blob_of(value: Value, turns: Turns | None = None) -> Blob:
+    blob = Blob.__new__(Blob)
+    vars(blob).update(_value=value, _turns=turns)
+    return blob
+
+
+def value_of(blob: Blob) -> Value:
+    return blob._value  # noqa: SLF001
+
+
 def _watched(name: str) -> Any:
     def method(self: "BlobVec", *arguments: Any) -> Any:
         changed = list(self)
         result = getattr(changed, name)(*arguments)
         if strangers := [type(each).__name__ for each in changed if not isinstance(each, Blob)]:
             raise TypeError(f"a parameter is a Blob, not a {strangers[0]}; to set its values, write blob.data[...] =")
-        if self._watcher:
-            self._watcher(changed)
+        if self.watcher:
+            self.watcher(changed)
         list.__setitem__(self, slice(None), changed)
         return self if result is changed else result
 
@@ -169,14 +173,14 @@ def _watched(name: str) -> Any:
 class BlobVec(list[Blob]):
     """A layer's parameters. A blob that is put here is the layer's from then on, shared with whoever else has it."""
 
-    _watcher: Callable[[list[Blob]], None] | None = None  # hears of a change first, and may refuse it
+    watcher: Callable[[list[Blob]], None] | None = None  # hears of a change first, and may refuse it
 
     def __init__(self, element: Element = FLOAT32) -> None:
         super().__init__()
-        self._element = element
+        self.element = element
 
     def add_blob(self, *dims: Any) -> None:
-        blob = Blob(dtype=self._element.name)
+        blob = Blob(dtype=self.element.name)
         blob.reshape(*dims)
         self.append(blob)
 
@@ -185,7 +189,7 @@ class BlobVec(list[Blob]):
     pop, remove, clear, reverse = map(_watched, ("pop", "remove", "clear", "reverse"))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BlobVec, (), self._element.name, iter(self)
+        return BlobVec, (), self.element.name, iter(self)
 
     def __setstate__(self, dtype: str) -> None:
-        self._element = FLOAT64 if dtype == FLOAT64.name else FLOAT32
+        self.element = FLOAT64 if dtype == FLOAT64.name else FLOAT32

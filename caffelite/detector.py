@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from . import io
-from ._image_net import ImageNetwork
+from .classifier import ImageNetwork
 from .devices.formats import Array
 from .errors import DataError, EngineError, ModelError
+from .io._transformer import to_image_space
 from .process.files import FilePath
 
 __all__ = ["Detector"]
@@ -44,7 +45,7 @@ class Detector(ImageNetwork):
         self.context_pad = context_pad
         self.crop_dims = np.array([height, width, channels])
         mean = self.transformer.mean.get(name, np.zeros((channels, height, width), np.float32))
-        self.crop_mean = self.transformer._to_image_space(name, mean)
+        self.crop_mean = to_image_space(self.transformer, name, mean)
 
     def detect_windows(self, images_windows: Iterable[tuple[FilePath, Iterable[Any]]]) -> list[dict[str, Any]]:
         """For each window of each (file, windows), a dict of its `window`, `prediction` and `filename`."""

@@ -1,29 +1,23 @@
 """Drawing a NetParameter as a graph of layers and blobs, with pydot and Graphviz."""
 
 import copy
-import subprocess
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import pydot
 
-from .errors import EngineError, ModelError
-from .process.files import FilePath, write_file
+from .errors import ModelError
+from .process.files import FilePath
 from .proto import caffe_pb2
 from .proto.schema import enum_name
 from .proto.text import Prototxt
 from .proto.upgrade import upgrade
-from .reports.tables import printable
+from .reports.graphviz import CONVOLUTIONS, direction, quoted, render, save, window_of
 
 __all__ = ["draw_net", "draw_net_to_file", "get_pydot_graph"]
 
-_DIRECTIONS = ("LR", "RL", "TB", "BT")
-_CONVOLUTIONS = ("Convolution", "Deconvolution", "ConvolutionDepthwise", "DepthwiseConvolution")
-_COLOURS = dict.fromkeys(_CONVOLUTIONS, "#FF5050") | {"Pooling": "#FF9900", "InnerProduct": "#CC33FF"}
+_COLOURS = dict.fromkeys(CONVOLUTIONS, "#FF5050") | {"Pooling": "#FF9900", "InnerProduct": "#CC33FF"}
 _LAYER_COLOUR, _IN_PLACE_COLOUR, _BLOB_COLOUR = "#6495ED", "#90EE90", "#E0E0E0"
-# Graphviz reads backslash codes and HTML entities even between quotes.
-_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 def get_pydot_graph(
@@ -31,11 +25,11 @@ def get_pydot_graph(
 ) -> pydot.Dot:
     """The graph of a NetParameter: of one phase, or of all its layers. `display_lrm` adds each layer's `lr_mult`s."""
     layers = _layers(caffe_net, phase)
-    graph = pydot.Dot(_quoted(caffe_net.name or "Net"), graph_type="digraph", rankdir=_direction(rankdir))
+    graph = pydot.Dot(quoted(caffe_net.name or "Net"), graph_type="digraph", rankdir=direction(rankdir))
 
     # Nodes have numbers for names, so that the prototxt's words are only ever labels.
     def add_node(name: str, lines: Sequence[str], shape: str, colour: str) -> None:
-        label = _quoted(*lines) if rankdir.upper() in ("LR", "RL") else _quoted(" ".join(lines))
+        label = quoted(*lines) if rankdir.upper() in ("LR", "RL") else quoted(" ".join(lines))
         graph.add_node(pydot.Node(name, label=label, shape=shape, style="filled", fillcolor=colour))
 
     blob_names = dict.fromkeys(name for layer in layers for name in (*layer.bottom, *layer.top))
@@ -51,9 +45,7 @@ def get_pydot_graph(
         for name in layer.bottom:
             graph.add_edge(pydot.Edge(blob_nodes[name], node))
         for name in layer.top:
-            graph.add_edge(
-                pydot.Edge(node, blob_nodes[name], label=_quoted(_output_size(layer) if label_edges else ""))
-            )
+            graph.add_edge(pydot.Edge(node, blob_nodes[name], label=quoted(_output_size(layer) if label_edges else "")))
     return graph
 
 
@@ -61,20 +53,14 @@ def draw_net(
     caffe_net: Any, rankdir: str = "LR", ext: str = "png", phase: int | None = None, display_lrm: bool = False
 ) -> bytes:
     """The drawing in one of Graphviz's formats, or with "raw" its DOT source, which needs no Graphviz."""
-    return _render(get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm), ext)
+    return render(get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm), ext)
 
 
 def draw_net_to_file(
     caffe_net: Any, filename: FilePath, rankdir: str = "LR", phase: int | None = None, display_lrm: bool = False
 ) -> None:
     """Save the drawing in the format that the file's extension names."""
-    _save(get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm), filename)
-
-
-def _direction(rankdir: str) -> str:
-    if rankdir.upper() not in _DIRECTIONS:
-        raise ModelError(f"rankdir is {rankdir!r}; it must be one of {', '.join(_DIRECTIONS)}")
-    return rankdir.upper()
+    save(get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm), filename)
 
 
 def _layers(net: Any, phase: int | None) -> list[Any]:
@@ -98,7 +84,7 @@ def _may_run_in(phase: int, layer: Any) -> bool:
 
 
 def _description(layer: Any) -> list[str]:
-    if layer.type in _CONVOLUTIONS:
+    if layer.type in CONVOLUTIONS:
         return [layer.name, f"({layer.type})", *_window_lines(layer.convolution_param)]
     if layer.type == "Pooling":
         pooling = layer.pooling_param
@@ -107,54 +93,13 @@ def _description(layer: Any) -> list[str]:
     return [layer.name, f"({layer.type})"]
 
 
-def _window(settings: Any) -> dict[str, Sequence[int]]:
-    window = {}
-    for field, default in (("kernel_size", 1), ("stride", 1), ("pad", 0)):
-        sides = [f"{field.removesuffix('_size')}_{side}" for side in "hw"]
-        given = getattr(settings, field)
-        sizes = [given] if isinstance(given, int) else given or [default]
-        if any(map(settings.HasField, sides)):
-            sizes = [getattr(settings, side) for side in sides]
-        window[field] = sizes
-    return window
-
-
 def _window_lines(settings: Any) -> list[str]:
-    return [f"{field.replace('_', ' ')}: {' x '.join(map(str, sizes))}" for field, sizes in _window(settings).items()]
+    return [f"{field.replace('_', ' ')}: {' x '.join(map(str, sizes))}" for field, sizes in window_of(settings).items()]
 
 
 def _output_size(layer: Any) -> str:
-    if layer.type in _CONVOLUTIONS:
+    if layer.type in CONVOLUTIONS:
         return str(layer.convolution_param.num_output)
     if layer.type == "InnerProduct":
         return str(layer.inner_product_param.num_output)
     return f"Batch {layer.data_param.batch_size}" if layer.type == "Data" else ""
-
-
-def _quoted(*lines: str) -> str:
-    """A DOT string that shows exactly these lines, with unprintable characters spelt out."""
-    return '"' + "\\n".join(printable(line).translate(_ESCAPES) for line in lines) + '"'
-
-
-def _render(graph: pydot.Dot, ext: str) -> bytes:
-    source = graph.to_string().encode()
-    if ext == "raw":
-        return source
-    # pydot's own `create` prints Graphviz's complaints and then asserts.
-    try:
-        done = subprocess.run(["dot", f"-T{ext}"], input=source, capture_output=True)
-    except OSError as error:
-        raise EngineError(
-            f"Graphviz's `dot` cannot be run: {error.strerror}; install Graphviz (the package is `graphviz` in apt, "
-            'conda and Homebrew), or ask for the format "raw"'
-        ) from None
-    if done.returncode:
-        raise ModelError(f"Graphviz cannot draw this net as {ext!r}: {done.stderr.decode(errors='replace').strip()}")
-    return done.stdout
-
-
-def _save(graph: pydot.Dot, filename: FilePath) -> None:
-    extension = Path(filename).suffix[1:].lower()
-    if not extension:
-        raise ModelError(f"{filename}: needs an extension that names the format, such as .png, .svg or .pdf")
-    write_file(filename, _render(graph, extension))

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from .blob import Blob, BlobVec
 from .errors import ModelError, did_you_mean
-from .proto import caffe_pb2
+from .process.plugins import load_plugins
+from .proto import blocks, caffe_pb2
 from .proto.unsupported import explain_type
 
 Blobs = Sequence[Blob]
@@ -29,6 +30,7 @@ class Layer:
     layer_param: Any  # the layer's LayerParameter
     param_str: str  # python_param.param_str, for settings of your own
     param_str_: str  # the same, under the name that Faster R-CNN's layers use
+    settings: Any  # for a type that was registered with a block: that dataclass, as the prototxt fills it
     __blobs: BlobVec | None = None
 
     def __init__(self, layer_param: Any = None) -> None:
@@ -44,10 +46,6 @@ class Layer:
     @blobs.setter
     def blobs(self, blobs: Blobs) -> None:
         self.blobs[:] = blobs
-
-    @classmethod
-    def _for_net(cls, param: Any, allow_python: bool) -> "Layer":
-        return cls()
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         """Called once: read the settings and create the parameters."""
@@ -68,14 +66,18 @@ _registry: dict[str, type[Layer]] = {}
 LayerClass = TypeVar("LayerClass", bound=type[Layer])
 
 
-def register_layer(type_name: str) -> Callable[[LayerClass], LayerClass]:
-    """A class decorator that makes `type: "type_name"` usable in prototxts. A later class replaces an earlier one."""
+def register_layer(type_name: str, **block: type) -> Callable[[LayerClass], LayerClass]:
+    """A class decorator that makes `type: "type_name"` usable in prototxts. A later class replaces an earlier one.
+
+    With `some_param=SomeDataclass`, prototxts may hold `some_param { ... }`, which arrives as `self.settings`.
+    """
     if not isinstance(type_name, str):
         raise TypeError('register_layer takes the type\'s name: write @register_layer("MyType")')
 
     def register(layer_class: LayerClass) -> LayerClass:
         if not (isinstance(layer_class, type) and issubclass(layer_class, Layer)):
             raise TypeError(f"{layer_class!r} is not a subclass of caffelite.Layer")
+        blocks.declare(type_name, block)
         _registry[type_name] = layer_class
         return layer_class
 
@@ -86,17 +88,24 @@ def layer_type_list() -> list[str]:
     return sorted(_registry)
 
 
-def _respelt(type_name: str) -> str:
+def layer_class(type_name: str) -> type[Layer] | None:
+    return _registry.get(type_name)
+
+
+def _spelt(type_name: str) -> str | None:
     """As in MyCaffe, case and underscores do not count, unless that leaves a choice or a fork means another layer."""
-    if known := explain_type(type_name):
-        raise ModelError(f"unknown layer type {type_name!r}. {known}")
+    if type_name in _registry:
+        return type_name
     matches = [name for name in _registry if name.replace("_", "").lower() == type_name.replace("_", "").lower()]
-    if len(matches) != 1:
-        raise ModelError(f"unknown layer type {type_name!r}{did_you_mean(type_name, _registry)}")
-    return matches[0]
+    return matches[0] if len(matches) == 1 and not explain_type(type_name) else None
 
 
 def create_layer(param: Any, allow_python: bool) -> Layer:
-    if param.type not in _registry:
-        param.type = _respelt(param.type)
-    return _registry[param.type]._for_net(param, allow_python)
+    """A class whose type stands for several picks one in `instance_for`."""
+    if allow_python and not _spelt(param.type):
+        load_plugins()
+    if not (name := _spelt(param.type)):
+        hint = f". {known}" if (known := explain_type(param.type)) else did_you_mean(param.type, _registry)
+        raise ModelError(f"unknown layer type {param.type!r}{hint}")
+    param.type, found = name, _registry[name]
+    return found.instance_for(param, allow_python) if hasattr(found, "instance_for") else found()

@@ -1,5 +1,7 @@
 """Writing nets in Python: `layers.X(*bottoms, **settings)` describes a layer, and a NetSpec names the tops."""
 
+import dataclasses
+import enum
 import functools
 import os
 from collections import Counter, OrderedDict
@@ -11,8 +13,9 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from .errors import ModelError, did_you_mean
-from .layer import _registry
-from .proto import caffe_pb2
+from .layer import layer_class
+from .process.plugins import load_plugins
+from .proto import blocks, caffe_pb2
 
 __all__ = [
     "Function",
@@ -136,7 +139,12 @@ def _producers_first(functions: Sequence[Function]) -> list[Function]:
 
 
 def _net_of(functions: Sequence[Function], names: dict[Top | Function, str]) -> Any:
-    net = caffe_pb2.NetParameter()
+    """With a registered block in it, the result is a NetParameter of the schema that knows the block."""
+    ordered = _producers_first(functions)
+    if any(function.params and not layer_class(function.type_name) for function in ordered):
+        load_plugins()
+    wide = any(blocks.block_of(each.type_name) or not blocks.names().isdisjoint(each.params) for each in ordered)
+    net = (blocks.wide_class(caffe_pb2.NetParameter) if wide else caffe_pb2.NetParameter)()
     written: dict[Function, Any] = {}
     unnamed: Counter[str] = Counter()
 
@@ -146,7 +154,7 @@ def _net_of(functions: Sequence[Function], names: dict[Top | Function, str]) -> 
             names[item] = f"{kind}{unnamed[kind]}"
         return names[item]
 
-    for function in _producers_first(functions):
+    for function in ordered:
         kind = function.type_name
         bottoms = [written[bottom.fn].top[bottom.n] for bottom in function.inputs]
         tops = bottoms if function.in_place else [name_of(top, kind) for top in function.tops]
@@ -158,7 +166,7 @@ def _net_of(functions: Sequence[Function], names: dict[Top | Function, str]) -> 
             _apply_settings(layer, function.params)
         except ModelError as error:
             raise type(error)(f"layer {name!r} ({kind}): {error}") from None
-    return net
+    return blocks.widened(blocks.converted(net, caffe_pb2.NetParameter)) if wide else net
 
 
 def _apply_settings(layer: Any, settings: Mapping[str, Any]) -> None:
@@ -174,8 +182,10 @@ def _apply_settings(layer: Any, settings: Mapping[str, Any]) -> None:
 
 def _own_fields(type_name: str) -> list[str]:
     """The fields of a LayerParameter that may hold this type's settings."""
+    if block := blocks.block_of(type_name):
+        return [block.name]
     named_after_it = [f"{stem}_param"] if (stem := _stems().get(type_name)) else []
-    read_by_it = getattr(_registry.get(type_name), "_settings_field", "")
+    read_by_it = getattr(layer_class(type_name), "settings_field", "")
     return [*named_after_it, read_by_it] if read_by_it else named_after_it
 
 
@@ -218,7 +228,12 @@ def assign_proto(proto: Any, name: str, val: Any) -> None:
 
 def _fill(message: Any, settings: Any) -> None:
     if isinstance(settings, Message):
-        message.MergeFrom(settings)
+        if settings.DESCRIPTOR.full_name != message.DESCRIPTOR.full_name:
+            raise TypeError(f"it takes a {message.DESCRIPTOR.name}")
+        message.MergeFromString(settings.SerializePartialToString())
+    elif dataclasses.is_dataclass(settings):
+        given = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings) if field.init}
+        _fill(message, {name: value for name, value in given.items() if value is not None})
     elif isinstance(settings, Mapping):
         for name, value in settings.items():
             assign_proto(message, name, value)
@@ -229,6 +244,8 @@ def _fill(message: Any, settings: Any) -> None:
 def _scalar(field: Any, value: Any) -> Any:
     """Take what scripts pass and protobuf refuses: NumPy's numbers, paths, `mirror=1`, and `pad=(3 - 1) / 2`."""
     value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, enum.Enum) and field.enum_type and value.name in field.enum_type.values_by_name:
+        return value.name
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if field.cpp_type == FieldDescriptor.CPPTYPE_BOOL and value in (0, 1):
@@ -274,6 +291,8 @@ class Parameters:
     """The constants of each type's message, as in `params.Pooling.MAX`."""
 
     def __getattr__(self, type_name: str) -> Any:
+        if block := blocks.block_of(type_name):
+            return _Constants(type(getattr(blocks.wide_class(caffe_pb2.LayerParameter)(), block.name)))
         if hasattr(caffe_pb2, f"{type_name}Parameter"):
             return _Constants(getattr(caffe_pb2, f"{type_name}Parameter"))
         if fields := _own_fields(type_name):

@@ -49,4 +49,4 @@ def set_phase_train() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    return _caffe._exported(name, __name__)
+    return _caffe.exported(name, __name__)

@@ -60,7 +60,7 @@ def test_tables_fit_80_columns_with_whole_names(name):
     net.blobs["data"].reshape(32, 3, 224, 224)
     result = comparison.Result(1234.5, 1e-7)
     trials = [comparison.Trial("CUDNN", result, result)] * 2
-    nodes = [node for node in net._plan.graph.nodes if node.layer.type != "Split"]
+    nodes = [node for node in net.graph.nodes if node.layer.type != "Split"]
     compared = comparison.report(net, [comparison.Comparison(node, trials, "CUDNN") for node in nodes])
     for table in net.summary(), compared:
         assert max(map(len, table.splitlines())) <= 80

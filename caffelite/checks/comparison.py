@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..blob import Blob, Value
+from ..blob import Value, blob_of
 from ..devices.formats import Array
 from ..devices.mode import gpu_mode, synchronize
 from ..engines import Registry, usable_engines
@@ -57,7 +57,7 @@ def best_ms(run: Callable[[], None], iterations: int) -> float:
 
 def fill_blank_parameters(net: Net) -> None:
     """A deploy net has no fillers, and weights of zero would hide every error."""
-    for node in net._plan.graph.nodes:
+    for node in net.graph.nodes:
         for at, blob in enumerate(node.layer.blobs):
             if not peek(blob).any():
                 values = noise(blob.shape, at) / math.sqrt(math.prod(blob.shape[1:]))
@@ -68,15 +68,15 @@ def compare(net: Net, iterations: int, trained: bool) -> Iterator[Comparison]:
     """With `trained` weights each layer reads what the layers before it give. Others would fade or overflow, so
     then it reads noise, apart from labels and the like.
     """
-    graph = net._plan.graph
+    graph = net.graph
     nodes, values = graph.written_nodes(), dict[Value, Array]()
     last_reader = {graph.origin(value): node for node in nodes for value in node.bottom}
     for node in nodes:
-        if node.traits.role == "input" or node.layer.type == "MemoryData":
+        if node.traits.role == "input" or hasattr(node.layer, "set_arrays"):
             values |= {value: sample(graph, value, value.shape) for value in node.top}
         elif not (node.bottom or node.params):  # a data layer, which the net has opened already
             LayerTask(node, backward=False).run_unbound(on_gpu=False)
-            values |= {value: peek(Blob._of(value)).astype(np.float32) for value in node.top}
+            values |= {value: peek(blob_of(value)).astype(np.float32) for value in node.top}
         elif node.top:
             inputs = {}
             for at, value in enumerate(graph.origin(value) for value in node.bottom):
@@ -84,7 +84,7 @@ def compare(net: Net, iterations: int, trained: bool) -> Iterator[Comparison]:
                 inputs[value] = values[value] if reads_indices(node, at) else _rounded(given, node.precision)
             tops, trials = _try_engines(net, node, inputs, iterations)
             values |= {value: array.astype(np.float32) for value, array in zip(node.top, tops)}
-            yield Comparison(node, trials, _fastest(trials, net._phase == TRAIN))
+            yield Comparison(node, trials, _fastest(trials, net.graph.phase == TRAIN))
         values = {v: array for v, array in values.items() if v in last_reader and last_reader[v].index > node.index}
 
 
@@ -104,7 +104,7 @@ def _try_engines(net: Net, node: Node, inputs: dict[Value, Array], iterations: i
         single = Subnet(net, [node], node.top, precision, backward)
         for value, array in inputs.items():
             single.set_input(value, array)
-        plan = single.net._plan
+        plan = single.net.plan
         plan.prefer("DEFAULT")
         plan.reshape(unplanned_too=False)
         try:
@@ -127,9 +127,9 @@ def _try_engines(net: Net, node: Node, inputs: dict[Value, Array], iterations: i
         return [value.diff.peek().copy() for value, has_gradient in wanted if has_gradient]
 
     # A user's layer need not have a backward pass, unless the net itself runs it.
-    reference = alone("NUMPY", "fp64", backward=bool(node.builtin) or node.runs_backward)
+    reference = alone("NUMPY", "fp64", backward=bool(node.array_layer) or node.runs_backward)
     assert reference
-    differentiable = reference.nodes[node].runs_backward and (bool(node.builtin) or node.runs_backward)
+    differentiable = reference.nodes[node].runs_backward and (bool(node.array_layer) or node.runs_backward)
     tops = forward(reference)
     gradients = backward(reference) if differentiable else []
     del reference
@@ -137,7 +137,7 @@ def _try_engines(net: Net, node: Node, inputs: dict[Value, Array], iterations: i
     trials = []
     for engine in (each.name for each in usable_engines(gpu_mode())):
         # In the TEST phase the forward pass is timed as it will run, with nothing saved for a backward pass.
-        if not (single := alone(engine, precision, backward=differentiable and net._phase == TRAIN)):
+        if not (single := alone(engine, precision, backward=differentiable and net.graph.phase == TRAIN)):
             continue
         error = _worst(forward(single), tops)
         ahead, back = Result(best_ms(single.net.forward_pass, iterations), error), None
@@ -183,9 +183,9 @@ def report(net: Net, comparisons: Sequence[Comparison]) -> str:
             mark = "*" * (trial.engine == fastest and len(trials) > 1)
             rests.append(_cells(trial.engine + mark, _shown(trial.forward), _shown(trial.backward)))
     above, header, *lines = named_rows(names, rests)
-    passes = "both passes together" if net._phase == TRAIN else "the forward pass"
+    passes = "both passes together" if net.graph.phase == TRAIN else "the forward pass"
     notes = [
         f"* the fastest{' on the GPU' * gpu_mode()} in {passes}",
         "An engine that cannot run a layer is left out. Errors are against float64.",
     ]
-    return "\n".join([heading(net), above, header, "-" * len(header), *lines, "-" * len(header), *notes])
+    return "\n".join([heading(net.plan), above, header, "-" * len(header), *lines, "-" * len(header), *notes])

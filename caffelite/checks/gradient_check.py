@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..blob import Blob
+from ..blob import Blob, blob_of
 from ..devices.formats import FLOAT64, Array
 from ..errors import GradientError, ModelError
 from ..net import Net
+from ..net.arrays import assign, known
 from ..process import randomness
 
 
@@ -35,17 +36,17 @@ def check_gradients(
     engines that the net uses. An error is relative to the larger of 1 and the gradient; one above `tolerance`
     raises a GradientError. Inputs, parameters and loss weights are left as they were; other diffs are not.
     """
-    graph = net._plan.graph
+    graph = net.graph
     if graph.parameters.data.element is not FLOAT64:
         raise ModelError('finite differences need float64: build the net with precision="fp64"')
     for name, values in (inputs or {}).items():
-        net._assign("data", {name: values}, net._known_blobs([name]), "inputs")
+        assign(net.blobs, "data", {name: values}, known(net.blobs, [name]), "inputs")
     variables = _variables(net)
     if not any(variable.checked for variable in variables):
         raise ModelError("nothing in this net gets a gradient: give it a loss, or `force_backward: true`")
 
     random_state = randomness.state()
-    memories = [(blob, blob.data.copy()) for node in graph.nodes for blob in map(Blob._of, node.carried)]
+    memories = [(blob, blob.data.copy()) for node in graph.nodes for blob in map(blob_of, node.carried)]
 
     def forward(changed: _Variable | None = None, at: int = 0, by: float = 0.0) -> None:
         for variable in variables:  # in-place layers and running statistics change them
@@ -65,7 +66,7 @@ def check_gradients(
         for position, (value, name, weight) in enumerate(zip(node.top, node.top_names, node.loss_weights)):
             is_output = name in net.outputs and graph.named[name] is value
             if node.runs_backward and (weight or (is_output and position < node.traits.tops_with_gradient)):
-                blob = Blob._of(value)
+                blob = blob_of(value)
                 weights.append((blob, blob.diff.copy() if weight else random.standard_normal(blob.shape)))
                 blob.diff[...] = weights[-1][1]
     net.clear_param_diffs()
@@ -96,7 +97,7 @@ def check_gradients(
 
 
 def _variables(net: Net) -> list[_Variable]:
-    nodes = net._plan.graph.nodes
+    nodes = net.graph.nodes
     consumers = {value: (node, at) for node in nodes for at, value in enumerate(node.bottom)}
     found = []
     for node in nodes:

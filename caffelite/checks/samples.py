@@ -7,7 +7,6 @@ import numpy as np
 
 from ..blob import Value
 from ..devices.formats import Array, Shape
-from ..layers.forks.proposal import ProposalLayer
 from ..plan.graph import Graph
 from ..plan.node import Node
 
@@ -38,18 +37,9 @@ def sample(graph: Graph, value: Value, shape: Shape) -> Array:
     for node, position in _readers(graph, value):
         if not reads_indices(node, position):
             continue
-        array, kind = np.zeros(shape, np.float32), node.layer.type
-        sides = next((top.shape[2:] for top in graph.name_of if len(top.shape) == 4), (1, 1))
-        if kind == "Embed":
-            array[...] = random.integers(node.params[0].shape[0], size=shape)
-        elif kind in ("LSTM", "RNN"):
-            array[1:] = 1
-        elif kind.endswith("ROIPooling") and position == 1:
-            corners = np.sort(random.random((shape[0], 2, 2)), axis=1) * sides[::-1]
-            array.reshape(-1, 5)[:, 1:] = corners.reshape(-1, 4)
-        elif isinstance(node.layer, ProposalLayer):
-            array[...] = 1
-            array.reshape(shape[0] if len(shape) > 1 else 1, -1)[:, :2] = sides
+        array = np.zeros(shape, np.float32)
+        if fill := getattr(node.array_layer, "make_up_indices", None):
+            fill(position, array, next((top.shape[2:] for top in graph.name_of if len(top.shape) == 4), (1, 1)), random)
         return array
     return np.asarray(random.standard_normal(shape, np.float32))
 

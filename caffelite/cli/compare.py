@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
         refuse_to_overwrite(options.write, *options.weights)
     if not options.weights:
         fill_blank_parameters(net)
-    layers = sum(bool(node.top and (node.bottom or node.params)) for node in net._plan.graph.written_nodes())
+    layers = sum(bool(node.top and (node.bottom or node.params)) for node in net.graph.written_nodes())
     results = compare(net, options.iterations, trained=bool(options.weights))
     comparisons = list(tqdm(results, total=layers, unit="layer", leave=False, disable=None))
     print(report(net, comparisons))
@@ -47,8 +47,8 @@ def run(options: argparse.Namespace) -> None:
 def _write(options: argparse.Namespace, net: Net, engines: Mapping[Node, str]) -> None:
     prototxt = read_prototxt(options.model)
     upgrade(prototxt)
-    specs = select_layers(prototxt, net._phase, options.level or 0, options.stage)
-    for spec, node in zip(specs, net._plan.graph.written_nodes(), strict=True):
+    specs = select_layers(prototxt, net.graph.phase, options.level or 0, options.stage)
+    for spec, node in zip(specs, net.graph.written_nodes(), strict=True):
         if node in engines:
             spec.param.engine = engines[node]
     write_file(options.write, text_format.MessageToString(prototxt.net, as_utf8=True).encode())
@@ -56,7 +56,7 @@ def _write(options: argparse.Namespace, net: Net, engines: Mapping[Node, str]) -
 
 def _time_whole_net(net: Net, engines: Mapping[Node, str], iterations: int) -> None:
     """Setting a layer's engine can undo a fusion or add a conversion, which no single layer's time shows."""
-    graph = net._plan.graph
+    graph = net.graph
     if any(node.layer.type == "MemoryData" for node in graph.nodes):
         return
     inputs = [
@@ -68,14 +68,14 @@ def _time_whole_net(net: Net, engines: Mapping[Node, str], iterations: int) -> N
 
     def passes() -> None:
         net.forward_pass()
-        if net._phase == TRAIN:
+        if net.graph.phase == TRAIN:
             net.backward_pass()
 
     times = []
     for chosen in ({}, engines):
         for node, engine in chosen.items():
             node.engine, node.strict = engine, False
-        net._plan.forget()
+        net.plan.forget()
         for name, value in inputs:
             net.blobs[name].data[...] = sample(graph, value, value.shape)
         times.append(best_ms(passes, iterations))

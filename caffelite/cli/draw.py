@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..draw import _DIRECTIONS, _save
 from ..errors import DataError, ModelError, logger
 from ..plan.rewrite import select_layers
 from ..process.files import write_file
@@ -13,6 +12,7 @@ from ..proto import caffe_pb2
 from ..proto.text import read_prototxt
 from ..proto.upgrade import upgrade
 from ..reports.diagram import Item, diagram, items_of
+from ..reports.graphviz import DIRECTIONS, save
 from .flags import Parser
 from .inspecting import add_flags, load, refuse_to_overwrite
 from .options import start_log
@@ -21,7 +21,7 @@ from .options import start_log
 def configure(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help="the net's prototxt")
     parser.add_argument("picture", metavar="OUT", help="a .svg, .png, .pdf or .dot file to write")
-    parser.flag("rankdir", type=str.upper, choices=_DIRECTIONS, default="TB", help="TB (top to bottom) by default")
+    parser.flag("rankdir", type=str.upper, choices=DIRECTIONS, default="TB", help="TB (top to bottom) by default")
     add_flags(parser, ("ALL", "TEST", "TRAIN"))
 
 
@@ -29,7 +29,7 @@ def configure(parser: Parser) -> None:
 def run(options: argparse.Namespace) -> None:
     start_log(options)
     refuse_to_overwrite(options.picture, options.model)
-    prototxt = read_prototxt(options.model)
+    prototxt = read_prototxt(options.model, options.allow_python)
     upgrade(prototxt)
     layers: dict[str, list[Item]] = {}
     for phase in ("TEST", "TRAIN") if options.phase == "ALL" else (options.phase,):
@@ -43,13 +43,13 @@ def run(options: argparse.Namespace) -> None:
     if Path(options.picture).suffix.lower() in (".dot", ".gv"):  # the source needs no Graphviz
         write_file(options.picture, graph.to_string().encode())
     else:
-        _save(graph, options.picture)
+        save(graph, options.picture)
 
 
 def _built(options: argparse.Namespace, phase: str, unbuilt: Sequence[Item]) -> Sequence[Item]:
     """A net whose database or layer types are missing is still worth seeing."""
     try:
-        return items_of(load(options, phase))
+        return items_of(load(options, phase).plan)
     except (ModelError, DataError) as error:
         if options.shape or options.engine or options.weights or options.gpu:
             raise

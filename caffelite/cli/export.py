@@ -8,7 +8,7 @@ from ..net import TEST, Net
 from ..process.glog import command_log, init_log
 from .flags import Parser
 from .inspecting import add_shape_flag, refuse_to_overwrite, set_shapes
-from .options import _commas, serve_python_layers
+from .options import commas, serve_python_layers
 
 
 def configure(parser: Parser) -> None:
@@ -16,11 +16,11 @@ def configure(parser: Parser) -> None:
     parser.add_argument("weights", metavar="WEIGHTS", help="its weights")
     parser.add_argument("onnx", metavar="OUT", help="the .onnx file to write")
     parser.flag(
-        "outputs", type=_commas, metavar="BLOB[,BLOB]", help="the blobs to compute; by default the net's outputs"
+        "outputs", type=commas, metavar="BLOB[,BLOB]", help="the blobs to compute; by default the net's outputs"
     )
     add_shape_flag(parser)
     parser.flag("level", type=int, help="the net's level")
-    parser.flag("stage", type=_commas, default=[], metavar="A[,B]", help="the net's stages")
+    parser.flag("stage", type=commas, default=[], metavar="A[,B]", help="the net's stages")
     parser.switch("check", "--nocheck does not run the result in ONNX Runtime", default=True)
     parser.switch("allow_python", "--noallow_python refuses Python layers", default=True)
 

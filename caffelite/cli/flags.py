@@ -14,11 +14,11 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
         self._switches: set[str] = set()
-        self._flags: set[str] = set()
+        self.flags: set[str] = set()
 
     def flag(self, name: str, **options: Any) -> None:
         """A flag with a value. The options are `add_argument`'s."""
-        self._flags.add(name)
+        self.flags.add(name)
         self.add_argument(f"--{name}", **options)
 
     def switch(self, name: str, help: str, default: bool = False) -> None:
@@ -37,7 +37,7 @@ class Parser(argparse.ArgumentParser):
 
     def _respelt(self, argument: str) -> str:
         name, equals, value = argument.lstrip("-").partition("=")
-        known = name in self._flags or {name, name.removeprefix("no")} & self._switches
+        known = name in self.flags or {name, name.removeprefix("no")} & self._switches
         if not (argument.startswith("-") and known):
             return "--help" if argument == "-help" else argument
         if name in self._switches and equals:

@@ -12,6 +12,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from ..devices.cores import allowed_cores, usable_cores
 from ..errors import CaffeliteError, EngineError, logger
 from ..solvers.parallel import mpi
 from ..solvers.requests import Request, Requests
@@ -79,9 +80,8 @@ def as_rank(requests: Requests) -> Iterator[Any]:
 
 def _share_cores(comm: Any) -> None:
     """Ranks that may run on the same cores divide them, unless the user has set the numbers of threads."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-    sharers = sum(bool(cores & theirs) for theirs in comm.Split_type(mpi().COMM_TYPE_SHARED).allgather(cores))
-    threads = max(len(cores) // sharers, 1)
+    everyones = comm.Split_type(mpi().COMM_TYPE_SHARED).allgather(cores := allowed_cores())
+    threads = usable_cores(sum(bool(cores & theirs) for theirs in everyones), len(everyones))
     os.environ.setdefault("NUMBA_NUM_THREADS", str(threads))
     if not any(name in os.environ for name in _BLAS_VARIABLES):
         os.environ["OMP_NUM_THREADS"] = str(threads)

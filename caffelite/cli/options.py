@@ -22,24 +22,24 @@ from .flags import Parser
 _CAFFE_FLAGS = "solver", "snapshot", "model", "phase", "iterations", "sigint_effect", "sighup_effect"
 
 
-def _commas(text: str) -> list[str]:
+def commas(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def _some_files(text: str) -> list[str]:
-    if not _commas(text):
+    if not commas(text):
         raise argparse.ArgumentTypeError("must name a file")
-    return _commas(text)
+    return commas(text)
 
 
 def add_net_flags(parser: Parser, needs_weights: bool = False) -> None:
     parser.flag("gpu", default="", metavar="N[,N]|all", help="the GPUs to use")
-    files = _some_files if needs_weights else _commas
+    files = _some_files if needs_weights else commas
     parser.flag(
         "weights", type=files, default=[], required=needs_weights, metavar="FILE[,FILE]", help="weights to load"
     )
     parser.flag("level", type=int, help="the net's level")
-    parser.flag("stage", type=_commas, default=[], metavar="A[,B]", help="the net's stages")
+    parser.flag("stage", type=commas, default=[], metavar="A[,B]", help="the net's stages")
     parser.flag(
         "engine",
         action="append",
@@ -48,7 +48,7 @@ def add_net_flags(parser: Parser, needs_weights: bool = False) -> None:
         help="for one layer, or wherever it can run; may be repeated",
     )
     parser.flag("precision", type=str.lower, choices=list(PRECISIONS), help="by default the prototxt's, or fp32")
-    parser.switch("allow_python", "--noallow_python refuses Python layers", default=True)
+    parser.switch("allow_python", "--noallow_python refuses Python layers and plugins", default=True)
     folder = os.environ.get("GLOG_log_dir")  # noqa: SIM112
     parser.flag("log_dir", default=folder, metavar="FOLDER", help="also add the log to caffe.INFO there")
     parser.flag("minloglevel", type=int, metavar="N", help="1 hides progress, and 2 notices too")
@@ -57,7 +57,7 @@ def add_net_flags(parser: Parser, needs_weights: bool = False) -> None:
 
 
 def accept_other_caffe_flags(parser: Parser) -> None:
-    for name in set(_CAFFE_FLAGS) - parser._flags:
+    for name in set(_CAFFE_FLAGS) - parser.flags:
         parser.flag(name, dest="unused", action="append", type=f"--{name}={{}}".format, help=argparse.SUPPRESS)
 
 
@@ -78,9 +78,9 @@ def serve_python_layers(options: argparse.Namespace) -> None:
 def gpus(options: argparse.Namespace) -> list[int]:
     if options.gpu == "all":
         return list(range(cuda.device_count()))
-    if not all(item.isdecimal() for item in _commas(options.gpu)):
+    if not all(item.isdecimal() for item in commas(options.gpu)):
         raise ModelError(f"--gpu is {options.gpu!r}; give numbers such as 0 or 0,1, or `all`")
-    return [int(item) for item in _commas(options.gpu)]
+    return [int(item) for item in commas(options.gpu)]
 
 
 def use_device(index: int | None) -> None:
@@ -97,7 +97,7 @@ def choose_engines(nets: Sequence[Net], choices: Sequence[str]) -> None:
     """An engine for every layer is a preference, as in a prototxt. One for a named layer is strict."""
     for layer, _, engine in sorted((choice.rpartition("=") for choice in choices), key=lambda parts: bool(parts[1])):
         engine, having = (
-            spelt_engine(engine, nets[0]._plan.graph.allow_python),
+            spelt_engine(engine, nets[0].plan.graph.allow_python),
             [net for net in nets if layer in net.layer_dict],
         )
         if layer and not having:
@@ -106,7 +106,7 @@ def choose_engines(nets: Sequence[Net], choices: Sequence[str]) -> None:
             if layer:
                 net.set_engine(layer, engine)
             else:
-                net._plan.prefer(engine)
+                net.plan.prefer(engine)
 
 
 def model(options: argparse.Namespace, phase: int = caffe_pb2.TEST, **more: Any) -> Net:

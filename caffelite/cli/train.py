@@ -15,7 +15,7 @@ from ..proto.schema import enum_name
 from ..solvers.parallel import mpi
 from ..solvers.requests import Requests
 from ..solvers.settings import read_solver
-from ..solvers.solver import Solver
+from ..solvers.solver import Solver, solver_for_command
 from . import launcher
 from .flags import Parser
 from .options import (
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     if options.snapshot and options.weights:
         raise ModelError("give --snapshot to resume or --weights to fine-tune, not both")
     with listening(options.sigint_effect, options.sighup_effect) as requests:
-        param, cards = read_solver(options.solver), gpus(options)
+        param, cards = read_solver(options.solver, options.allow_python), gpus(options)
         if launcher.under_mpi():
             with launcher.as_rank(requests) as comm:
                 _train(options, param, cards, requests, comm)
@@ -89,9 +89,8 @@ def _train(options: argparse.Namespace, param: Any, cards: list[int], requests: 
     param.train_state.stage.extend(options.stage)
     if options.snapshot or options.weights:
         param.weights[:] = options.weights
-    solver = Solver.__new__(Solver)
-    solver._start(param, options.solver, comm, options.precision, (), options.allow_python)
-    solver._requests = requests
+    for_nets = {"precision": options.precision, "allow_python": options.allow_python}
+    solver = solver_for_command(param, options.solver, comm, requests, **for_nets)
     choose_engines([solver.net, *solver.test_nets], [c for c in options.engine if _concerns(c, solver, follows)])
     if options.snapshot:
         logger.info("Resuming from %s", options.snapshot)

@@ -2,10 +2,8 @@
 
 import argparse
 
-from google.protobuf import text_format
-
 from ..process.files import write_file
-from ..proto.text import Prototxt, read_prototxt
+from ..proto.text import Prototxt, as_text, read_prototxt
 from ..proto.upgrade import upgrade
 from .flags import Parser
 
@@ -13,6 +11,7 @@ from .flags import Parser
 def configure(parser: Parser) -> None:
     parser.add_argument("old", help="the file to read")
     parser.add_argument("new", help="the file to write")
+    parser.switch("allow_python", "--noallow_python loads no plugins", default=True)
 
 
 def bring_up_to_date(prototxt: Prototxt) -> None:
@@ -24,6 +23,6 @@ def bring_up_to_date(prototxt: Prototxt) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    prototxt = read_prototxt(options.old)
+    prototxt = read_prototxt(options.old, options.allow_python)
     bring_up_to_date(prototxt)
-    write_file(options.new, text_format.MessageToString(prototxt.net, as_utf8=True).encode())
+    write_file(options.new, as_text(prototxt.net).encode())

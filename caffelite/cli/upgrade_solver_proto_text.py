@@ -2,12 +2,11 @@
 
 import argparse
 
-from google.protobuf import text_format
-
 from ..process.files import write_file
+from ..proto.text import as_text
 from ..solvers.settings import read_solver
 from .upgrade_net_proto_text import configure as configure
 
 
 def run(options: argparse.Namespace) -> None:
-    write_file(options.new, text_format.MessageToString(read_solver(options.old), as_utf8=True).encode())
+    write_file(options.new, as_text(read_solver(options.old, options.allow_python)).encode())

@@ -1,10 +1,11 @@
 """A small pool of threads. Unlike those of concurrent.futures, they cannot keep the interpreter from exiting."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
+
+from ..devices.cores import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -17,8 +18,7 @@ class Workers:
     """Threads start when first needed, and end with the `with` block."""
 
     def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._size = min(cores, _MOST_THREADS)
+        self._size = min(usable_cores(), _MOST_THREADS)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 

@@ -35,7 +35,7 @@ def thread_count() -> int:
                 raise EngineError(f"{name} is {text!r}; it must be a number of threads, up to {MOST_THREADS}")
             if int(text):
                 return int(text)
-    return _cores()
+    return usable_cores()
 
 
 @functools.cache
@@ -48,6 +48,10 @@ def _quota() -> float:
         return math.inf
 
 
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(min(cores, _quota()))
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def usable_cores(sharers: int = 1, neighbours: int = 1) -> int:
+    """For one of `sharers` processes on these cores, and of `neighbours` in this container."""
+    return max(int(min(len(allowed_cores()) / sharers, _quota() / neighbours)), 1)

@@ -10,6 +10,7 @@ import numpy as np
 from ..devices.formats import Array
 from ..errors import ModelError
 from ..layer import Blobs, Layer
+from ..proto import blocks
 
 _classes: dict[str, list[type]] = {}
 _building: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("custom layers")
@@ -44,7 +45,7 @@ def building() -> Iterator[None]:
 def hand_over(param: Any, layer_class: type, blobs: Sequence[Array]) -> None:
     """Turn a LayerParameter into a Python layer that runs the class."""
     waiting = _building.get()
-    waiting.append(layer_class(dict(_settings(param)), tuple(blobs)))
+    waiting.append(layer_class(dict(_settings(blocks.widened(param))), tuple(blobs)))
     for field in ("param", "blobs"):
         param.ClearField(field)
     param.type, python = "Python", param.python_param

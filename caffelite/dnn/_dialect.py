@@ -35,8 +35,8 @@ class ChannelEltwise(EltwiseLayer):
         self._spreads = len(set(shapes)) > 1
         top[0].reshape(whole)
 
-    def _op(self) -> ops.Op | None:
-        return None if self._spreads else super()._op()
+    def op(self) -> ops.Op | None:
+        return None if self._spreads else super().op()
 
 
 def _per_channel(shape: Shape) -> Shape:
@@ -48,7 +48,7 @@ class CountedScale(ScaleLayer):
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         shape, count = bottom[0].shape, bottom[1].count
-        axis = canonical_axis(self._settings.axis, shape) if bottom[1].shape else 0
+        axis = canonical_axis(self.settings.axis, shape) if bottom[1].shape else 0
         spans = [axes for axes in range(len(shape) - axis + 1) if math.prod(shape[axis : axis + axes]) == count]
         if not spans:
             raise ModelError(

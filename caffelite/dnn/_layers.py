@@ -24,21 +24,9 @@ from ._arrays import as_matrix, numbers
 class Layer:
     """Has a `name`, a `type` and `blobs`, the weights: reading gives copies, and assigning a list sets them."""
 
-    def __init__(self, model: "Model", name: str, type: str, index: int | None = None, top: int | None = None) -> None:
+    def __init__(self, model: "Model", name: str, type: str, index: int | None = None) -> None:
         self.name, self.type = name, type
-        self._model, self._index, self._top = model, index, top
-
-    @property
-    def _node(self) -> Node:
-        assert self._index is not None
-        return self._model.nodes()[self._index]
-
-    @property
-    def _outputs(self) -> list[Value]:
-        """To OpenCV a Silence hands its bottoms on."""
-        if self._index is None:
-            return [value for node in self._model.nodes() if node.traits.role == "input" for value in node.top]
-        return (self._node.top or self._node.bottom) if self._top is None else [self._node.top[self._top]]
+        self._model, self._index = model, index
 
     @property
     def blobs(self) -> tuple[Array, ...]:
@@ -70,6 +58,8 @@ class Model:
         self.given: dict[str, Shape] = {}  # by setInput or setInputShape
         self.layers = [Layer(self, "_input", "")]
         self.ids = {"_input": 0}
+        # From id 1 on: each layer's index in `nodes`, and which of that node's tops it stands for, if not all.
+        self.parts: list[tuple[int, int | None]] = []
         self._name_layers()
         self.unconnected = self._find_unconnected()
         self.net: Net | None = None
@@ -101,24 +91,29 @@ class Model:
             seen[param.name] += 1
             own_names[name] = len(self.layers)
             if param.type == "Convolution":
-                self.layers += [Layer(self, top, param.type, index, at) for at, top in enumerate(param.top)]
+                made: list[tuple[str, int | None]] = [(top, at) for at, top in enumerate(param.top)]
             else:
-                self.layers.append(Layer(self, name, param.type, index))
+                made = [(name, None)]
+            self.layers += [Layer(self, name, param.type, index) for name, _ in made]
+            self.parts += [(index, top) for _, top in made]
         self.ids = own_names | {layer.name: number for number, layer in reversed(list(enumerate(self.layers)))}
 
     def _find_unconnected(self) -> list[int]:
         producers: dict[str, int] = {}
         consumed: set[int | None] = set()
-        for number, layer in enumerate(self.layers[1:], 1):
-            param = self._specs[layer._index or 0].param
-            part = slice(None) if layer._top is None else slice(layer._top, layer._top + 1)
+        for number, (index, top) in enumerate(self.parts, 1):
+            param, part = self._specs[index].param, slice(None) if top is None else slice(top, top + 1)
             consumed.update(producers.get(name) for name in param.bottom[part])
             producers |= dict.fromkeys(param.top[part], number)
         return [number for number in range(1, len(self.layers)) if number not in consumed]
 
-    def parts(self) -> list[tuple[int, int | None]]:
-        """From id 1 on: each layer's index in `nodes`, and which of that node's tops it stands for, if not all."""
-        return [(layer._index, layer._top) for layer in self.layers if layer._index is not None]
+    def outputs(self, number: int) -> list[Value]:
+        """Of the layer with this id. To OpenCV a Silence hands its bottoms on."""
+        if not number:
+            return [value for node in self.nodes() if node.traits.role == "input" for value in node.top]
+        index, top = self.parts[number - 1]
+        node = self.nodes()[index]
+        return (node.top or node.bottom) if top is None else [node.top[top]]
 
     def _check_without_shapes(self) -> None:
         """Refuse at once what no input could mend."""
@@ -138,7 +133,7 @@ class Model:
                 param = prototxt.net.layer[index]
                 _custom.hand_over(param, classes[param.type], [as_matrix(array) for array in arrays])
             net = build_net(prototxt, Options(TEST, precision="fp32", keep=()))
-        nodes = net._plan.graph.written_nodes()
+        nodes = net.graph.written_nodes()
         loaded = self._load(net, {nodes[index].name for index in foreign})
         assigned = {nodes[index]: arrays for index, arrays in self._held.items() if index not in foreign}
         for node, arrays in assigned.items():
@@ -153,7 +148,7 @@ class Model:
         if self._stored is None:
             return set()
         ours = [layer for layer in self._stored if layer.name not in foreign]
-        return set(transfer.load(net._plan.graph, ours, self._weights_name).loaded)
+        return set(transfer.load(net.graph, ours, self._weights_name).loaded)
 
     def _unbuild(self) -> None:
         for index, node in enumerate(self._nodes):
@@ -182,7 +177,7 @@ class Model:
     ) -> Subnet:
         """Built for real input shapes, since a blob keeps room for the largest that it has had."""
         assert self.net
-        inputs = dict(zip(self.input_names, self.layers[0]._outputs))
+        inputs = dict(zip(self.input_names, self.outputs(0)))
         by_value = {inputs[name]: shape for name, shape in shapes.items()}
         with _custom.building():
             return Subnet(self.net, nodes, wanted, precision, rewrite=self._rewrite, shapes=by_value)

@@ -183,33 +183,35 @@ class Net:
         """A copy of the named layer's first top, or the last layer's. A list of names gives a tuple."""
         names = outputName if outBlobNames is None else outBlobNames
         if names is None or isinstance(names, str):
-            return self._run([self._asked(names)._outputs[0]])[0]
-        return tuple(self._run([self._asked(name)._outputs[0] for name in list(names) or [""]]))
+            return self._run([self._asked(names)[0]])[0]
+        return tuple(self._run([self._asked(name)[0] for name in list(names) or [""]]))
 
     def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
         """All the tops of each named layer."""
-        groups = [self._asked(name)._outputs for name in outBlobNames]
+        groups = [self._asked(name) for name in outBlobNames]
         results = iter(self._run([value for group in groups for value in group]))
         return tuple(tuple(next(results) for _ in group) for group in groups)
 
-    def _asked(self, name: str | None) -> Layer:
-        return self.getLayer(name) if name else self._loaded.layers[-1]
+    def _asked(self, name: str | None) -> list[Value]:
+        """The tops of the named layer, or of the last."""
+        layers = self._loaded.layers
+        return self._loaded.outputs(layers.index(self.getLayer(name)) if name else len(layers) - 1)
 
     def _run(self, wanted: Sequence[Value]) -> list[Array]:
         self._loaded.nodes()
         assert self._loaded.net
-        graph, gpu = self._loaded.net._plan.graph, self._target in _targets.CUDA_TARGETS
+        graph, gpu = self._loaded.net.graph, self._target in _targets.CUDA_TARGETS
         subnet = self._subnet(wanted)
-        subnet.net._plan.own_gpu_mode = gpu
+        subnet.net.plan.own_gpu_mode = gpu
         for value in subnet.inputs:
             subnet.set_input(value, self._inputs[graph.name_of[value]])
         self._last, self._layer_ticks = subnet, Counter()
-        subnet.net._plan.timer = None if gpu else self._timed  # a timer would stop the GPU's replays
+        subnet.net.plan.timer = None if gpu else self._timed  # a timer would stop the GPU's replays
         start = time.perf_counter_ns()
         try:
             subnet.net.forward_pass()
         finally:
-            subnet.net._plan.timer = None
+            subnet.net.plan.timer = None
         if gpu:
             cuda.wait_for_stream()
         self._ticks = time.perf_counter_ns() - start
@@ -222,7 +224,7 @@ class Net:
 
         def make() -> Subnet:
             assert model.net
-            nodes = needed_nodes(model.net._plan.graph, wanted)
+            nodes = needed_nodes(model.net.graph, wanted)
             self._check_ready(nodes, wanted)
             shapes = {name: array.shape for name, array in self._inputs.items()}
             return model.subnet(nodes, wanted, shapes, precision)
@@ -237,9 +239,9 @@ class Net:
                 f"{lacking[0].place}: has no weights (nor have {len(lacking) - 1} other layers that are needed); "
                 "read a weight file that holds them, or assign getLayer(name).blobs"
             )
-        graph = model.net._plan.graph
+        graph = model.net.graph
         read = {graph.origin(value) for value in (*wanted, *(value for node in nodes for value in node.bottom))}
-        for name, value in zip(model.input_names, model.layers[0]._outputs):
+        for name, value in zip(model.input_names, model.outputs(0)):
             if value in read and name not in self._inputs:
                 raise ModelError(not_set(name))
 
@@ -254,7 +256,7 @@ class Net:
         if subnet is None:
             return 0, np.zeros(len(layers))
         ticks = self._layer_ticks or self._ticks_on_gpu(subnet)
-        copies = (subnet.nodes.get(layer._node) if not layer._top else None for layer in layers)
+        copies = (None if top else subnet.nodes.get(self._loaded.nodes()[index]) for index, top in self._loaded.parts)
         return self._ticks, np.array([ticks[copy] if copy else 0 for copy in copies], float)
 
     def _ticks_on_gpu(self, subnet: Subnet) -> Counter[Node | None]:
@@ -262,9 +264,15 @@ class Net:
         key = subnet, *(subnet.blob(value).shape for value in subnet.inputs)
         if self._gpu_profile[0] != key:
             rows = subnet.net.profile(1, backward=False).layers
-            ticks = {node: round(row.forward_ms * 1e6) for node, row in zip(subnet.net._plan.graph.nodes, rows)}
+            ticks = {node: round(row.forward_ms * 1e6) for node, row in zip(subnet.net.graph.nodes, rows)}
             self._gpu_profile = key, Counter[Node | None](ticks)
         return self._gpu_profile[1]
+
+
+def net_of(model: Model) -> Net:
+    net = Net()
+    net._model = model  # noqa: SLF001
+    return net
 
 
 def _as_opencv(producer: Node | None, array: Array) -> Array:

@@ -11,7 +11,7 @@ from ..process.files import write_file
 from ..proto.text import Prototxt, parse_prototxt, read_prototxt
 from ..proto.weights import StoredLayer, read_weights
 from ._layers import Model
-from ._net import Net
+from ._net import Net, net_of
 
 _WEIGHTS_BUFFER = "<weights buffer>"
 
@@ -24,16 +24,14 @@ def readNetFromCaffe(
         (prototxt if bufferProto is None else bufferProto),
         (caffeModel if bufferModel is None else bufferModel),
     )
-    parsed, net = _prototxt(text), Net()
+    parsed = _prototxt(text)
     if _is_missing(weights):
-        net._model = Model(parsed, None, "")
-    elif _is_path(weights):
-        net._model = Model(parsed, read_weights(weights), str(weights))
-    else:
-        # Weights are told apart by their content and may be read late, both of which need a file.
-        with tempfile.TemporaryDirectory() as folder:
-            net._model = Model(parsed, _buffered_weights(weights, Path(folder, "weights")), _WEIGHTS_BUFFER)
-    return net
+        return net_of(Model(parsed, None, ""))
+    if _is_path(weights):
+        return net_of(Model(parsed, read_weights(weights), str(weights)))
+    # Weights are told apart by their content and may be read late, both of which need a file.
+    with tempfile.TemporaryDirectory() as folder:
+        return net_of(Model(parsed, _buffered_weights(weights, Path(folder, "weights")), _WEIGHTS_BUFFER))
 
 
 def readNet(
@@ -76,11 +74,11 @@ def _prototxt(given: Any) -> Prototxt:
     if _is_missing(given):
         raise ModelError("a Caffe model needs its prototxt as well as its weights")
     if _is_path(given):
-        return read_prototxt(given)
+        return read_prototxt(given, allow_python=False)
     content = _content(given).rstrip(b"\0")
     if b"\0" in content:
         raise ModelError("<prototxt buffer>: is not UTF-8 text; is it a weight file, and are the arguments swapped?")
-    return parse_prototxt(content.decode(errors="replace"), "<prototxt buffer>")
+    return parse_prototxt(content.decode(errors="replace"), "<prototxt buffer>", allow_python=False)
 
 
 def _buffered_weights(given: Any, path: Path) -> Sequence[StoredLayer]:

@@ -32,7 +32,7 @@ class Facts(NamedTuple):
 
 def detection_rows(node: Node) -> int:
     """The fewest rows of OpenCV's table for a DetectionOutput, and 0 for other layers."""
-    if not node.builtin or node.layer.type != "DetectionOutput":
+    if not node.array_layer or node.layer.type != "DetectionOutput":
         return 0
     return max(node.bottom[0].shape[0] * node.param.detection_output_param.keep_top_k, 1)
 
@@ -44,13 +44,13 @@ def survey(model: Model, inputs: Mapping[str, Shape]) -> list[Facts]:
     if not nodes:
         return facts
     copy = model.subnet(nodes, (), inputs)
-    copied = copy.net._plan.graph
+    copied = copy.net.graph
 
     def shape(value: Value) -> Shape:
         rows = detection_rows(copied.producer[copied.origin(value)])
         return (1, 1, rows, value.shape[-1]) if rows else value.shape
 
-    for index, top in model.parts():
+    for index, top in model.parts:
         node = copy.nodes[model.nodes()[index]]
         part = slice(None) if top is None else slice(top, top + 1)
         bottoms, tops = ([shape(value) for value in side[part]] for side in (node.bottom, node.top or node.bottom))

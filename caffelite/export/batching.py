@@ -37,10 +37,10 @@ def _probe(copy: Subnet, other: Mapping[Value, Shape]) -> Batching:
     for value, shape in shapes.items():
         copy.blob(value).reshape(shape)
     counted: set[Value] = set()  # values with as many rows as the data gives
-    for node in copy.net._plan.graph.nodes:
+    for node in copy.net.graph.nodes:
         node.reshape()
-        for top in node.top if not node.planned and node.builtin else ():
-            axis = 2 if node.layer.type.endswith("DetectionOutput") else 0
+        for top in node.top if not node.planned and node.array_layer else ():
+            axis = node.traits.row_axis
             top.reshape((*top.shape[:axis], top.shape[axis] + _MORE_ROWS, *top.shape[axis + 1 :]))
         if not node.planned or counted.intersection(node.bottom):
             counted.update(node.top)

@@ -90,11 +90,14 @@ class Term:
 
     __array_ufunc__ = None  # NumPy leaves `array * tensor` to us
     __add__, __sub__, __mul__, __truediv__ = (_arithmetic(kind) for kind in ("Add", "Sub", "Mul", "Div"))
-    __radd__, __rmul__ = _arithmetic("Add", True), _arithmetic("Mul", True)
+    __radd__, __rsub__, __rmul__, __rtruediv__ = (_arithmetic(kind, True) for kind in ("Add", "Sub", "Mul", "Div"))
     __gt__, __ge__, __matmul__ = _arithmetic("Greater"), _arithmetic("GreaterOrEqual"), _arithmetic("MatMul")
 
     def op(self, kind: str, *others: Any, **attributes: Any) -> "Term":
         return self.builder.op(kind, self, *others, **attributes)
+
+    def __neg__(self) -> "Term":
+        return self.op("Neg")
 
     def affine(self, scale: float, shift: float = 0.0) -> "Term":
         scaled = self if scale == 1 else self * float(scale)
@@ -156,8 +159,8 @@ class ExportStep:
 
     @property
     def settings(self) -> Any:
-        assert self.node.builtin
-        return self.node.builtin._settings
+        assert self.node.array_layer
+        return self.node.array_layer.settings
 
     @property
     def op(self) -> Any:

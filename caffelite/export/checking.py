@@ -34,7 +34,7 @@ def largest_error(export: Export, content: bytes) -> float:
         except Exception as error:  # its errors have no common base
             raise ModelError(f"ONNX Runtime cannot run the exported model: {error}") from None
         for value, got in zip(export.outputs, results):
-            is_table = export.graph.producer[value].layer.type.endswith("DetectionOutput")
+            is_table = export.graph.producer[value].traits.row_axis > 0
             error_of = _error_of_rows if is_table else relative_error
             errors[value] = max(errors[value], error_of(got, peek(copy.blob(value))))
     for value, size in errors.items():

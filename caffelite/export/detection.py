@@ -106,7 +106,7 @@ def _cells(height: int, width: int, each: int) -> Any:
 def _yolo(step: ExportStep, classify: Callable[[Term], tuple[Term, Term]], least: float) -> Term:
     """`classify` turns (images, boxes, classes) logits into the labels and probabilities of each box's candidates."""
     settings, layer, parts, total = step.settings, step.node.layer, [], 0
-    for at, (x, anchors) in enumerate(zip(step.bottom, layer._anchors)):  # type: ignore[attr-defined]
+    for at, (x, anchors) in enumerate(zip(step.bottom, layer.anchors)):  # type: ignore[attr-defined]
         _, height, width = step.fixed(1, bottom=at)
         grid = x.transpose(0, 2, 3, 1).reshape(0, -1, 5 + settings.num_classes)
         centres = grid.cut(2, 0, 2).op("Sigmoid") + _cells(height, width, settings.num_box)
@@ -117,7 +117,7 @@ def _yolo(step: ExportStep, classify: Callable[[Term], tuple[Term, Term]], least
         parts.append(step.builder.concat([labels.expand(3) + 1.0, scores, boxes], 3).reshape(0, -1, 6))
         total += height * width * settings.num_box * settings.num_classes
     table = step.builder.concat(parts, 1)
-    overlap = layer._most_overlap  # type: ignore[attr-defined]
+    overlap = layer.most_overlap  # type: ignore[attr-defined]
     return _detections(step, _rows(_suppress(table.cut(2, 2), table.take(1, axis=2), total, overlap, least), table))
 
 
@@ -137,7 +137,7 @@ def _yolo_v3(step: ExportStep) -> Term:
 
 def _proposal(step: ExportStep) -> list[Term]:
     settings, layer, (_, height, width) = step.settings, step.node.layer, step.fixed(1)
-    anchors, columns = layer._anchor_sizes, layer._info_shape[1]  # type: ignore[attr-defined]
+    anchors, columns = layer.anchor_sizes, layer.info_shape[1]  # type: ignore[attr-defined]
     info, sizes = step.bottom[2].reshape(-1, 1, columns), np.tile(anchors, (height * width, 1))
     centres = _cells(height, width, len(anchors)) * settings.feat_stride + settings.base_size / 2
     shifts, growths = _pairs(step.bottom[1].transpose(0, 2, 3, 1).reshape(0, -1, 4))

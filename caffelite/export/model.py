@@ -12,12 +12,13 @@ from .. import __version__
 from ..blob import Value
 from ..devices.formats import Array
 from ..errors import ModelError, logger
+from ..layers.base import ArrayLayer
 from ..layers.data.base import DataSource
 from ..layers.data.dummy import DummyDataLayer
 from ..layers.forks.proposal import ProposalLayer
-from ..net import Net, recipe
+from ..net import Net, arrays, recipe
 from ..net.subnet import Names, Subnet, needed_nodes
-from ..plan.node import Node
+from ..plan.node import Node, blame
 from ..process.files import LARGEST_MESSAGE
 from . import detection, moves, norms, pointwise, pooling, products
 from .batching import find_batching
@@ -33,19 +34,32 @@ _ROOM_FOR_NODES = 1 << 24
 
 
 def _converter(node: Node) -> Converter | None:
+    """A user's class under the name of one of ours may compute something else."""
+    if node.array_layer and type(node.array_layer).onnx is not ArrayLayer.onnx:
+        return _own_form
     kind = "Proposal" if isinstance(node.layer, ProposalLayer) else node.layer.type
-    return CONVERTERS.get(kind) if node.builtin else None
+    return CONVERTERS.get(kind) if node.array_layer and type(node.layer).__module__.startswith("caffelite.") else None
+
+
+def _own_form(step: ExportStep) -> Term | Sequence[Term]:
+    assert step.node.array_layer
+    with blame(step.node.place):
+        tops = step.node.array_layer.onnx(*step.bottom)
+    tops = tops if isinstance(tops, list | tuple) else [tops]
+    if len(tops) != len(step.top_dims) or not all(isinstance(top, Term) for top in tops):
+        raise Unexportable("its `onnx` method gave no expression for a top")
+    return tops
 
 
 def _why_not(node: Node) -> str:
-    if not node.builtin:
+    if not node.array_layer:
         return "it is Python code"
     if isinstance(node.layer, DataSource):
         return "it reads data; export a deploy net, which has an Input layer in its place"
     if node.traits.is_loss:
         instead = "; a Softmax layer gives its probabilities" * (len(node.top) > 1)
         return f"it is a loss, and export has no converters for those; name the outputs before it{instead}"
-    return "export has no converter for this type; name the outputs before it"
+    return "export has no converter for this type, and its class no `onnx` method; name the outputs before it"
 
 
 def _is_dummy(node: Node) -> bool:
@@ -75,8 +89,8 @@ class Export:
     def __init__(self, net: Net, outputs: Sequence[str] | None) -> None:
         if not isinstance(net, Net):
             raise ModelError(f"exporting takes a caffelite.Net, not a {type(net).__name__}")
-        self.net, self.graph = net, net._plan.graph
-        net._plan.reshape(unplanned_too=False)
+        self.net, self.graph = net, net.graph
+        net.plan.reshape(unplanned_too=False)
         self.outputs = self._outputs(outputs)
         needed = needed_nodes(self.graph, self.outputs)
         self.nodes, dummies = [node for node in needed if not _is_dummy(node)], list(filter(_is_dummy, needed))
@@ -106,7 +120,7 @@ class Export:
     def _outputs(self, names: Sequence[str] | None) -> list[Value]:
         graph = self.graph
         if names is not None:
-            values = [graph.named[name] for name in self.net._known_blobs(recipe.names(names))]
+            values = [graph.named[name] for name in arrays.known(self.net.blobs, recipe.names(names))]
         else:  # an input that nothing reads is not worth an output, and some nets end in a Silence
             values = [graph.named[name] for name in graph.outputs]
             values = [value for value in values if graph.producer[value].traits.role != "input"]
@@ -129,7 +143,7 @@ class Export:
             raise ModelError(f"the weights take {size} bytes, and an ONNX file holds at most {LARGEST_MESSAGE}")
         inputs, outputs = ([self._described(value) for value in side] for side in (self.inputs, self.outputs))
         model = helper.make_model(
-            helper.make_graph(builder.nodes, self.net._net_name or "net", inputs, outputs),
+            helper.make_graph(builder.nodes, self.net.graph.name or "net", inputs, outputs),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="caffelite",

@@ -40,7 +40,7 @@ def _permute(step: ExportStep) -> Term:
 def _regroup(step: ExportStep) -> Term:
     """ShuffleChannel and Reorg: a transposition of the bottom seen in another shape."""
     step.fixed(1)
-    view, order = step.node.layer._view, step.node.layer._order  # type: ignore[attr-defined]
+    view, order = step.node.layer.view, step.node.layer.order  # type: ignore[attr-defined]
     return step.as_top(step.x.reshape(-1, *view[1:]).transpose(*order))
 
 

@@ -45,7 +45,7 @@ def _bn(step: ExportStep) -> list[Term]:
         return [_stored_norm(step, scale, shift, averages[0], averages[1], step.settings.eps)]
     y, statistics = step.x, []
     if averages or enum_name(step.settings, "bn_mode") == "LEARN":
-        y, *statistics = _from_batch(step, step.node.layer._epsilon)  # type: ignore[attr-defined]
+        y, *statistics = _from_batch(step, step.node.layer.epsilon)  # type: ignore[attr-defined]
     extra = [values.reshape(*dims) for values, dims in zip(statistics, step.top_dims[1:])]
     return [y * step.aligned(scale) + step.aligned(shift), *extra]
 

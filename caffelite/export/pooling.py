@@ -37,7 +37,7 @@ def _means(x: Term, window: Window) -> Term:
 
 
 def _pool(step: ExportStep, window: Window) -> Term:
-    x, method = step.x, step.node.layer._method  # type: ignore[attr-defined]
+    x, method = step.x, step.node.layer.method  # type: ignore[attr-defined]
     step.fixed(2)  # the padding and the divisors are for these sizes
     if method == "STOCHASTIC":
         raise Unexportable("it picks values at random here; build the net in the TEST phase")
@@ -49,12 +49,12 @@ def _pool(step: ExportStep, window: Window) -> Term:
     if method == "MAX":
         return _pooled(x, window, "MaxPool", float(np.finfo(np.float32).min))
     # Caffe's divisor counts the padding, but not what hangs over its end.
-    factors = math.prod(window.kernel) / Pooler(np, method, window)._areas()
+    factors = math.prod(window.kernel) / Pooler(np, method, window).areas()
     return _means(x, window) if (factors == 1).all() else _means(x, window) * factors
 
 
 def _pooling(step: ExportStep) -> list[Term]:
-    window = step.node.layer._window  # type: ignore[attr-defined]
+    window = step.node.layer.window  # type: ignore[attr-defined]
     if len(step.top_dims) == 1:
         return [_pool(step, window)]
     attributes, outside = _windows(window)
@@ -65,7 +65,7 @@ def _pooling(step: ExportStep) -> list[Term]:
 
 
 def _spp(step: ExportStep) -> Term:
-    levels = [_pool(step, window) for window in step.node.layer._windows]  # type: ignore[attr-defined]
+    levels = [_pool(step, window) for window in step.node.layer.windows]  # type: ignore[attr-defined]
     return levels[0] if len(levels) == 1 else step.builder.concat([level.op("Flatten") for level in levels], 1)
 
 

@@ -68,17 +68,7 @@ class Transformer:
             image /= scale
         if (mean := self.mean.get(in_)) is not None:
             image += mean
-        return self._to_image_space(in_, image)
-
-    def _to_image_space(self, in_: str, array: Array) -> Array:
-        """Undo the steps that come before the mean."""
-        if (scale := self.raw_scale.get(in_)) is not None:
-            array = (array / scale).astype(np.result_type(array, np.float32))
-        if (channels := self.channel_swap.get(in_)) is not None:
-            array = array[np.argsort(channels)]
-        if (axes := self.transpose.get(in_)) is not None:
-            array = array.transpose(np.argsort(axes))
-        return array
+        return to_image_space(self, in_, image)
 
     def set_transpose(self, in_: str, order: Sequence[int]) -> None:
         """Reorder the image's axes. (2, 0, 1) moves the channels to the front."""
@@ -149,3 +139,14 @@ def _read_mean(path: FilePath) -> Any:
         return blobproto_to_array(caffe_pb2.BlobProto.FromString(content))
     except (DecodeError, ValueError) as error:
         raise BadValueError(f"{path}: is not a mean file: {error}") from None
+
+
+def to_image_space(transformer: Transformer, in_: str, array: Array) -> Array:
+    """Undo the steps that come before the mean."""
+    if (scale := transformer.raw_scale.get(in_)) is not None:
+        array = (array / scale).astype(np.result_type(array, np.float32))
+    if (channels := transformer.channel_swap.get(in_)) is not None:
+        array = array[np.argsort(channels)]
+    if (axes := transformer.transpose.get(in_)) is not None:
+        array = array.transpose(np.argsort(axes))
+    return array

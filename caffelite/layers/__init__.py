@@ -18,6 +18,7 @@ from . import (  # noqa: F401
     inner_product,
     inner_product_softmax_loss,
     input,
+    layer_norm,
     local_norm,
     losses,
     parameter,

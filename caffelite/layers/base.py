@@ -1,4 +1,4 @@
-"""What the built-in layers share."""
+"""ArrayLayer, which the built-in layers and users' are made from, and what the built-in ones share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,14 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..blob import Blob, Value
+from ..blob import Blob, BlobVec, Value, value_of
 from ..devices.formats import Array, Shape
 from ..errors import ModelError
 from ..layer import Blobs, Layer
 from ..ops import Op
 from ..proto import caffe_pb2
-from ..proto.blobs import StoredBlob
-from ..proto.schema import enum_name
 from .fillers import check_filler, fill
 
 ANY = 2**31
@@ -34,6 +32,8 @@ class Traits:
     statistics: Literal["none", "read", "updated"] = "none"  # the parameters are running sums, not learnt
     learnt: tuple[int, ...] = ()  # the parameters that are learnt all the same, beside statistics
     role: Literal["compute", "input", "fork"] = "compute"  # an input's tops are the user's; a fork's are its bottom
+    moves: bool = False  # it only copies or picks values, and counts no FLOPs
+    row_axis: int = 0  # in the tops of a layer that is not planned, the axis whose size follows from the data
     # A layer that is not planned gets the blobs themselves, as a user's layer does, and `forward` may reshape its tops.
     # "host" runs in NumPy in any mode; "either" looks at `_on_gpu`. Both cut the pass in two.
     placement: Literal["planned", "host", "either"] = "planned"
@@ -42,62 +42,69 @@ class Traits:
         return self.statistics != "none" and parameter not in self.learnt
 
 
-class BuiltinLayer(Layer):
-    """A layer whose `forward` and `backward` are written against `self._xp`, which is NumPy or CuPy.
+class ArrayLayer(Layer):
+    """A layer whose `forward` and `backward` are written against `self.xp`, so that it runs on the CPU and the GPU.
 
-    During those calls the blobs' `data` and `diff` are arrays of that module, and so are those of `self._params`
-    (the parameters), `self._state` (the saved values; empty if no backward pass will follow) and, in `forward`,
-    `self._memory` (the carried values, which last from one forward pass to the next).
+    During those calls `self.xp` is NumPy or CuPy, and so are the `data` and `diff` of the bottoms, the tops,
+    `self.blobs` and `self.saved`. Shapes may depend on the bottoms' shapes, but not on their values.
     """
 
-    _traits: Traits
-    _settings_field = ""  # the LayerParameter field that holds this type's settings
-    _xp: Any = np
-    _on_gpu = False  # for the placement "either"
-    _fills = True  # whether the fillers run
-    _kernel: Any = None  # for a layer that is not planned: what its engine offers for its op, if anything
-    _params: Blobs = ()
-    _state: Blobs = ()
-    _memory: Blobs = ()
-    _learns: Sequence[bool] = ()  # which parameters need a gradient
-    _saved: Sequence[Value] = ()
-    _carried: Sequence[Value] = ()
+    traits = Traits()
+    xp: Any = np
+    learns: Sequence[bool] = ()  # which parameters need a gradient
+    saved: Blobs = ()  # from `save_for_backward`; empty in a forward pass that no backward pass will follow
 
-    def _op(self) -> Op | None:
-        """How engines may run this layer at its current shapes, or None if only the plain maths can."""
-        return None
+    # Internal, between the package and the built-in layers. Some of those also have `adopt`, for weights as forks store
+    # them, and `make_up_indices`, which fills a labels bottom with valid values for a check.
+    settings_field: str  # the block of the schema that `settings` is
+    fills: bool  # whether the fillers run
+    on_gpu: bool  # for the placement "either"
+    offered_kernel: Any  # for a layer that is not planned: what its engine offers for its op, if anything
+    carried: Blobs  # in `forward`: what lasts from one pass to the next
+    saved_values: Sequence[Value]
+    carried_values: Sequence[Value]
+    bound_blobs: BlobVec | None
 
     @property
-    def _settings(self) -> Any:
-        return getattr(self.layer_param, self._settings_field)
+    def blobs(self) -> BlobVec:
+        bound = vars(self).get("bound_blobs")
+        return super().blobs if bound is None else bound
 
-    def _nested_engine(self) -> str:
-        """BVLC's spelling, as in `softmax_param { engine: CUDNN }`."""
-        if self._settings_field and "engine" in self._settings.DESCRIPTOR.fields_by_name:
-            return enum_name(self._settings, "engine")
-        return "DEFAULT"
+    @blobs.setter
+    def blobs(self, blobs: Blobs) -> None:
+        self.blobs[:] = blobs
 
-    def _add_param(self, shape: Shape, filler: Any = None, default: float = 0.0) -> None:
+    def add_param(self, shape: Shape, filler: Any = None, default: float = 0.0) -> None:
+        """In `setup`: add a parameter, filled by a FillerParameter or else with `default`."""
         self.blobs.add_blob(shape)
         filler = caffe_pb2.FillerParameter(value=default) if filler is None else filler
         check_filler(filler, shape)
-        np.empty(shape, self.blobs._element.storage)  # fails now, under this layer's name, if it could never be held
-        if self._fills and (filler.type != "constant" or filler.value):  # untouched zeros take no memory
+        np.empty(shape, self.blobs.element.storage)  # fails now, under this layer's name, if it could never be held
+        if self.fills and (filler.type != "constant" or filler.value):  # untouched zeros take no memory
             fill(self.blobs[-1].data, filler)
 
-    def _adopt(self, stored: Sequence[StoredBlob | None]) -> Sequence[StoredBlob | None]:
-        """A weight file's blobs as this layer's parameters, for a layer that forks store in other ways."""
-        return stored
+    def save_for_backward(self, *shapes: Shape) -> None:
+        """In `reshape`: ask for blobs that `forward` writes and `backward` reads, as `self.saved` or `io.saved`."""
+        self.saved_values = self.saved_values or [Value(self.blobs.element) for _ in shapes]
+        for value, shape in zip(self.saved_values, shapes):
+            value.reshape(tuple(shape))
 
-    def _save_for_backward(self, *shapes: Shape) -> None:
-        self._saved = self._saved or [Value(self.blobs._element) for _ in shapes]
-        for value, shape in zip(self._saved, shapes):
-            value.reshape(shape)
+    def op(self) -> Op | None:
+        """How engines may run this layer at its current shapes, or None if only the plain maths can."""
+        return None
+
+    def flops(self, bottom: Blobs, top: Blobs) -> int | None:
+        """Of a forward pass, where a multiply-add is two. None counts one for each value of the largest blob."""
+        return None
+
+    def onnx(self, *bottom: Any) -> Any:
+        """The top or tops, as expressions in the bottoms' ONNX tensors. None if it cannot be exported."""
+        return None
 
 
 def peek(blob: Blob) -> Array:
     """For layers that are not planned: a blob's data on the host, to read only. The GPU's copy stays up to date."""
-    return blob._value.data.peek().reshape(blob.shape)
+    return value_of(blob).data.peek().reshape(blob.shape)
 
 
 def canonical_axis(axis: int, shape: Shape) -> int:

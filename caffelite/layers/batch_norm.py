@@ -10,38 +10,38 @@ from ..layer import Blobs, register_layer
 from ..proto import caffe_pb2
 from ..proto.blobs import StoredBlob
 from ..proto.schema import optional
-from .base import BuiltinLayer, Traits
+from .base import ArrayLayer, Traits
 
 _ONE = StoredBlob((1,), False, lambda: np.ones(1))
 
 
 @register_layer("BatchNorm")
-class BatchNormLayer(BuiltinLayer):
+class BatchNormLayer(ArrayLayer):
     """y = (x - mean) / sqrt(variance + eps) for each channel, from the batch or from the stored statistics.
 
     The parameters are decayed sums of the means and of the unbiased variances, and the weight of those sums.
     NVCaffe's `scale_bias` adds a learnt factor and bias after them.
     """
 
-    _traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="top", overwrites=True, statistics="updated")
-    _settings_field = "batch_norm_param"
+    traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="top", overwrites=True, statistics="updated")
+    settings_field = "batch_norm_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        if not self._settings.eps >= 0:
-            raise ModelError(f"eps is {self._settings.eps:g}; it cannot be negative")
-        self._from_batch = not optional(self._settings, "use_global_stats", self.phase == caffe_pb2.TEST)
+        if not self.settings.eps >= 0:
+            raise ModelError(f"eps is {self.settings.eps:g}; it cannot be negative")
+        self._from_batch = not optional(self.settings, "use_global_stats", self.phase == caffe_pb2.TEST)
         if not self._from_batch:
-            self._traits = replace(self._traits, backward_reads="neither", statistics="read")
-        channels, settings = (*bottom[0].shape, 1, 1)[1], self._settings
+            self.traits = replace(self.traits, backward_reads="neither", statistics="read")
+        channels, settings = (*bottom[0].shape, 1, 1)[1], self.settings
         for size in (channels, channels, 1):
-            self._add_param((size,))
+            self.add_param((size,))
         self._affine = settings.scale_bias or settings.HasField("scale_filler") or settings.HasField("bias_filler")
         if self._affine:
-            self._add_param((channels,), optional(settings, "scale_filler"), default=1.0)
-            self._add_param((channels,), settings.bias_filler)
-            self._traits = replace(self._traits, backward_reads="neither", learnt=(3, 4))
+            self.add_param((channels,), optional(settings, "scale_filler"), default=1.0)
+            self.add_param((channels,), settings.bias_filler)
+            self.traits = replace(self.traits, backward_reads="neither", learnt=(3, 4))
 
-    def _adopt(self, stored: Sequence[StoredBlob | None]) -> Sequence[StoredBlob | None]:
+    def adopt(self, stored: Sequence[StoredBlob | None]) -> Sequence[StoredBlob | None]:
         """NVCaffe stores the mean and variance themselves, in an order that depends on its version."""
         shape = self.blobs[0].shape
         spellings = {(1, *shape, 1, 1): shape, (1, 1, 1, 1): (1,)}
@@ -70,51 +70,51 @@ class BatchNormLayer(BuiltinLayer):
         return blobs
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, settings = bottom[0].shape, self._settings
+        shape, settings = bottom[0].shape, self.settings
         self._norm = ops.Norm(shape, 1, self._from_batch, settings.moving_average_fraction, settings.eps)
         if self._norm.extent.channels != self.blobs[0].count:
             raise ModelError(f"has statistics for {self.blobs[0].count} channels, but its bottom's shape is {shape}")
         top[0].reshape(shape)
-        self._save_for_backward(self.blobs[0].shape, self.blobs[0].shape, *[shape] * self._affine)
+        self.save_for_backward(self.blobs[0].shape, self.blobs[0].shape, *[shape] * self._affine)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         x, y = bottom[0].data.reshape(self._norm.extent), top[0].data.reshape(self._norm.extent)
-        means, variances, weight = (blob.data for blob in self._params[:3])
+        means, variances, weight = (blob.data for blob in self.blobs[:3])
         if self._from_batch:
             mean = self._mean(x)
-            self._xp.subtract(x, mean[:, None], out=y)
+            self.xp.subtract(x, mean[:, None], out=y)
             variance, count = self._mean(y * y), x.size // len(mean)
             for total, term in (means, mean), (variances, variance * (count / max(count - 1, 1))), (weight, 1):
                 total[...] = self._norm.decay * total + term
         else:
-            factor = self._xp.where(weight == 0, 0, 1 / weight)
+            factor = self.xp.where(weight == 0, 0, 1 / weight)
             mean, variance = means * factor, variances * factor
-            self._xp.subtract(x, mean[:, None], out=y)
-        inverse_deviation = 1 / self._xp.sqrt(variance + self._norm.epsilon)
+            self.xp.subtract(x, mean[:, None], out=y)
+        inverse_deviation = 1 / self.xp.sqrt(variance + self._norm.epsilon)
         y *= inverse_deviation[:, None]
-        for saved, values in zip(self._state, (inverse_deviation, mean, top[0].data)):
+        for saved, values in zip(self.saved, (inverse_deviation, mean, top[0].data)):
             saved.data[...] = values
         if self._affine:
-            y *= self._params[3].data[:, None]
-            y += self._params[4].data[:, None]
+            y *= self.blobs[3].data[:, None]
+            y += self.blobs[4].data[:, None]
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        dy, normalised = top[0].diff.reshape(self._norm.extent), (self._state[2] if self._affine else top[0]).data
+        dy, normalised = top[0].diff.reshape(self._norm.extent), (self.saved[2] if self._affine else top[0]).data
         if self._affine:
-            for blob, terms in zip(self._params[3:], (dy * normalised.reshape(dy.shape), dy)):
-                if blob.diff is not None:
+            for blob, learns, terms in zip(self.blobs[3:], self.learns[3:], (dy * normalised.reshape(dy.shape), dy)):
+                if learns:
                     blob.diff[...] += terms.sum(axis=(0, 2), dtype=float)
-            dy = dy * self._params[3].data[:, None]
+            dy = dy * self.blobs[3].data[:, None]
         if not propagate_down[0]:
             return
         if self._from_batch:
             y = normalised.reshape(dy.shape)
             dy = dy - self._mean(dy)[:, None] - y * self._mean(dy * y)[:, None]
-        bottom[0].diff.reshape(dy.shape)[...] = dy * self._state[0].data[:, None]
+        bottom[0].diff.reshape(dy.shape)[...] = dy * self.saved[0].data[:, None]
 
     @staticmethod
     def _mean(values: Array) -> Array:
         return values.mean(axis=(0, 2), dtype=float).astype(values.dtype)
 
-    def _op(self) -> ops.Op | None:
+    def op(self) -> ops.Op | None:
         return None if self._affine else self._norm

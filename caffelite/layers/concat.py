@@ -8,7 +8,7 @@ from .. import ops
 from ..devices.formats import Array, Shape
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
-from .base import ANY, BuiltinLayer, Traits, canonical_axis
+from .base import ANY, ArrayLayer, Traits, canonical_axis
 
 
 def _axis(settings: Any, old_name: str, shape: Shape) -> int:
@@ -17,14 +17,14 @@ def _axis(settings: Any, old_name: str, shape: Shape) -> int:
     return canonical_axis(getattr(settings, old_name if settings.HasField(old_name) else "axis"), shape)
 
 
-class _JoinLayer(BuiltinLayer):
+class _JoinLayer(ArrayLayer):
     _join: ops.Join
 
     def _parts(self, whole: Array) -> Iterator[Array]:
         for start, end in itertools.pairwise([0, *itertools.accumulate(self._join.sizes)]):
             yield whole[(slice(None),) * self._join.axis + (slice(start, end),)]
 
-    def _op(self) -> ops.Op:
+    def op(self) -> ops.Op:
         return self._join
 
 
@@ -32,12 +32,12 @@ class _JoinLayer(BuiltinLayer):
 class ConcatLayer(_JoinLayer):
     """The bottoms, one after another along `axis`."""
 
-    _traits = Traits(bottoms=(1, ANY), tops=(1, 1), backward_reads="neither")
-    _settings_field = "concat_param"
+    traits = Traits(bottoms=(1, ANY), tops=(1, 1), backward_reads="neither", moves=True)
+    settings_field = "concat_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         shapes = [blob.shape for blob in bottom]
-        axis = _axis(self._settings, "concat_dim", shapes[0])
+        axis = _axis(self.settings, "concat_dim", shapes[0])
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
             raise ModelError(f"the bottoms may differ only along axis {axis}, not {', '.join(map(str, shapes))}")
         sizes = tuple(shape[axis] for shape in shapes)
@@ -58,12 +58,12 @@ class ConcatLayer(_JoinLayer):
 class SliceLayer(_JoinLayer):
     """The bottom, cut along `axis` at each `slice_point` or into equal parts."""
 
-    _traits = Traits(bottoms=(1, 1), tops=(1, ANY), backward_reads="neither")
-    _settings_field = "slice_param"
+    traits = Traits(bottoms=(1, 1), tops=(1, ANY), backward_reads="neither", moves=True)
+    settings_field = "slice_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, points = bottom[0].shape, list(self._settings.slice_point)
-        axis = _axis(self._settings, "slice_dim", shape)
+        shape, points = bottom[0].shape, list(self.settings.slice_point)
+        axis = _axis(self.settings, "slice_dim", shape)
         if points:
             sizes = tuple(end - start for start, end in itertools.pairwise([0, *points, shape[axis]]))
             if len(sizes) != len(top) or min(sizes[:-1]) < 1 or sizes[-1] < 0:

@@ -2,19 +2,19 @@ from collections.abc import Sequence
 
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
-from .base import BuiltinLayer, Traits, canonical_axis
+from .base import ArrayLayer, Traits, canonical_axis
 
 
 @register_layer("Crop")
-class CropLayer(BuiltinLayer):
+class CropLayer(ArrayLayer):
     """The first bottom, cut from `offset` to the second's size on every axis from `axis` on."""
 
-    _traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="neither", shape_only=(1,))
-    _settings_field = "crop_param"
+    traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="neither", shape_only=(1,), moves=True)
+    settings_field = "crop_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, like, offsets = bottom[0].shape, bottom[1].shape, list(self._settings.offset) or [0]
-        axis = canonical_axis(self._settings.axis, shape)
+        shape, like, offsets = bottom[0].shape, bottom[1].shape, list(self.settings.offset) or [0]
+        axis = canonical_axis(self.settings.axis, shape)
         if len(offsets) not in (1, len(shape) - axis):
             raise ModelError(f"give one offset, or one for each of the {len(shape) - axis} axes, not {offsets}")
         spans = [slice(start, start + size) for start, size in zip(offsets * len(shape), like[axis:])]

@@ -12,7 +12,7 @@ class CrossEntropy:
     """Nothing here is divided or weighted. A target of 0 adds nothing to the loss, even where log p is -inf."""
 
     def __init__(self, xp: Any, x: Array, given: Array, targets: Labels | str, from_logits: bool) -> None:
-        self._xp, self._from_logits, self._divergence = xp, from_logits, targets == "divergence"
+        self.xp, self._from_logits, self._divergence = xp, from_logits, targets == "divergence"
         self.log_p = log_softmax(xp, x) if from_logits else x
         self.counted = xp.ones((len(x), 1, x.shape[2]), bool)
         if isinstance(targets, Labels):
@@ -24,15 +24,15 @@ class CrossEntropy:
             self._t = xp.maximum(given.reshape(x.shape), 0) if self._divergence else given.reshape(x.shape)
 
     def _log_ratio(self) -> Array:
-        return (self._xp.log(self._t) if self._divergence else 0) - self.log_p
+        return (self.xp.log(self._t) if self._divergence else 0) - self.log_p
 
     def loss(self) -> Array:
-        return self._xp.where(self._t == 0, 0, self._t * self._log_ratio()).sum(dtype=float)
+        return self.xp.where(self._t == 0, 0, self._t * self._log_ratio()).sum(dtype=float)
 
     def input_gradient(self) -> Array:
         if not self._from_logits:
             return -self._t
-        return self._xp.where(self.counted, self._xp.exp(self.log_p) * channel_sum(self._t) - self._t, 0)
+        return self.xp.where(self.counted, self.xp.exp(self.log_p) * channel_sum(self._t) - self._t, 0)
 
     def target_gradient(self) -> Array:
-        return self._xp.where(self._t == 0, 0, self._log_ratio() + 1) if self._divergence else self._log_ratio()
+        return self.xp.where(self._t == 0, 0, self._log_ratio() + 1) if self._divergence else self._log_ratio()

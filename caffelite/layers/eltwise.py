@@ -8,25 +8,25 @@ from ..devices.formats import Array
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from ..proto.schema import enum_name
-from .base import ANY, BuiltinLayer, Traits, same_shapes
+from .base import ANY, ArrayLayer, Traits, same_shapes
 
 
 @register_layer("Eltwise")
-class EltwiseLayer(BuiltinLayer):
+class EltwiseLayer(ArrayLayer):
     """The weighted SUM, the PROD or the MAX of the bottoms, element by element."""
 
-    _traits = Traits(bottoms=(2, ANY), tops=(1, 1), backward_reads="bottom")
-    _settings_field = "eltwise_param"
+    traits = Traits(bottoms=(2, ANY), tops=(1, 1), backward_reads="bottom")
+    settings_field = "eltwise_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        self._operation = enum_name(self._settings, "operation")
-        self._coefficients = tuple(self._settings.coeff) or (1.0,) * len(bottom)
+        self._operation = enum_name(self.settings, "operation")
+        self._coefficients = tuple(self.settings.coeff) or (1.0,) * len(bottom)
         if len(self._coefficients) != len(bottom):
             raise ModelError(f"has {len(bottom)} bottoms but {len(self._coefficients)} coeff values")
-        if self._settings.coeff and self._operation == "PROD":
+        if self.settings.coeff and self._operation == "PROD":
             raise ModelError("PROD takes no coeff")
         if self._operation == "SUM":
-            self._traits = replace(self._traits, backward_reads="neither")
+            self.traits = replace(self.traits, backward_reads="neither")
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         top[0].reshape(same_shapes(bottom))
@@ -35,7 +35,7 @@ class EltwiseLayer(BuiltinLayer):
         terms = [blob.data for blob in bottom]
         if self._operation == "SUM":
             terms = [term if weight == 1 else weight * term for weight, term in zip(self._coefficients, terms)]
-        combine = {"SUM": operator.add, "PROD": operator.mul, "MAX": self._xp.maximum}[self._operation]
+        combine = {"SUM": operator.add, "PROD": operator.mul, "MAX": self.xp.maximum}[self._operation]
         top[0].data[...] = functools.reduce(combine, terms)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
@@ -50,14 +50,14 @@ class EltwiseLayer(BuiltinLayer):
                 others = (other.data for at, other in enumerate(bottom) if at != index)
                 blob.diff[...] = functools.reduce(operator.mul, others, dy)
             else:
-                blob.diff[...] = self._xp.where(winners == index, dy, 0)
+                blob.diff[...] = self.xp.where(winners == index, dy, 0)
 
     def _winners(self, bottom: Blobs) -> Array:
         """As in Caffe, a tie between the first two bottoms goes to the second, and any other to the earlier."""
         order = [1, 0, *range(2, len(bottom))]
-        return self._xp.asarray(order)[self._xp.stack([bottom[index].data for index in order]).argmax(axis=0)]
+        return self.xp.asarray(order)[self.xp.stack([bottom[index].data for index in order]).argmax(axis=0)]
 
-    def _op(self) -> ops.Op | None:
+    def op(self) -> ops.Op | None:
         if self._operation == "PROD" and len(self._coefficients) == 2:
             return ops.Product()
         return ops.Sum(self._coefficients) if self._operation == "SUM" else None

@@ -13,7 +13,7 @@ from .base import sigmoid
 
 
 class FunctionLayer(ActivationLayer):
-    _traits = replace(ActivationLayer._traits, backward_reads="bottom")
+    traits = replace(ActivationLayer.traits, backward_reads="bottom")
 
     def _value(self, x: Array) -> Array:
         raise NotImplementedError
@@ -36,9 +36,9 @@ class AbsValLayer(FunctionLayer):
         return abs(x)
 
     def _slope(self, x: Array) -> Array:
-        return self._xp.sign(x)
+        return self.xp.sign(x)
 
-    def _op(self) -> ops.Op:
+    def op(self) -> ops.Op:
         return ops.Function("AbsVal")
 
 
@@ -47,12 +47,12 @@ class BNLLLayer(FunctionLayer):
     """y = log(1 + exp(x))."""
 
     def _value(self, x: Array) -> Array:
-        return self._xp.logaddexp(x, 0)
+        return self.xp.logaddexp(x, 0)
 
     def _slope(self, x: Array) -> Array:
-        return sigmoid(self._xp, x)
+        return sigmoid(self.xp, x)
 
-    def _op(self) -> ops.Op:
+    def op(self) -> ops.Op:
         return ops.Function("BNLL")
 
 
@@ -60,22 +60,22 @@ class BNLLLayer(FunctionLayer):
 class ClipLayer(FunctionLayer):
     """y = x, held between `min` and `max`."""
 
-    _settings_field = "clip_param"
+    settings_field = "clip_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        self._low, self._high = self._settings.min, self._settings.max
-        if not self._settings.IsInitialized():
+        self._low, self._high = self.settings.min, self.settings.max
+        if not self.settings.IsInitialized():
             raise ModelError("clip_param needs both min and max")
         if not self._low <= self._high:
             raise ModelError(f"min {self._low:g} is above max {self._high:g}")
 
     def _value(self, x: Array) -> Array:
-        return self._xp.clip(x, self._low, self._high)
+        return self.xp.clip(x, self._low, self._high)
 
     def _slope(self, x: Array) -> Array:
         return (x >= self._low) & (x <= self._high)
 
-    def _op(self) -> ops.Op:
+    def op(self) -> ops.Op:
         return ops.Function("Clip", self._low, self._high)
 
 
@@ -83,16 +83,16 @@ class ClipLayer(FunctionLayer):
 class ELULayer(FunctionLayer):
     """y = x where x > 0, otherwise alpha * (exp(x) - 1)."""
 
-    _settings_field = "elu_param"
+    settings_field = "elu_param"
 
     def _value(self, x: Array) -> Array:
-        return self._xp.where(x > 0, x, self._settings.alpha * self._xp.expm1(x))
+        return self.xp.where(x > 0, x, self.settings.alpha * self.xp.expm1(x))
 
     def _slope(self, x: Array) -> Array:
-        return self._xp.where(x > 0, 1, self._settings.alpha * self._xp.exp(x))
+        return self.xp.where(x > 0, 1, self.settings.alpha * self.xp.exp(x))
 
-    def _op(self) -> ops.Op:
-        return ops.Function("ELU", self._settings.alpha)
+    def op(self) -> ops.Op:
+        return ops.Function("ELU", self.settings.alpha)
 
 
 def _log_of_base(base: float) -> float:
@@ -105,19 +105,19 @@ def _log_of_base(base: float) -> float:
 class ExpLayer(FunctionLayer):
     """y = base ** (shift + scale * x)."""
 
-    _settings_field = "exp_param"
+    settings_field = "exp_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        log_base = _log_of_base(self._settings.base)
-        self._scale, self._shift = log_base * self._settings.scale, log_base * self._settings.shift
+        log_base = _log_of_base(self.settings.base)
+        self._scale, self._shift = log_base * self.settings.scale, log_base * self.settings.shift
 
     def _value(self, x: Array) -> Array:
-        return self._xp.exp(self._shift + self._scale * x)
+        return self.xp.exp(self._shift + self._scale * x)
 
     def _slope(self, x: Array) -> Array:
         return self._scale * self._value(x)
 
-    def _op(self) -> ops.Op:
+    def op(self) -> ops.Op:
         return ops.Function("Exp", self._scale, self._shift)
 
 
@@ -125,49 +125,49 @@ class ExpLayer(FunctionLayer):
 class LogLayer(FunctionLayer):
     """y = log(shift + scale * x) / log(base)."""
 
-    _settings_field = "log_param"
+    settings_field = "log_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        self._log_base = _log_of_base(self._settings.base)
+        self._log_base = _log_of_base(self.settings.base)
         if not self._log_base:
             raise ModelError("base is 1, which has no logarithm")
 
     def _value(self, x: Array) -> Array:
-        return self._xp.log(self._settings.shift + self._settings.scale * x) / self._log_base
+        return self.xp.log(self.settings.shift + self.settings.scale * x) / self._log_base
 
     def _slope(self, x: Array) -> Array:
-        return self._settings.scale / self._log_base / (self._settings.shift + self._settings.scale * x)
+        return self.settings.scale / self._log_base / (self.settings.shift + self.settings.scale * x)
 
-    def _op(self) -> ops.Op:
-        return ops.Function("Log", self._settings.scale, self._settings.shift, 1 / self._log_base)
+    def op(self) -> ops.Op:
+        return ops.Function("Log", self.settings.scale, self.settings.shift, 1 / self._log_base)
 
 
 @register_layer("Swish")
 class SwishLayer(FunctionLayer):
     """y = x * sigmoid(beta * x)."""
 
-    _settings_field = "swish_param"
+    settings_field = "swish_param"
 
     def _value(self, x: Array) -> Array:
-        return x * sigmoid(self._xp, self._settings.beta * x)
+        return x * sigmoid(self.xp, self.settings.beta * x)
 
     def _slope(self, x: Array) -> Array:
-        gate = sigmoid(self._xp, self._settings.beta * x)
-        return gate * (1 + self._settings.beta * x * (1 - gate))
+        gate = sigmoid(self.xp, self.settings.beta * x)
+        return gate * (1 + self.settings.beta * x * (1 - gate))
 
-    def _op(self) -> ops.Op:
-        return ops.Function("Swish", self._settings.beta)
+    def op(self) -> ops.Op:
+        return ops.Function("Swish", self.settings.beta)
 
 
 @register_layer("Threshold")
 class ThresholdLayer(FunctionLayer):
     """y = 1 where x > threshold, otherwise 0. It passes no gradient back."""
 
-    _traits = replace(FunctionLayer._traits, backward_reads="neither", tops_with_gradient=0)
-    _settings_field = "threshold_param"
+    traits = replace(FunctionLayer.traits, backward_reads="neither", tops_with_gradient=0)
+    settings_field = "threshold_param"
 
     def _value(self, x: Array) -> Array:
-        return x > self._settings.threshold
+        return x > self.settings.threshold
 
-    def _op(self) -> ops.Op:
-        return ops.Function("Threshold", self._settings.threshold)
+    def op(self) -> ops.Op:
+        return ops.Function("Threshold", self.settings.threshold)

@@ -11,7 +11,7 @@ from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from ..proto.schema import enum_name, optional
 from ..proto.weights import read_blob_file
-from .base import BuiltinLayer, Traits, canonical_axis, sigmoid
+from .base import ArrayLayer, Traits, canonical_axis, sigmoid
 from .labels import check_label_count, loss_divisor, read_labels
 from .softmax import channel_sum, log_softmax
 
@@ -19,8 +19,8 @@ _SMALLEST_PROBABILITY = 1e-20
 _SMALLEST_DISTANCE = 1e-4  # Caffe adds this below the line of ContrastiveLoss's gradient
 
 
-class _Loss(BuiltinLayer):
-    _traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", is_loss=True, tops_with_gradient=1)
+class _Loss(ArrayLayer):
+    traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", is_loss=True, tops_with_gradient=1)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         if not bottom[0].shape or bottom[0].shape[:1] != bottom[1].shape[:1]:
@@ -65,8 +65,8 @@ class ContrastiveLossLayer(EuclideanLossLayer):
     `legacy_version` takes max(margin - d ** 2, 0) for the second term.
     """
 
-    _traits = replace(_Loss._traits, bottoms=(3, 3), labels=(2,))
-    _settings_field = "contrastive_loss_param"
+    traits = replace(_Loss.traits, bottoms=(3, 3), labels=(2,))
+    settings_field = "contrastive_loss_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         super().reshape(bottom, top)
@@ -75,9 +75,9 @@ class ContrastiveLossLayer(EuclideanLossLayer):
 
     def _terms(self, bottom: Blobs) -> tuple[Array, Array]:
         """Each pair's loss, and half its slope against the squared distance."""
-        xp, margin = self._xp, self._settings.margin
+        xp, margin = self.xp, self.settings.margin
         squares, similar = (self._gaps(bottom) ** 2).sum(axis=1), abs(bottom[2].data.reshape(-1)) >= 1
-        if self._settings.legacy_version:
+        if self.settings.legacy_version:
             loss = xp.maximum(margin - squares, 0)
             slope = -xp.sign(loss)
         else:
@@ -96,34 +96,34 @@ class ContrastiveLossLayer(EuclideanLossLayer):
 class _LabelledLoss(_Loss):
     """A loss with one class index for each item."""
 
-    _traits = replace(_Loss._traits, labels=(1,))
+    traits = replace(_Loss.traits, labels=(1,))
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         super().reshape(bottom, top)
         check_label_count(bottom[0].shape, Extent(*self._rows, 1), bottom[1])
 
     def _one_hot(self, bottom: Blobs) -> Array:
-        labels, _ = read_labels(self._xp, bottom[1].data, Extent(*self._rows, 1), ops.Labels(self._rows[1]))
-        return labels[:, 0] == self._xp.arange(self._rows[1])
+        labels, _ = read_labels(self.xp, bottom[1].data, Extent(*self._rows, 1), ops.Labels(self._rows[1]))
+        return labels[:, 0] == self.xp.arange(self._rows[1])
 
 
 @register_layer("HingeLoss")
 class HingeLossLayer(_LabelledLoss):
     """loss = sum(max(1 - t * x, 0) ** p) / num, where t is 1 for the label's class and -1 elsewhere; p is 1 or 2."""
 
-    _settings_field = "hinge_loss_param"
+    settings_field = "hinge_loss_param"
 
     def _margins(self, bottom: Blobs) -> tuple[Array, Array]:
         x = bottom[0].data.reshape(self._rows)
         signs = (1 - 2 * self._one_hot(bottom)).astype(x.dtype)
-        return self._xp.maximum(1 + signs * x, 0), signs
+        return self.xp.maximum(1 + signs * x, 0), signs
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        top[0].data[...] = (self._margins(bottom)[0] ** self._settings.norm).sum(dtype=float) / self._items
+        top[0].data[...] = (self._margins(bottom)[0] ** self.settings.norm).sum(dtype=float) / self._items
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         margins, signs = self._margins(bottom)
-        slopes = self._xp.sign(margins) if enum_name(self._settings, "norm") == "L1" else 2 * margins
+        slopes = self.xp.sign(margins) if enum_name(self.settings, "norm") == "L1" else 2 * margins
         bottom[0].diff.reshape(self._rows)[...] = slopes * signs * (top[0].diff / self._items)
 
 
@@ -132,22 +132,22 @@ class MultinomialLogisticLossLayer(_LabelledLoss):
     """loss = -sum(log p[label]) / num, for probabilities p, which count as at least 1e-20."""
 
     def _floored(self, bottom: Blobs) -> Array:
-        return self._xp.maximum(bottom[0].data.reshape(self._rows), _SMALLEST_PROBABILITY)
+        return self.xp.maximum(bottom[0].data.reshape(self._rows), _SMALLEST_PROBABILITY)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        logs = self._xp.where(self._one_hot(bottom), self._xp.log(self._floored(bottom)), 0)
+        logs = self.xp.where(self._one_hot(bottom), self.xp.log(self._floored(bottom)), 0)
         top[0].data[...] = -logs.sum(dtype=float) / self._items
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         slopes = -top[0].diff / self._items / self._floored(bottom)
-        bottom[0].diff.reshape(self._rows)[...] = self._xp.where(self._one_hot(bottom), slopes, 0)
+        bottom[0].diff.reshape(self._rows)[...] = self.xp.where(self._one_hot(bottom), slopes, 0)
 
 
 @register_layer("SigmoidCrossEntropyLoss")
 class SigmoidCrossEntropyLossLayer(_Loss):
     """loss = -sum(t * log p + (1 - t) * log(1 - p)) / divisor, for p = sigmoid(x). The divisor defaults to num."""
 
-    _traits = replace(_Loss._traits, labels=(1,))
+    traits = replace(_Loss.traits, labels=(1,))
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         super().reshape(bottom, top)
@@ -159,38 +159,38 @@ class SigmoidCrossEntropyLossLayer(_Loss):
     def _counted_share(self, terms: Array, targets: Array) -> Array:
         if self._ignored is None:
             return terms / self._divisor
-        counted = self._xp.trunc(targets) != self._ignored
-        return self._xp.where(counted, terms, 0) / (self._divisor or self._xp.maximum(counted.sum(), 1))
+        counted = self.xp.trunc(targets) != self._ignored
+        return self.xp.where(counted, terms, 0) / (self._divisor or self.xp.maximum(counted.sum(), 1))
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         x, t = bottom[0].data, bottom[1].data.reshape(bottom[0].shape)
         weights = (x >= 0) - t
-        terms = self._xp.where(weights == 0, 0, x * weights) + self._xp.log1p(self._xp.exp(-abs(x)))
+        terms = self.xp.where(weights == 0, 0, x * weights) + self.xp.log1p(self.xp.exp(-abs(x)))
         top[0].data[...] = self._counted_share(terms, t).sum(dtype=float)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         x, t = bottom[0].data, bottom[1].data.reshape(bottom[0].shape)
-        bottom[0].diff[...] = self._counted_share(sigmoid(self._xp, x) - t, t) * top[0].diff
+        bottom[0].diff[...] = self._counted_share(sigmoid(self.xp, x) - t, t) * top[0].diff
 
 
 @register_layer("InfogainLoss")
-class InfogainLossLayer(BuiltinLayer):
+class InfogainLossLayer(ArrayLayer):
     """loss = -sum(H[label, k] * log softmax(x)[k]) / divisor. A second top takes the probabilities.
 
     The matrix H is a third bottom, or the blob in the file `source`.
     """
 
-    _traits = replace(_Loss._traits, bottoms=(2, 3), tops=(1, 2), labels=(1, 2))
-    _settings_field = "infogain_loss_param"
+    traits = replace(_Loss.traits, bottoms=(2, 3), tops=(1, 2), labels=(1, 2))
+    settings_field = "infogain_loss_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        if len(bottom) == 2 and not self._settings.source:
+        if len(bottom) == 2 and not self.settings.source:
             raise ModelError("needs its matrix, as a third bottom or in infogain_loss_param { source }")
-        self._stored = read_blob_file(self._settings.source) if len(bottom) == 2 else None
+        self._stored = read_blob_file(self.settings.source) if len(bottom) == 2 else None
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         shape, settings = bottom[0].shape, self.layer_param.loss_param
-        self._extent = extent = Extent.around(shape, canonical_axis(self._settings.axis, shape))
+        self._extent = extent = Extent.around(shape, canonical_axis(self.settings.axis, shape))
         check_label_count(shape, extent, bottom[1])
         matrix = bottom[2].shape if self._stored is None else self._stored.shape
         if not extent.channels or math.prod(matrix) != extent.channels**2:
@@ -202,7 +202,7 @@ class InfogainLossLayer(BuiltinLayer):
 
     def _logs_and_targets(self, bottom: Blobs) -> tuple[Array, Array]:
         """The targets are already divided."""
-        xp, classes, x = self._xp, self._extent.channels, bottom[0].data.reshape(self._extent)
+        xp, classes, x = self.xp, self._extent.channels, bottom[0].data.reshape(self._extent)
         matrix = bottom[2].data if self._stored is None else xp.asarray(self._stored, x.dtype)
         labels, counted = read_labels(xp, bottom[1].data, self._extent, self._labels)
         rows = matrix.reshape(classes, classes)[labels[:, 0]].swapaxes(1, 2)
@@ -210,10 +210,10 @@ class InfogainLossLayer(BuiltinLayer):
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         logs, targets = self._logs_and_targets(bottom)
-        top[0].data[...] = -self._xp.where(targets == 0, 0, targets * logs).sum(dtype=float)
+        top[0].data[...] = -self.xp.where(targets == 0, 0, targets * logs).sum(dtype=float)
         for blob in top[1:]:
-            blob.data.reshape(self._extent)[...] = self._xp.exp(logs)
+            blob.data.reshape(self._extent)[...] = self.xp.exp(logs)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         logs, targets = self._logs_and_targets(bottom)
-        bottom[0].diff.reshape(self._extent)[...] = (self._xp.exp(logs) * channel_sum(targets) - targets) * top[0].diff
+        bottom[0].diff.reshape(self._extent)[...] = (self.xp.exp(logs) * channel_sum(targets) - targets) * top[0].diff

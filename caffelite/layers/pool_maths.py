@@ -38,61 +38,61 @@ class Pooler:
     """
 
     def __init__(self, xp: Any, method: str, window: Window) -> None:
-        self._xp, self._method, self._window = xp, method, window
+        self.xp, self.method, self.window = xp, method, window
         self._covers_plane = window.output == (1, 1) and window.kernel == window.input and not any(window.pad)
 
     def forward(self, x: Array, y: Array, wants_winners: bool) -> Array | None:
-        if self._method == "STOCHASTIC":
+        if self.method == "STOCHASTIC":
             return self._draw(x, y)
-        if self._method == "MAX":
-            y[...] = self._reduce(x, self._xp.maximum, np.finfo(y.dtype).min)
+        if self.method == "MAX":
+            y[...] = self._reduce(x, self.xp.maximum, np.finfo(y.dtype).min)
             return self._winners(x, y) if wants_winners else None
-        totals = self._reduce(x, self._xp.add, 0)
-        y[...] = totals / self._areas() if self._method == "AVE" else self._over(self._sum_of_squares(x), totals)
+        totals = self._reduce(x, self.xp.add, 0)
+        y[...] = totals / self.areas() if self.method == "AVE" else self._over(self._sum_of_squares(x), totals)
         return None
 
     def backward(self, dy: Array, dx: Array, winners: Array | None, x: Array | None) -> None:
         """Add to dx. Only WEIGHTED needs x."""
-        xp = self._xp
-        if self._method == "AVE":
-            dy = dy / self._areas()
-        elif self._method == "WEIGHTED":
+        xp = self.xp
+        if self.method == "AVE":
+            dy = dy / self.areas()
+        elif self.method == "WEIGHTED":
             totals = self._reduce(x, xp.add, 0)
             y, dy = self._over(self._sum_of_squares(x), totals), self._over(dy, totals)
-            for _, outputs, inputs in taps(self._window):
+            for _, outputs, inputs in taps(self.window):
                 dx[inputs] += dy[outputs] * (2 * x[inputs] - y[outputs])  # type: ignore[index]
             return
         if self._covers_plane:
             dx += dy if winners is None else xp.where(winners == xp.arange(dx[0, 0].size).reshape(dx.shape[2:]), dy, 0)
             return
-        for tap, outputs, inputs in taps(self._window):
+        for tap, outputs, inputs in taps(self.window):
             dx[inputs] += dy[outputs] if winners is None else xp.where(winners[outputs] == tap, dy[outputs], 0)
 
     def plane_positions(self, winners: Array) -> Array:
-        (rows, columns), kernel_width = self._starts(), self._window.kernel[1]
-        positions = (rows[:, None] + winners // kernel_width) * self._window.input[1] + columns + winners % kernel_width
-        return self._xp.where(winners == _NO_WINNER, _NO_WINNER, positions)
+        (rows, columns), kernel_width = self._starts(), self.window.kernel[1]
+        positions = (rows[:, None] + winners // kernel_width) * self.window.input[1] + columns + winners % kernel_width
+        return self.xp.where(winners == _NO_WINNER, _NO_WINNER, positions)
 
     def _reduce(self, x: Array, combine: Any, start: float) -> Array:
-        y = self._xp.full((*x.shape[:2], *self._window.output), start, x.dtype)
+        y = self.xp.full((*x.shape[:2], *self.window.output), start, x.dtype)
         if self._covers_plane:
-            return combine(y, (x.max if combine is self._xp.maximum else x.sum)(axis=(2, 3), keepdims=True))
-        for _, outputs, inputs in taps(self._window):
+            return combine(y, (x.max if combine is self.xp.maximum else x.sum)(axis=(2, 3), keepdims=True))
+        for _, outputs, inputs in taps(self.window):
             combine(y[outputs], x[inputs], out=y[outputs])
         return y
 
     def _sum_of_squares(self, x: Array) -> Array:
-        return self._reduce(x * x, self._xp.add, 0)
+        return self._reduce(x * x, self.xp.add, 0)
 
     def _over(self, values: Array, totals: Array) -> Array:
-        return self._xp.where(totals > 0, values / totals, 0)
+        return self.xp.where(totals > 0, values / totals, 0)
 
     def _draw(self, x: Array, y: Array) -> Array:
-        xp = self._xp
+        xp = self.xp
         thresholds = self._reduce(x, xp.add, 0) * xp.asarray(generator().random(y.shape), y.dtype)
         winners, so_far = xp.full(y.shape, _NO_WINNER, np.int32), xp.zeros_like(y)
         y[...] = 0
-        for tap, outputs, inputs in taps(self._window):
+        for tap, outputs, inputs in taps(self.window):
             so_far[outputs] += x[inputs]
             wins = (winners[outputs] == _NO_WINNER) & (so_far[outputs] >= thresholds[outputs])
             winners[outputs], y[outputs] = xp.where(wins, tap, winners[outputs]), xp.where(wins, x[inputs], y[outputs])
@@ -102,16 +102,16 @@ class Pooler:
         """The first position in each window that holds its maximum."""
         if self._covers_plane:
             return x.reshape(*y.shape[:2], -1).argmax(axis=2).reshape(y.shape)
-        winners = self._xp.full(y.shape, _NO_WINNER, np.int32)
-        for tap, outputs, inputs in reversed(list(taps(self._window))):
-            winners[outputs] = self._xp.where(x[inputs] == y[outputs], tap, winners[outputs])
+        winners = self.xp.full(y.shape, _NO_WINNER, np.int32)
+        for tap, outputs, inputs in reversed(list(taps(self.window))):
+            winners[outputs] = self.xp.where(x[inputs] == y[outputs], tap, winners[outputs])
         return winners
 
     def _starts(self) -> list[Array]:
-        window = self._window
-        return [self._xp.arange(n) * step - pad for n, step, pad in zip(window.output, window.stride, window.pad)]
+        window = self.window
+        return [self.xp.arange(n) * step - pad for n, step, pad in zip(window.output, window.stride, window.pad)]
 
-    def _areas(self) -> Array:
-        axes = zip(self._starts(), self._window.input, self._window.kernel, self._window.pad)
+    def areas(self) -> Array:
+        axes = zip(self._starts(), self.window.input, self.window.kernel, self.window.pad)
         heights, widths = ((size + pad - starts).clip(1, kernel) for starts, size, kernel, pad in axes)
         return (heights[:, None] * widths).astype(np.float32)

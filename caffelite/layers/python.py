@@ -16,7 +16,7 @@ class PythonLayer(Layer):
     """The class `layer` in the module `module`, which must be on Python's path. It runs on the host."""
 
     @classmethod
-    def _for_net(cls, param: Any, allow_python: bool) -> Layer:
+    def instance_for(cls, param: Any, allow_python: bool) -> Layer:
         module_name, class_name = param.python_param.module, param.python_param.layer
         if not allow_python:
             raise ModelError(f"would import the Python module {module_name!r}, and Python layers are not allowed here")

@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from ..blob import Value
-from ..devices.formats import Array
+from ..devices.formats import Array, Shape
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
-from .base import BuiltinLayer, Traits, positive, sigmoid
+from .base import ArrayLayer, Traits, positive, sigmoid
 
 
 class _Cell:
     """One LSTM step. The gates lie side by side in the order input, forget, output, candidate."""
 
     def __init__(self, xp: Any, gates: Array, cell_before: Array, continues: Array) -> None:
-        self._xp, self._before, self._continues = xp, cell_before, continues
+        self.xp, self._before, self._continues = xp, cell_before, continues
         *gated, candidate = xp.split(gates, 4, axis=-1)
         self._input, self._forget, self._output = (sigmoid(xp, gate) for gate in gated)
         self._candidate = xp.tanh(candidate)
@@ -27,14 +27,14 @@ class _Cell:
     def gradients(self, of_cell: Array, of_hidden: Array) -> tuple[Array, Array]:
         """Those of the gates, and of the cell before."""
         of_cell = of_cell + of_hidden * self._output * (1 - self._squashed**2)
-        of_before = _continued(self._xp, of_cell * self._forget, self._continues)
+        of_before = _continued(self.xp, of_cell * self._forget, self._continues)
         of_gates = [
             of_cell * self._candidate * self._input * (1 - self._input),
-            _continued(self._xp, of_cell * self._before * self._forget * (1 - self._forget), self._continues),
+            _continued(self.xp, of_cell * self._before * self._forget * (1 - self._forget), self._continues),
             of_hidden * self._squashed * self._output * (1 - self._output),
             of_cell * self._input * (1 - self._candidate**2),
         ]
-        return self._xp.concatenate(of_gates, axis=-1), of_before
+        return self.xp.concatenate(of_gates, axis=-1), of_before
 
 
 def _continued(xp: Any, state: Array, continues: Array) -> Array:
@@ -42,18 +42,18 @@ def _continued(xp: Any, state: Array, continues: Array) -> Array:
     return xp.where(continues == 0, 0, continues * state)
 
 
-class _RecurrentLayer(BuiltinLayer):
+class _RecurrentLayer(ArrayLayer):
     """The bottoms are x, the markers that are 0 where a sequence starts, an optional input that is the same at every
     step and, with `expose_hidden`, the first states. Otherwise the states carry over from the last forward pass.
     """
 
-    _traits = Traits(bottoms=(2, 5), tops=(1, 3), backward_reads="both", labels=(1,))
-    _settings_field = "recurrent_param"
+    traits = Traits(bottoms=(2, 5), tops=(1, 3), backward_reads="both", labels=(1,))
+    settings_field = "recurrent_param"
     _gates: int  # vectors that each step computes
     _states: int  # vectors that each step hands on; the hidden one is first
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        settings = self._settings
+        settings = self.settings
         self._width = positive("num_output", settings.num_output)
         self._exposed = exposed = self._states * settings.expose_hidden
         if len(bottom) - exposed not in (2, 3) or len(top) != 1 + exposed:
@@ -64,10 +64,10 @@ class _RecurrentLayer(BuiltinLayer):
         self._has_static = len(bottom) - exposed == 3
         self._sizes = self._input_sizes(bottom)
         rows = self._gates * self._width
-        self._add_param((rows, positive("the size of an input", self._sizes[0])), settings.weight_filler)
-        self._add_param((rows,), settings.bias_filler)
+        self.add_param((rows, positive("the size of an input", self._sizes[0])), settings.weight_filler)
+        self.add_param((rows,), settings.bias_filler)
         for columns in (*self._sizes[1:], self._width):
-            self._add_param((rows, columns), settings.weight_filler)
+            self.add_param((rows, columns), settings.weight_filler)
         self._recurrent = len(self.blobs) - 1
 
     def _input_sizes(self, bottom: Blobs) -> list[int]:
@@ -88,15 +88,21 @@ class _RecurrentLayer(BuiltinLayer):
             raise ModelError(f"each first state must have shape {state}, not {shapes[-self._exposed :]}")
         for blob in top:
             blob.reshape((steps, streams, self._width) if blob is top[0] else state)
-        self._save_for_backward((steps, streams, self._gates * self._width), (self._states, steps + 1, *state[1:]))
+        self.save_for_backward((steps, streams, self._gates * self._width), (self._states, steps + 1, *state[1:]))
         carried = self._states, streams, self._width
-        if not self._exposed and [value.shape for value in self._carried] != [carried]:
+        if not self._exposed and [value.shape for value in self.carried_values] != [carried]:
             self._carry(carried)
 
+    def make_up_indices(self, position: int, array: Array, image: Shape, random: Any) -> None:
+        array[1:] = 1
+
+    def flops(self, bottom: Blobs, top: Blobs) -> int:
+        return 2 * bottom[1].count * sum(blob.count for blob in self.blobs if len(blob.shape) == 2)
+
     def _carry(self, shape: tuple[int, ...]) -> None:
-        self._carried = self._carried or [Value(self.blobs._element)]
-        self._carried[0].reshape(shape)
-        self._carried[0].data.expose(gpu=False)[...] = 0
+        self.carried_values = self.carried_values or [Value(self.blobs.element)]
+        self.carried_values[0].reshape(shape)
+        self.carried_values[0].data.expose(gpu=False)[...] = 0
 
     def _step(self, gates: Array, before: Array, continues: Array) -> Sequence[Array]:
         raise NotImplementedError
@@ -112,31 +118,31 @@ class _RecurrentLayer(BuiltinLayer):
         return dy
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        xp, (steps, streams), weights = self._xp, self._lead, [blob.data for blob in self._params]
+        xp, (steps, streams), weights = self.xp, self._lead, [blob.data for blob in self.blobs]
         gates = (bottom[0].data.reshape(steps * streams, -1) @ weights[0].T + weights[1]).reshape(steps, streams, -1)
         if self._has_static:
             gates += bottom[2].data.reshape(streams, -1) @ weights[2].T
-        states, continues = xp.empty(self._saved[1].shape, gates.dtype), bottom[1].data[:, :, None]
+        states, continues = xp.empty(self.saved_values[1].shape, gates.dtype), bottom[1].data[:, :, None]
         first = [blob.data for blob in bottom[len(bottom) - self._exposed :]]
-        states[:, 0] = xp.concatenate(first) if self._exposed else self._memory[0].data
+        states[:, 0] = xp.concatenate(first) if self._exposed else self.carried[0].data
         for step in range(steps):
             gates[step] += _continued(xp, states[0, step], continues[step]) @ weights[self._recurrent].T
             for at, state in enumerate(self._step(gates[step], states[:, step], continues[step])):
                 states[at, step + 1] = state
         top[0].data[...] = self._emit(states[0, 1:])
-        for blob, values in [*zip(top[1:], states[:, -1]), *zip(self._memory, [states[:, -1]])]:
+        for blob, values in [*zip(top[1:], states[:, -1]), *zip(self.carried, [states[:, -1]])]:
             blob.data[...] = values
-        for blob, values in zip(self._state, (gates, states)):
+        for blob, values in zip(self.saved, (gates, states)):
             blob.data[...] = values
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        xp, (gates, states), continues = self._xp, (blob.data for blob in self._state), bottom[1].data[:, :, None]
+        xp, (gates, states), continues = self.xp, (blob.data for blob in self.saved), bottom[1].data[:, :, None]
         from_above, of_gates = self._emit_back(states[0, 1:], top[0].data, top[0].diff), xp.empty_like(gates)
         diffs = [blob.diff[0] for blob in top[1:]] or list(xp.zeros_like(states[:, 0]))
         for step in reversed(range(len(gates))):
             diffs[0] = diffs[0] + from_above[step]
             of_gates[step] = self._step_back(gates[step], states[:, step], continues[step], diffs)
-            diffs[0] = _continued(xp, of_gates[step] @ self._params[self._recurrent].data, continues[step])
+            diffs[0] = _continued(xp, of_gates[step] @ self.blobs[self._recurrent].data, continues[step])
         for at in range(-self._exposed, 0):
             if propagate_down[at]:
                 bottom[at].diff[...] = diffs[at]
@@ -146,12 +152,12 @@ class _RecurrentLayer(BuiltinLayer):
             self._product_back(2, bottom[2].data, of_gates.sum(axis=0), bottom[2].diff)
 
     def _product_back(self, at: int, x: Array, dy: Array, dx: Array = None, bias: int | None = None) -> None:
-        weights = self._params[at]
+        weights = self.blobs[at]
         dy = dy.reshape(-1, weights.shape[0])
-        if self._learns[at]:
+        if self.learns[at]:
             weights.diff[...] += dy.T @ x.reshape(len(dy), -1)
-        if bias is not None and self._learns[bias]:
-            self._params[bias].diff[...] += dy.sum(axis=0, dtype=float)
+        if bias is not None and self.learns[bias]:
+            self.blobs[bias].diff[...] += dy.sum(axis=0, dtype=float)
         if dx is not None:
             dx[...] = (dy @ weights.data).reshape(dx.shape)
 
@@ -163,11 +169,11 @@ class LSTMLayer(_RecurrentLayer):
     _gates, _states = 4, 2
 
     def _step(self, gates: Array, before: Array, continues: Array) -> Sequence[Array]:
-        step = _Cell(self._xp, gates, before[1], continues)
+        step = _Cell(self.xp, gates, before[1], continues)
         return step.hidden, step.cell
 
     def _step_back(self, gates: Array, before: Array, continues: Array, diffs: list[Array]) -> Array:
-        of_gates, diffs[1] = _Cell(self._xp, gates, before[1], continues).gradients(diffs[1], diffs[0])
+        of_gates, diffs[1] = _Cell(self.xp, gates, before[1], continues).gradients(diffs[1], diffs[0])
         return of_gates
 
 
@@ -179,29 +185,29 @@ class RNNLayer(_RecurrentLayer):
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         super().setup(bottom, top)
-        self._add_param((self._width, self._width), self._settings.weight_filler)
-        self._add_param((self._width,), self._settings.bias_filler)
+        self.add_param((self._width, self._width), self.settings.weight_filler)
+        self.add_param((self._width,), self.settings.bias_filler)
 
     def _step(self, gates: Array, before: Array, continues: Array) -> Sequence[Array]:
-        return [self._xp.tanh(gates)]
+        return [self.xp.tanh(gates)]
 
     def _step_back(self, gates: Array, before: Array, continues: Array, diffs: list[Array]) -> Array:
-        return diffs[0] * (1 - self._xp.tanh(gates) ** 2)
+        return diffs[0] * (1 - self.xp.tanh(gates) ** 2)
 
     def _emit(self, hidden: Array) -> Array:
-        return self._xp.tanh(hidden @ self._params[-2].data.T + self._params[-1].data)
+        return self.xp.tanh(hidden @ self.blobs[-2].data.T + self.blobs[-1].data)
 
     def _emit_back(self, hidden: Array, y: Array, dy: Array) -> Array:
-        of_hidden = self._xp.empty_like(hidden)
+        of_hidden = self.xp.empty_like(hidden)
         self._product_back(-2, hidden, dy * (1 - y * y), of_hidden, bias=-1)
         return of_hidden
 
 
 @register_layer("LSTMUnit")
-class LSTMUnitLayer(BuiltinLayer):
+class LSTMUnitLayer(ArrayLayer):
     """From the cell before (1, streams, width), the gates (1, streams, 4 * width) and markers, the new c and h."""
 
-    _traits = replace(_RecurrentLayer._traits, bottoms=(3, 3), tops=(2, 2), backward_reads="bottom", labels=(2,))
+    traits = replace(_RecurrentLayer.traits, bottoms=(3, 3), tops=(2, 2), backward_reads="bottom", labels=(2,))
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         cell, gates, markers = (blob.shape for blob in bottom)
@@ -214,7 +220,7 @@ class LSTMUnitLayer(BuiltinLayer):
             blob.reshape(cell)
 
     def _cell(self, bottom: Blobs) -> _Cell:
-        return _Cell(self._xp, bottom[1].data, bottom[0].data, bottom[2].data[:, :, None])
+        return _Cell(self.xp, bottom[1].data, bottom[0].data, bottom[2].data[:, :, None])
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         step = self._cell(bottom)

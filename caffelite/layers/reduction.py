@@ -7,21 +7,21 @@ from ..devices.formats import Extent
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from ..proto.schema import enum_name
-from .base import BuiltinLayer, Traits, canonical_axis
+from .base import ArrayLayer, Traits, canonical_axis
 
 
 @register_layer("Reduction")
-class ReductionLayer(BuiltinLayer):
+class ReductionLayer(ArrayLayer):
     """coeff times the SUM, ASUM (of absolute values), SUMSQ or MEAN over every axis from `axis` on."""
 
-    _traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="bottom")
-    _settings_field = "reduction_param"
+    traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="bottom")
+    settings_field = "reduction_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, self._operation = bottom[0].shape, enum_name(self._settings, "operation")
-        axis = canonical_axis(self._settings.axis, shape)
+        shape, self._operation = bottom[0].shape, enum_name(self.settings, "operation")
+        axis = canonical_axis(self.settings.axis, shape)
         self._rows = math.prod(shape[:axis]), math.prod(shape[axis:])
-        self._factor = self._settings.coeff / (max(self._rows[1], 1) if self._operation == "MEAN" else 1)
+        self._factor = self.settings.coeff / (max(self._rows[1], 1) if self._operation == "MEAN" else 1)
         top[0].reshape(shape[:axis])
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
@@ -31,22 +31,22 @@ class ReductionLayer(BuiltinLayer):
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         x = bottom[0].data.reshape(self._rows)
-        slope = self._xp.sign(x) if self._operation == "ASUM" else 2 * x if self._operation == "SUMSQ" else 1
+        slope = self.xp.sign(x) if self._operation == "ASUM" else 2 * x if self._operation == "SUMSQ" else 1
         bottom[0].diff.reshape(self._rows)[...] = self._factor * top[0].diff.reshape(-1, 1) * slope
 
 
 @register_layer("ArgMax")
-class ArgMaxLayer(BuiltinLayer):
+class ArgMaxLayer(ArrayLayer):
     """The positions of the `top_k` largest values, along `axis` or in each whole item. A tie goes to the last.
 
     `out_max_val` gives the values: in place of the positions if `axis` is set, and otherwise after them.
     """
 
-    _traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="neither", tops_with_gradient=0)
-    _settings_field = "argmax_param"
+    traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="neither", tops_with_gradient=0)
+    settings_field = "argmax_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, settings = bottom[0].shape, self._settings
+        shape, settings = bottom[0].shape, self.settings
         axis = canonical_axis(settings.axis, shape)
         if settings.HasField("axis"):
             self._extent = Extent.around(shape, axis)
@@ -59,7 +59,7 @@ class ArgMaxLayer(BuiltinLayer):
         top[0].reshape(output)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        xp, settings, x = self._xp, self._settings, bottom[0].data.reshape(self._extent)
+        xp, settings, x = self.xp, self.settings, bottom[0].data.reshape(self._extent)
         if settings.top_k == 1:
             result = self._extent.channels - 1 - x[:, ::-1].argmax(axis=1)[:, None]
         else:

@@ -8,12 +8,12 @@ from .. import ops
 from ..devices.formats import Shape
 from ..errors import ModelError
 from ..layer import Blobs, Layer, register_layer
-from .base import BuiltinLayer, Traits, canonical_axis
+from .base import ArrayLayer, Traits, canonical_axis
 from .forks.rearrange import PixelShuffleLayer
 
 
-class _ViewLayer(BuiltinLayer):
-    _traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="neither", role="fork")
+class _ViewLayer(ArrayLayer):
+    traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="neither", role="fork", moves=True)
 
     def _top_shape(self, shape: Shape) -> Shape:
         raise NotImplementedError
@@ -24,7 +24,7 @@ class _ViewLayer(BuiltinLayer):
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         bottom[0].diff[...] = top[0].diff.reshape(bottom[0].shape)
 
-    def _op(self) -> ops.Op:
+    def op(self) -> ops.Op:
         return ops.Fork(reshapes=True)
 
 
@@ -32,10 +32,10 @@ class _ViewLayer(BuiltinLayer):
 class FlattenLayer(_ViewLayer):
     """The axes from `axis` to `end_axis` become one."""
 
-    _settings_field = "flatten_param"
+    settings_field = "flatten_param"
 
     def _top_shape(self, shape: Shape) -> Shape:
-        first, last = canonical_axis(self._settings.axis, shape), canonical_axis(self._settings.end_axis, shape)
+        first, last = canonical_axis(self.settings.axis, shape), canonical_axis(self.settings.end_axis, shape)
         if first > last + 1:
             raise ModelError(f"axis {first} comes after end_axis {last} in a bottom of shape {shape}")
         return *shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]
@@ -45,16 +45,14 @@ class FlattenLayer(_ViewLayer):
 class ReshapeLayer(_ViewLayer):
     """`shape` replaces `num_axes` axes from `axis` on. A size of 0 copies the bottom's, and one -1 takes the rest."""
 
-    _settings_field = "reshape_param"
+    settings_field = "reshape_param"
 
     @classmethod
-    def _for_net(cls, param: Any, allow_python: bool) -> Layer:
-        if param.reshape_param.pixelshuffler != 1:
-            return PixelShuffleLayer._for_net(param, allow_python)
-        return super()._for_net(param, allow_python)
+    def instance_for(cls, param: Any, allow_python: bool) -> Layer:
+        return cls() if param.reshape_param.pixelshuffler == 1 else PixelShuffleLayer()
 
     def _top_shape(self, shape: Shape) -> Shape:
-        axis, axes, dims = self._settings.axis, self._settings.num_axes, list(self._settings.shape.dim)
+        axis, axes, dims = self.settings.axis, self.settings.num_axes, list(self.settings.shape.dim)
         first = axis if axis >= 0 else len(shape) + axis + 1
         end = len(shape) if axes == -1 else first + axes
         if not 0 <= first <= end <= len(shape):

@@ -9,15 +9,15 @@ from ..devices.formats import Array, Extent
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from ..proto.schema import optional
-from .base import BuiltinLayer, Traits, canonical_axis
+from .base import ArrayLayer, Traits, canonical_axis
 
 
-class _BroadcastLayer(BuiltinLayer):
-    _traits = Traits(bottoms=(1, 2), tops=(1, 1), backward_reads="bottom", overwrites=True)
+class _BroadcastLayer(ArrayLayer):
+    traits = Traits(bottoms=(1, 2), tops=(1, 1), backward_reads="bottom", overwrites=True)
     _initial_value: float
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        settings, shape = self._settings, bottom[0].shape
+        settings, shape = self.settings, bottom[0].shape
         self._learnt = len(bottom) == 1
         if self._learnt:
             axis = canonical_axis(settings.axis, shape) if settings.num_axes else 0
@@ -26,12 +26,12 @@ class _BroadcastLayer(BuiltinLayer):
                     f"num_axes {settings.num_axes} from axis {axis} does not fit a bottom of shape {shape}"
                 )
             shape = shape[axis:] if settings.num_axes == -1 else shape[axis : axis + settings.num_axes]
-            self._add_param(shape, optional(settings, "filler"), self._initial_value)
+            self.add_param(shape, optional(settings, "filler"), self._initial_value)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         self._shape = shape = bottom[0].shape
         operand = (self.blobs[0] if self._learnt else bottom[1]).shape
-        self._axis = axis = canonical_axis(self._settings.axis, shape) if operand else 0
+        self._axis = axis = canonical_axis(self.settings.axis, shape) if operand else 0
         for sizes in [operand, *(blob.shape for blob in self.blobs)]:
             if sizes != shape[axis : axis + len(operand)]:
                 raise ModelError(f"values of shape {sizes} do not match a bottom of shape {shape} from axis {axis} on")
@@ -39,7 +39,10 @@ class _BroadcastLayer(BuiltinLayer):
         top[0].reshape(shape)
 
     def _operand(self, bottom: Blobs) -> Blob:
-        return self._params[0] if self._learnt else bottom[1]
+        return self.blobs[0] if self._learnt else bottom[1]
+
+    def _operand_learns(self, propagate_down: Sequence[bool]) -> bool:
+        return self.learns[0] if self._learnt else propagate_down[1]
 
     def _total(self, terms: Array, like: Blob) -> Array:
         return terms.reshape(self._extent).sum(axis=(0, 2), dtype=float).reshape(like.shape)
@@ -53,30 +56,30 @@ class _BroadcastLayer(BuiltinLayer):
 class ScaleLayer(_BroadcastLayer):
     """y = x * s + b. The factor s is learnt or is a second bottom; its axes line up with x's from `axis` on."""
 
-    _settings_field = "scale_param"
+    settings_field = "scale_param"
     _initial_value = 1.0
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         super().setup(bottom, top)
-        if self._settings.bias_term:
-            self._add_param((self.blobs[0] if self._learnt else bottom[1]).shape, self._settings.bias_filler)
+        if self.settings.bias_term:
+            self.add_param((self.blobs[0] if self._learnt else bottom[1]).shape, self.settings.bias_filler)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         y = top[0].data.reshape(self._extent)
-        self._xp.multiply(bottom[0].data.reshape(self._extent), self._operand(bottom).data.reshape(-1, 1), out=y)
-        if self._settings.bias_term:
-            y += self._params[-1].data.reshape(-1, 1)
+        self.xp.multiply(bottom[0].data.reshape(self._extent), self._operand(bottom).data.reshape(-1, 1), out=y)
+        if self.settings.bias_term:
+            y += self.blobs[-1].data.reshape(-1, 1)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         factors, dy = self._operand(bottom), top[0].diff.reshape(self._extent)
-        if self._settings.bias_term and self._learns[-1]:
-            self._params[-1].diff[...] += self._total(dy, factors)
-        if factors.diff is not None:
+        if self.settings.bias_term and self.learns[-1]:
+            self.blobs[-1].diff[...] += self._total(dy, factors)
+        if self._operand_learns(propagate_down):
             self._operand_back(bottom, top[0].diff * bottom[0].data)
         if propagate_down[0]:
-            self._xp.multiply(dy, factors.data.reshape(-1, 1), out=bottom[0].diff.reshape(dy.shape))
+            self.xp.multiply(dy, factors.data.reshape(-1, 1), out=bottom[0].diff.reshape(dy.shape))
 
-    def _op(self) -> ops.Op | None:
+    def op(self) -> ops.Op | None:
         return ops.Scale(self._shape, self._axis) if self._learnt and len(self.blobs[0].shape) == 1 else None
 
 
@@ -84,16 +87,16 @@ class ScaleLayer(_BroadcastLayer):
 class BiasLayer(_BroadcastLayer):
     """y = x + b. The bias b is learnt or is a second bottom; its axes line up with x's from `axis` on."""
 
-    _traits = replace(_BroadcastLayer._traits, backward_reads="neither")
-    _settings_field = "bias_param"
+    traits = replace(_BroadcastLayer.traits, backward_reads="neither")
+    settings_field = "bias_param"
     _initial_value = 0.0
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         x, y = bottom[0].data.reshape(self._extent), top[0].data.reshape(self._extent)
-        self._xp.add(x, self._operand(bottom).data.reshape(-1, 1), out=y)
+        self.xp.add(x, self._operand(bottom).data.reshape(-1, 1), out=y)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        if self._operand(bottom).diff is not None:
+        if self._operand_learns(propagate_down):
             self._operand_back(bottom, top[0].diff)
         if propagate_down[0]:
             bottom[0].diff[...] = top[0].diff

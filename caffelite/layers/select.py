@@ -10,20 +10,20 @@ from .. import ops
 from ..devices.formats import Array, Extent
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
-from .base import ANY, BuiltinLayer, Traits, canonical_axis, peek, positive
+from .base import ANY, ArrayLayer, Traits, canonical_axis, peek, positive
 from .labels import read_labels
 
 
 @register_layer("Tile")
-class TileLayer(BuiltinLayer):
+class TileLayer(ArrayLayer):
     """The bottom, `tiles` times along `axis`."""
 
-    _traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="neither")
-    _settings_field = "tile_param"
+    traits = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="neither", moves=True)
+    settings_field = "tile_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, tiles = bottom[0].shape, positive("tiles", self._settings.tiles)
-        axis = canonical_axis(self._settings.axis, shape)
+        shape, tiles = bottom[0].shape, positive("tiles", self.settings.tiles)
+        axis = canonical_axis(self.settings.axis, shape)
         self._tiled = math.prod(shape[:axis]), tiles, math.prod(shape[axis:])
         top[0].reshape(*shape[:axis], shape[axis] * tiles, *shape[axis + 1 :])
 
@@ -35,10 +35,10 @@ class TileLayer(BuiltinLayer):
 
 
 @register_layer("BatchReindex")
-class BatchReindexLayer(BuiltinLayer):
+class BatchReindexLayer(ArrayLayer):
     """y[i] = x[index[i]], with the indices in the second bottom."""
 
-    _traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", labels=(1,))
+    traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", labels=(1,), moves=True)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         if not bottom[0].shape or len(bottom[1].shape) != 1:
@@ -47,26 +47,26 @@ class BatchReindexLayer(BuiltinLayer):
 
     def _indices(self, bottom: Blobs) -> Array:
         items = ops.Labels(bottom[0].shape[0], noun="index")
-        return read_labels(self._xp, bottom[1].data, Extent(bottom[1].count, 1, 1), items)[0].reshape(-1)
+        return read_labels(self.xp, bottom[1].data, Extent(bottom[1].count, 1, 1), items)[0].reshape(-1)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         top[0].data[...] = bottom[0].data[self._indices(bottom)]
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         bottom[0].diff[...] = 0
-        self._xp.add.at(bottom[0].diff, self._indices(bottom), top[0].diff)
+        self.xp.add.at(bottom[0].diff, self._indices(bottom), top[0].diff)
 
 
 @register_layer("Filter")
-class FilterLayer(BuiltinLayer):
+class FilterLayer(ArrayLayer):
     """Each top is the items of its bottom for which the last bottom is not 0."""
 
-    _traits = Traits(bottoms=(2, ANY), tops=(1, ANY), backward_reads="neither", placement="host")
+    traits = Traits(bottoms=(2, ANY), tops=(1, ANY), backward_reads="neither", placement="host", moves=True)
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         if len(top) != len(bottom) - 1:
             raise ModelError(f"has {len(top)} tops; it needs one for each of the {len(bottom) - 1} filtered bottoms")
-        self._traits = replace(self._traits, labels=(len(top),))
+        self.traits = replace(self.traits, labels=(len(top),))
         self._chosen: Array = None
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
@@ -90,7 +90,7 @@ class FilterLayer(BuiltinLayer):
 
 
 @register_layer("Silence")
-class SilenceLayer(BuiltinLayer):
+class SilenceLayer(ArrayLayer):
     """Takes blobs so that they are not outputs of the net. Their gradient is 0."""
 
-    _traits = Traits(bottoms=(1, ANY), tops=(0, 0), backward_reads="neither")
+    traits = Traits(bottoms=(1, ANY), tops=(0, 0), backward_reads="neither", moves=True)

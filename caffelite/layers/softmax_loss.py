@@ -8,14 +8,14 @@ from .. import ops
 from ..devices.formats import Extent
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
-from .base import BuiltinLayer, Traits, class_axis, same_shapes
+from .base import ArrayLayer, Traits, class_axis, same_shapes
 from .cross_entropy import CrossEntropy
 from .labels import check_label_count, labels_for_loss, loss_divisor
 
 
-class DistributionLoss(BuiltinLayer):
-    _traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", is_loss=True, tops_with_gradient=1)
-    _settings_field = "softmax_param"
+class DistributionLoss(ArrayLayer):
+    traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", is_loss=True, tops_with_gradient=1)
+    settings_field = "softmax_param"
     _from_logits = True
     _dense_targets: Literal["dense", "divergence"] = "dense"  # what the second bottom is, unless it holds labels
 
@@ -24,42 +24,42 @@ class DistributionLoss(BuiltinLayer):
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         shape, settings = bottom[0].shape, self.layer_param.loss_param
-        axis = class_axis(self._settings, shape)
+        axis = class_axis(self.settings, shape)
         extent = Extent.around(shape, axis)
         if not extent.channels:
             raise ModelError(f"scores of shape {shape} have no classes")
-        if self._traits.labels:
+        if self.traits.labels:
             check_label_count(shape, extent, bottom[1])
         else:
             same_shapes(bottom)
             if settings.HasField("ignore_label") or settings.label_smoothing or settings.class_weighting:
                 raise ModelError("ignore_label, label_smoothing and class_weighting need labels, not dense targets")
-        targets = labels_for_loss(settings, extent.channels) if self._traits.labels else self._dense_targets
+        targets = labels_for_loss(settings, extent.channels) if self.traits.labels else self._dense_targets
         self._loss = ops.SoftmaxLoss(shape, axis, targets, self._divisor(extent), self._from_logits)
-        self._save_for_backward(())
+        self.save_for_backward(())
         for blob, top_shape in zip(top, [(), shape]):
             blob.reshape(top_shape)
 
     def _maths(self, bottom: Blobs) -> CrossEntropy:
         x = bottom[0].data.reshape(self._loss.extent)
-        return CrossEntropy(self._xp, x, bottom[1].data, self._loss.targets, self._from_logits)
+        return CrossEntropy(self.xp, x, bottom[1].data, self._loss.targets, self._from_logits)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         maths = self._maths(bottom)
-        divisor = self._loss.divisor or self._xp.maximum(maths.counted.sum(), 1)
+        divisor = self._loss.divisor or self.xp.maximum(maths.counted.sum(), 1)
         top[0].data[...] = maths.loss() / divisor
-        for saved in self._state:
+        for saved in self.saved:
             saved.data[...] = divisor
         for blob in top[1:]:
-            self._xp.exp(maths.log_p, out=blob.data.reshape(self._loss.extent))
+            self.xp.exp(maths.log_p, out=blob.data.reshape(self._loss.extent))
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        maths, factor = self._maths(bottom), top[0].diff / self._xp.maximum(self._state[0].data, 1)
+        maths, factor = self._maths(bottom), top[0].diff / self.xp.maximum(self.saved[0].data, 1)
         for blob, wanted, gradient in zip(bottom, propagate_down, (maths.input_gradient, maths.target_gradient)):
             if wanted:
                 blob.diff.reshape(self._loss.extent)[...] = factor * gradient()
 
-    def _op(self) -> ops.Op:
+    def op(self) -> ops.Op:
         return self._loss
 
 
@@ -70,15 +70,15 @@ class SoftmaxWithLossLayer(DistributionLoss):
     A second top takes the probabilities, and passes no gradient back.
     """
 
-    _traits = replace(DistributionLoss._traits, tops=(1, 2), labels=(1,))
+    traits = replace(DistributionLoss.traits, tops=(1, 2), labels=(1,))
 
 
 @register_layer("NLLLoss")
 class NLLLossLayer(DistributionLoss):
     """loss = -sum(x[label]) / divisor, where x holds log-probabilities."""
 
-    _traits = replace(DistributionLoss._traits, labels=(1,))
-    _settings_field = "nll_loss_param"
+    traits = replace(DistributionLoss.traits, labels=(1,))
+    settings_field = "nll_loss_param"
     _from_logits = False
 
 
@@ -88,9 +88,9 @@ class SoftmaxCrossEntropyLossLayer(DistributionLoss):
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         shape = bottom[0].shape
-        outer, channels, inner = Extent.around(shape, class_axis(self._settings, shape))
+        outer, channels, inner = Extent.around(shape, class_axis(self.settings, shape))
         if channels > 1 and bottom[1].shape != shape and bottom[1].count == outer * inner:
-            self._traits = replace(self._traits, labels=(1,))
+            self.traits = replace(self.traits, labels=(1,))
 
     def _divisor(self, extent: Extent) -> int | None:
         return loss_divisor(self.layer_param.loss_param, extent, default="BATCH_SIZE")
@@ -100,7 +100,7 @@ class SoftmaxCrossEntropyLossLayer(DistributionLoss):
 class SoftmaxCrossEntropy2LossLayer(DistributionLoss):
     """MyCaffe's SoftmaxWithLoss. With no `loss_param` at all, it divides by the batch size."""
 
-    _traits = replace(DistributionLoss._traits, labels=(1,))
+    traits = replace(DistributionLoss.traits, labels=(1,))
 
     def _divisor(self, extent: Extent) -> int | None:
         default = "VALID" if self.layer_param.HasField("loss_param") else "BATCH_SIZE"
@@ -111,11 +111,11 @@ class SoftmaxCrossEntropy2LossLayer(DistributionLoss):
 class KLDivLossLayer(DistributionLoss):
     """loss = sum(t * (log t - x) where t > 0) / divisor, for log-probabilities x; dx = -t / divisor."""
 
-    _settings_field = "kl_div_loss_param"
+    settings_field = "kl_div_loss_param"
     _from_logits = False
     _dense_targets = "divergence"
 
     def _divisor(self, extent: Extent) -> int | None:
-        if self._settings.HasField("size_average"):
-            return max(extent.size, 1) if self._settings.size_average else 1
+        if self.settings.HasField("size_average"):
+            return max(extent.size, 1) if self.settings.size_average else 1
         return super()._divisor(extent)

@@ -2,14 +2,14 @@ from collections.abc import Sequence
 
 from .. import ops
 from ..layer import Blobs, register_layer
-from .base import ANY, BuiltinLayer, Traits
+from .base import ANY, ArrayLayer, Traits
 
 
 @register_layer("Split")
-class SplitLayer(BuiltinLayer):
+class SplitLayer(ArrayLayer):
     """Every top is the bottom, in the same memory; dx = sum(dy)."""
 
-    _traits = Traits(bottoms=(1, 1), tops=(1, ANY), backward_reads="neither", role="fork")
+    traits = Traits(bottoms=(1, 1), tops=(1, ANY), backward_reads="neither", role="fork", moves=True)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         for blob in top:
@@ -20,5 +20,5 @@ class SplitLayer(BuiltinLayer):
         for blob in top[1:]:
             bottom[0].diff[...] += blob.diff
 
-    def _op(self) -> ops.Op:
+    def op(self) -> ops.Op:
         return ops.Fork()

@@ -4,15 +4,12 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
-import numpy as np
-
 from .. import layers as _builtin_layers  # noqa: F401
-from ..blob import Blob
-from ..devices import cuda, mode
+from ..devices import cuda
 from ..devices.formats import Array
 from ..errors import ModelError, did_you_mean
 from ..plan import transfer
@@ -26,9 +23,11 @@ from ..reports.debug_info import log_magnitudes
 from ..reports.explain import explain
 from ..reports.profile import Profile, measure
 from . import copying
+from .arrays import assign, known, listed
 from .batches import over_batches
 from .parameters import Params
-from .recipe import Options, make_plan, names
+from .pycaffe_members import PycaffeMembers
+from .recipe import Options, make_plan
 
 TRAIN: int = caffe_pb2.TRAIN
 TEST: int = caffe_pb2.TEST
@@ -38,7 +37,7 @@ def _is_users(callback: object) -> bool:
     return getattr(callback, "__module__", None) != log_magnitudes.__module__
 
 
-class Net:
+class Net(PycaffeMembers):
     """`Net(prototxt, phase, weights=...)`, or pycaffe's older `Net(prototxt, weights, phase)`.
 
     `precision` is "fp32", "fp64", "tf32", "bf16" or "fp16"; by default the prototxt's, or else "fp32".
@@ -63,7 +62,7 @@ class Net:
         if isinstance(phase, str | bytes | os.PathLike):
             weights, phase, level = phase, TEST if level is None else level, None
         options = Options(phase, level, stages, precision, keep, allow_python, deterministic)
-        self._build(read_prototxt(path_text(network_file)), options, weights)
+        self._build(read_prototxt(path_text(network_file), allow_python), options, weights)
 
     @classmethod
     def from_string(
@@ -84,7 +83,7 @@ class Net:
             raise ModelError(f"from_string takes text, not a {type(text).__name__}; for a message, pass str(message)")
         net = cls.__new__(cls)
         options = Options(phase, level, stages, precision, keep, allow_python, deterministic)
-        net._build(parse_prototxt(text, "<string>"), options, weights)
+        net._build(parse_prototxt(text, "<string>", allow_python), options, weights)  # noqa: SLF001
         return net
 
     def _build(self, prototxt: Prototxt, options: Options, weights: FilePath | None = None, fills: bool = True) -> None:
@@ -97,39 +96,34 @@ class Net:
             options._asdict(),
         )
         stored = None if weights is None else read_weights(weights := path_text(weights))
-        self._plan = plan = make_plan(prototxt, options, stored or (), fills)
-        graph = plan.graph
-        self._phase = options.phase
-        self._net_name: str = prototxt.net.name
+        self.plan = plan = make_plan(prototxt, options, stored or (), fills)
+        self.graph = graph = plan.graph
         # Bound passes refer back to the plan, and would hold their memory until the garbage collector ran.
         weakref.finalize(self, plan.forget).atexit = False
-        self._layer_names = [node.name for node in graph.nodes]
         self._indices = {node.name: node.index for node in reversed(graph.nodes)}
         self._home: int | None = threading.get_ident()  # the thread that built it, until another runs it
 
         self.blobs = OrderedDict((name, graph.public_blob(name, plan.turns)) for name in graph.named)
         self.params = Params(plan)
         self.layers = [node.layer for node in graph.nodes]
-        self.layer_dict = OrderedDict(zip(self._layer_names, self.layers))
+        self.layer_dict = OrderedDict((node.name, node.layer) for node in graph.nodes)
         self.top_names = OrderedDict((node.name, list(node.top_names)) for node in graph.nodes)
         self.bottom_names = OrderedDict((node.name, list(node.bottom_names)) for node in graph.nodes)
         self.blob_loss_weights = OrderedDict(pair for n in graph.nodes for pair in zip(n.top_names, n.loss_weights))
         self.inputs = list(graph.inputs)
         self.outputs = list(graph.outputs)
-        self._blob_names = list(self.blobs)
-        self._blob_ids = {name: at for at, name in enumerate(self.blobs)}
-        self._callbacks: dict[str, list[Callable[[int], object]]] = {}
+        self._number_parts()
         if prototxt.net.debug_info:
-            log_magnitudes(self)
+            log_magnitudes(plan)
         self._built = {*vars(self), "_built"}  # the attributes that a copy makes for itself
         if stored is not None:
             transfer.load(graph, stored, str(weights))
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name not in self._built}
-        callbacks = {when: list(filter(_is_users, given)) for when, given in self._callbacks.items()}
-        with self._plan.turns.lock:
-            return {**copying.capture(self._plan), "recipe": self._recipe, "callbacks": callbacks, "attributes": own}
+        callbacks = {when: list(filter(_is_users, given)) for when, given in self.plan.callbacks.items()}
+        with self.plan.turns.lock:
+            return {**copying.capture(self.plan), "recipe": self._recipe, "callbacks": callbacks, "attributes": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         copying.check_version(state)
@@ -137,9 +131,9 @@ class Net:
         self._build(
             Prototxt(caffe_pb2.NetParameter.FromString(message), source, lines), Options(**options), fills=False
         )
-        copying.restore(self._plan, state)
+        copying.restore(self.plan, state)
         for when, callbacks in state["callbacks"].items():
-            self._callbacks.setdefault(when, []).extend(callbacks)
+            self.plan.callbacks.setdefault(when, []).extend(callbacks)
         vars(self).update(state["attributes"])
 
     def __copy__(self) -> Self:
@@ -152,9 +146,11 @@ class Net:
     ) -> dict[str, Array]:
         """Run the layers from `start` to `end`; return views of the outputs (or the tops of `end`) and of `blobs`."""
         self._range(start, end)
-        wanted = self._known_blobs([*(self.outputs if end is None else self.top_names[end]), *self._listed(blobs)])
+        wanted = known(
+            self.blobs, [*(self.outputs if end is None else self.top_names[end]), *listed(blobs, self.inputs)]
+        )
         with self._turn():
-            self._assign("data", inputs, self.inputs, "inputs")
+            assign(self.blobs, "data", inputs, self.inputs, "inputs")
             self.forward_pass(start, end)
             return self._views("data", wanted)
 
@@ -166,9 +162,11 @@ class Net:
         Blobs' diffs are overwritten, and parameters' diffs are added to.
         """
         self._range(end, start)
-        wanted = self._known_blobs([*(self.inputs if end is None else self.bottom_names[end]), *self._listed(diffs)])
+        wanted = known(
+            self.blobs, [*(self.inputs if end is None else self.bottom_names[end]), *listed(diffs, self.inputs)]
+        )
         with self._turn():
-            self._assign("diff", top_diffs, self.outputs, "outputs")
+            assign(self.blobs, "diff", top_diffs, self.outputs, "outputs")
             self.backward_pass(start, end)
             return self._views("diff", wanted)
 
@@ -182,14 +180,14 @@ class Net:
 
     def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Array) -> dict[str, Array]:
         """`forward` over any number of samples, a batch at a time. The results are copies."""
-        blobs = self._listed(blobs)
+        blobs = listed(blobs, self.inputs)
         return over_batches(self.blobs, inputs, lambda batch: [self.forward(blobs, **batch)])[0]
 
     def forward_backward_all(
         self, blobs: Iterable[str] | None = None, diffs: Iterable[str] | None = None, **arrays: Array
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """Both passes over any number of samples. The keywords give the inputs' data and the outputs' diffs."""
-        blobs, diffs = self._listed(blobs), self._listed(diffs)
+        blobs, diffs = listed(blobs, self.inputs), listed(diffs, self.inputs)
 
         def both(batch: dict[str, Array]) -> list[dict[str, Array]]:
             inputs = {name: batch.pop(name) for name in self.inputs if name in batch}
@@ -201,33 +199,35 @@ class Net:
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         """Give the first layer, a MemoryData, the arrays that it goes round. They are not copied."""
-        node = self._plan.graph.nodes[0]
+        node = self.graph.nodes[0]
         with blame(node.place):
-            if not hasattr(node.layer, "_set_arrays"):
+            if not hasattr(node.layer, "set_arrays"):
                 raise ModelError("set_input_arrays needs the first layer to be a MemoryData")
-            node.layer._set_arrays(data, labels)
+            node.layer.set_arrays(data, labels)
+
+    _set_input_arrays = set_input_arrays
 
     def before_forward(self, callback: Callable[[int], object]) -> None:
         """Call this with each layer's index. A net with callbacks runs a layer at a time, and so more slowly."""
-        self._callbacks.setdefault("before_forward", []).append(callback)
+        self.plan.callbacks.setdefault("before_forward", []).append(callback)
 
     def after_forward(self, callback: Callable[[int], object]) -> None:
-        self._callbacks.setdefault("after_forward", []).append(callback)
+        self.plan.callbacks.setdefault("after_forward", []).append(callback)
 
     def before_backward(self, callback: Callable[[int], object]) -> None:
-        self._callbacks.setdefault("before_backward", []).append(callback)
+        self.plan.callbacks.setdefault("before_backward", []).append(callback)
 
     def after_backward(self, callback: Callable[[int], object]) -> None:
-        self._callbacks.setdefault("after_backward", []).append(callback)
+        self.plan.callbacks.setdefault("after_backward", []).append(callback)
 
     def _forward(self, first: int, last: int) -> None:
-        self._run("forward", self._plan.forward, range(first, last + 1))
+        self._run("forward", self.plan.forward, range(first, last + 1))
 
     def _backward(self, last: int, first: int) -> None:
-        self._run("backward", self._plan.backward, range(last, first - 1, -1))
+        self._run("backward", self.plan.backward, range(last, first - 1, -1))
 
     def _run(self, direction: str, run: Callable[[int, int], None], indices: range) -> None:
-        before, after = (self._callbacks.get(f"{when}_{direction}", ()) for when in ("before", "after"))
+        before, after = (self.plan.callbacks.get(f"{when}_{direction}", ()) for when in ("before", "after"))
         with self._turn():
             if not (before or after):
                 if indices:
@@ -243,82 +243,58 @@ class Net:
     def _turn(self) -> AbstractContextManager[object]:
         if self._home != threading.get_ident():
             self._home = None
-        return self._plan.turns.lock
-
-    # Converters walk a net through these members of pycaffe's.
-    _set_input_arrays = set_input_arrays
-
-    @property
-    def _blobs(self) -> list[Blob]:
-        return list(self.blobs.values())
-
-    @property
-    def _blob_loss_weights(self) -> list[float]:
-        return [self.blob_loss_weights[name] for name in self._blob_names]
-
-    @property
-    def _inputs(self) -> list[int]:
-        return [self._blob_ids[name] for name in self.inputs]
-
-    @property
-    def _outputs(self) -> list[int]:
-        return [self._blob_ids[name] for name in self.outputs]
-
-    def _top_ids(self, layer: int) -> list[int]:
-        return [self._blob_ids[name] for name in self._plan.graph.nodes[layer].top_names]
-
-    def _bottom_ids(self, layer: int) -> list[int]:
-        return [self._blob_ids[name] for name in self._plan.graph.nodes[layer].bottom_names]
+        return self.plan.turns.lock
 
     def reshape(self) -> None:
         """Carry the inputs' shapes through the net. A forward pass does this by itself."""
-        self._plan.reshape()
+        self.plan.reshape()
 
     def clear_param_diffs(self) -> None:
-        self._plan.clear_gradients()
+        self.plan.clear_gradients()
 
     def set_engine(self, layer: str, engine: str) -> None:
         """Run a layer on an engine from the next pass on, or raise an EngineError that says why it cannot."""
-        with self._plan.turns.lock:
-            self._plan.set_engine(self._nodes_named(layer), engine)
+        with self.plan.turns.lock:
+            self.plan.set_engine(self._nodes_named(layer), engine)
 
     def set_precision(self, layer: str, precision: str) -> None:
         """Run one layer in another precision than the net's, from the next pass on. fp64 does not mix with others."""
-        with self._plan.turns.lock:
-            self._plan.set_precision(self._nodes_named(layer), precision)
+        with self.plan.turns.lock:
+            self.plan.set_precision(self._nodes_named(layer), precision)
 
     def _nodes_named(self, layer: str) -> list[Node]:
-        return [node for node in self._plan.graph.nodes[self._index(layer) :] if node.name == layer]
+        return [node for node in self.graph.nodes[self._index(layer) :] if node.name == layer]
 
     @property
     def engines(self) -> dict[str, str]:
         """The engine that really runs each layer, in the current mode and at the current shapes."""
-        return {node.name: choice.engine for node, choice in self._plan.choices().items()}
+        return {node.name: choice.engine for node, choice in self.plan.choices().items()}
 
     def explain(self) -> str:
         """A table of each layer's engine and format, with any fallback and its reason."""
-        return explain(self._net_name, self._plan)
+        return explain(self.plan)
 
     def summary(self) -> str:
         """A table of each layer's shapes, parameters, FLOPs, memory and engine."""
         from ..reports.summary import summary
 
-        return summary(self)
+        return summary(self.plan)
 
     def __repr__(self) -> str:
         from ..reports.summary import one_line
 
-        return one_line(self) if hasattr(self, "outputs") else super().__repr__()  # a debugger may ask before the build
+        built = hasattr(self, "outputs")  # a debugger may ask before that
+        return one_line(self.plan, type(self).__name__) if built else super().__repr__()
 
     def _repr_svg_(self) -> str | None:
         from ..reports.diagram import notebook_svg
 
-        return notebook_svg(self)
+        return notebook_svg(self.plan)
 
     def profile(self, iterations: int = 10, backward: bool = True) -> Profile:
         """Time each layer over real passes, which move data layers on and add to gradients and statistics."""
-        with self._plan.turns.lock:
-            return measure(self._plan, iterations, backward)
+        with self.plan.turns.lock:
+            return measure(self.plan, iterations, backward)
 
     def copy_from(self, path: FilePath) -> transfer.CopyReport:
         """Load a `.caffemodel` or HDF5 weights by layer name. Other layers keep their values; on a misfit all do.
@@ -326,43 +302,26 @@ class Net:
         The result lists the layers that were `loaded`, those of the file that were `skipped`, and those left at
         their `initial` values.
         """
-        with self._plan.turns.lock:
-            return transfer.load(self._plan.graph, read_weights(path := path_text(path)), path)
+        with self.plan.turns.lock:
+            return transfer.load(self.graph, read_weights(path := path_text(path)), path)
 
     load_hdf5 = copy_from
 
     def share_with(self, other: "Net") -> None:
         """Use the other net's parameters, by layer name and without a copy."""
-        with self._plan.turns.lock:
-            if transfer.share(self._plan.graph, other._plan.graph):
-                self._plan.forget()
+        with self.plan.turns.lock:
+            if transfer.share(self.graph, other.graph):
+                self.plan.forget()
 
     def save(self, path: FilePath) -> None:
         """Write a `.caffemodel` in float32, which Caffe reads too. An existing file is replaced in one step."""
-        with self._plan.turns.lock:
-            write_weights(path_text(path), self._net_name, transfer.saved_layers(self._plan.graph))
+        with self.plan.turns.lock:
+            write_weights(path_text(path), self.graph.name, transfer.saved_layers(self.graph))
 
     def save_hdf5(self, path: FilePath) -> None:
         """As `save`, in Caffe's HDF5 layout, which has no limit on size."""
-        with self._plan.turns.lock:
-            write_hdf5_weights(path_text(path), transfer.saved_layers(self._plan.graph))
-
-    # In 2014 these global switches were methods of the net.
-    set_mode_cpu, set_mode_gpu = staticmethod(mode.set_mode_cpu), staticmethod(mode.set_mode_gpu)
-    set_device = staticmethod(mode.set_device)
-
-    def set_phase_test(self) -> None:
-        self._require_phase(TEST)
-
-    def set_phase_train(self) -> None:
-        self._require_phase(TRAIN)
-
-    def _require_phase(self, phase: int) -> None:
-        if self._phase != phase:
-            name = caffe_pb2.Phase.Name(phase)
-            raise ModelError(
-                f"a net keeps the phase it is built with; build another with Net(prototxt, caffelite.{name})"
-            )
+        with self.plan.turns.lock:
+            write_hdf5_weights(path_text(path), transfer.saved_layers(self.graph))
 
     def _index(self, layer: str) -> int:
         if layer not in self._indices:
@@ -372,49 +331,22 @@ class Net:
     def _range(self, first: str | None, last: str | None) -> tuple[int, int]:
         return 0 if first is None else self._index(first), len(self.layers) - 1 if last is None else self._index(last)
 
-    def _listed(self, given: Iterable[str] | None) -> list[str]:
-        listed = [] if given is None or (isinstance(given, str) and not given) else names(given)
-        if not all(isinstance(name, str) for name in listed):
-            example = f"forward({[*self.inputs, 'data'][0]}=array)"
-            raise ModelError(f"the first argument lists blobs to return by name; arrays go by keyword, as in {example}")
-        return listed
-
-    def _known_blobs(self, wanted: list[str]) -> list[str]:
-        for name in wanted:
-            if name not in self.blobs:
-                raise ModelError(f"the net has no blob {name!r}{did_you_mean(name, self.blobs)}")
-        return wanted
-
-    def _assign(self, field: str, arrays: Mapping[str, Any], expected: Sequence[str], kind: str) -> None:
-        if arrays and set(arrays) != set(expected):
-            raise ModelError(f"the keywords {sorted(arrays)} must be the net's {kind}, {sorted(expected)}")
-        for name, array in arrays.items():
-            blob, shape = self.blobs[name], np.shape(array)
-            # As in pycaffe, the batch size must match and the other axes may broadcast.
-            fits = len(shape) <= len(blob.shape) and all(a in (1, b) for a, b in zip(shape[::-1], blob.shape[::-1]))
-            if not fits or shape[:1] != blob.shape[:1]:
-                raise ModelError(
-                    f"an array of shape {shape} does not fit blob {name!r} of shape {blob.shape}; "
-                    f"to change the size, call net.blobs[{name!r}].reshape first"
-                )
-            getattr(blob, field)[...] = array
-
     def _views(self, field: str, wanted: Iterable[str]) -> dict[str, Array]:
         """Copies, on a net that threads share: another's pass would overwrite a view before it was read."""
-        if self._plan.gpu:
+        if self.plan.gpu:
             cuda.wait_for_stream()
         views = {}
         for name in wanted:
             try:
                 views[name] = getattr(self.blobs[name], field)
             except MemoryError:
-                self._plan.shed_memory()
-                with blame(self._plan.graph.producer[self._plan.graph.named[name]].place):
+                self.plan.shed_memory()
+                with blame(self.graph.producer[self.graph.named[name]].place):
                     raise
         return views if self._home else {name: view.copy() for name, view in views.items()}
 
 
 def build_net(prototxt: Prototxt, options: Options) -> Net:
     net = Net.__new__(Net)
-    net._build(prototxt, options)
+    net._build(prototxt, options)  # noqa: SLF001
     return net

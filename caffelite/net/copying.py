@@ -17,14 +17,14 @@ from ..plan.plan import Plan
 from ..process import randomness
 
 VERSION = 1
-_SET_BY_THE_NET = {"layer_param", "type", "phase", "_Layer__blobs"}
+_SET_BY_THE_NET = {"layer_param", "type", "phase", "_Layer__blobs", "settings"}
 
 
 class _Probe(pickle.Pickler):
     """Fails on whatever cannot be pickled, or is a part of a net."""
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Blob | Layer) or isinstance(getattr(value, "_plan", None), Plan):
+        if isinstance(value, Blob | Layer) or isinstance(getattr(value, "plan", None), Plan):
             raise TypeError
         if isinstance(value, np.ndarray) and is_leased(value):
             raise TypeError
@@ -42,8 +42,8 @@ def _travels(value: object) -> bool:
 def _own_state(node: Node) -> Any:
     """Of a user's layer, its attributes. For a file, a thread or a view of a blob, the copy has what `setup` makes."""
     if isinstance(node.layer, DataSource):
-        return node.layer._progress(), getattr(node.layer, "_arrays", ())
-    own = {} if node.builtin else vars(node.layer)
+        return node.layer.progress(), getattr(node.layer, "arrays", ())
+    own = {} if node.array_layer else vars(node.layer)
     return {name: value for name, value in own.items() if name not in _SET_BY_THE_NET and _travels(value)}
 
 
@@ -92,8 +92,8 @@ def restore(plan: Plan, state: dict[str, Any]) -> None:
         if isinstance(node.layer, DataSource):
             progress, arrays = saved["own"]
             if arrays:
-                node.layer._set_arrays(*arrays)  # type: ignore[attr-defined]
-            node.layer._resume(progress)
+                node.layer.set_arrays(*arrays)  # type: ignore[attr-defined]
+            node.layer.resume(progress)
         else:
             vars(node.layer).update(saved["own"])
     plan.require_forward()

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-from ..blob import Blob, BlobVec
+from ..blob import Blob, BlobVec, blob_of, value_of
 from ..errors import ModelError, did_you_mean
 from ..plan.node import blame
 from ..plan.plan import Plan
@@ -19,10 +19,10 @@ class Params(OrderedDict[str, BlobVec]):
         super().__init__()
         self._plan = plan
         for node in plan.graph.nodes:
+            if node.array_layer:  # a user's own Layer may have threads that use them during its passes
+                node.layer.blobs[:] = [blob_of(value, plan.turns) for value in node.params]
             # Weakly, so that a net's memory goes with it and does not wait for the garbage collector.
-            node.layer.blobs._watcher = functools.partial(_changed, weakref.ref(self), node.index)
-            for blob in node.layer.blobs if node.builtin else ():
-                blob._turns = plan.turns
+            node.layer.blobs.watcher = functools.partial(_changed, weakref.ref(self), node.index)
         self._list_layers()
 
     def _list_layers(self) -> None:
@@ -41,7 +41,7 @@ class Params(OrderedDict[str, BlobVec]):
         node = graph.nodes[index]
         with self._plan.turns.lock, blame(node.place):
             had_any = bool(node.params)
-            graph.parameters.replace(node, [blob._value for blob in blobs], graph.nodes)
+            graph.parameters.replace(node, [value_of(blob) for blob in blobs], graph.nodes)
             self._plan.forget()
             if had_any != bool(blobs):
                 self._list_layers()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..blob import Blob, Value
+from ..blob import Blob, Value, blob_of
 from ..devices.formats import Shape
 from ..errors import ModelError
 from ..plan.graph import Graph
@@ -67,7 +67,7 @@ class Subnet:
         rewrite: Callable[[Node, Any], None] | None = None,
         shapes: Mapping[Value, Shape] | None = None,
     ) -> None:
-        self._graph = graph = source._plan.graph
+        self._graph = graph = source.graph
         kept = dict.fromkeys(graph.origin(value) for value in wanted)
         made = {value for node in nodes for value in node.top}
         read = dict.fromkeys([*(graph.origin(value) for node in nodes for value in node.bottom), *kept])
@@ -75,7 +75,7 @@ class Subnet:
         names, guarded = Names(), {*kept, *self.inputs}
         self._names = {value: names.fresh(graph.name_of[value]) for value in self.inputs}
 
-        param = caffe_pb2.NetParameter(name=source._net_name, force_backward=backward)
+        param = caffe_pb2.NetParameter(name=source.graph.name, force_backward=backward)
         for value in self.inputs:
             name, shape = self._names[value], (shapes or {}).get(value, value.shape)
             param.layer.add(name=name, type="Input", top=[name]).input_param.shape.add(dim=shape)
@@ -92,13 +92,13 @@ class Subnet:
                 rewrite(node, layer)
 
         places = [node.place for node in (*(graph.producer[value] for value in self.inputs), *nodes)]
-        prototxt = Rewritten(param, source._net_name or "the net", [0] * len(places), places)
+        prototxt = Rewritten(param, source.graph.name or "the net", [0] * len(places), places)
         keep = [self._names[value] for value in kept]
-        self.net = build_net(prototxt, Options(source._phase, precision=precision, keep=keep))
-        self.nodes = dict(zip(nodes, self.net._plan.graph.written_nodes()[len(self.inputs) :]))
+        self.net = build_net(prototxt, Options(source.graph.phase, precision=precision, keep=keep))
+        self.nodes = dict(zip(nodes, self.net.graph.written_nodes()[len(self.inputs) :]))
         for node, copy in self.nodes.items():
             _take_parameters(node, copy)
-        self.net._plan.forget()
+        self.net.plan.forget()
 
     def blob(self, value: Value) -> Blob:
         return self.net.blobs[self._names[self._graph.origin(value)]]
@@ -127,11 +127,11 @@ def _copy_settings(source: Any, layer: Any) -> None:
 
 def _take_parameters(node: Node, copy: Node) -> None:
     held, needed = ([value.shape for value in side.params] for side in (node, copy))
-    if copy.builtin and held != needed:
+    if copy.array_layer and held != needed:
         bottoms = ", ".join(str(value.shape) for value in copy.bottom)
         raise ModelError(f"{node.place}: its weights of shapes {held} do not fit a bottom of shape {bottoms}")
     for theirs, ours in zip(node.params, copy.params):
         if ours.data.element is theirs.data.element:
             ours.data = theirs.data
         else:
-            Blob._of(ours).data[...] = theirs.data.peek().reshape(ours.shape)
+            blob_of(ours).data[...] = theirs.data.peek().reshape(ours.shape)

@@ -37,11 +37,11 @@ def warn_of_shifted_crops(nodes: Sequence[Node]) -> None:
             grids[node.top[0]] = given[1]  # so that later offsets are right once this one is set
             continue
         for value in node.top:
-            grids[value] = (given and node.builtin and _through(node, given[0], value)) or _Grid(value)
+            grids[value] = (given and node.array_layer and _through(node, given[0], value)) or _Grid(value)
 
 
 def _is_bare_crop(node: Node) -> bool:
-    return bool(node.builtin) and node.layer.type == "Crop" and not node.param.HasField("crop_param")
+    return bool(node.array_layer) and node.layer.type == "Crop" and not node.param.HasField("crop_param")
 
 
 def _aligning_offsets(cut: _Grid, like: _Grid) -> list[int]:

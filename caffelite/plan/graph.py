@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..blob import Blob, Value
+from ..blob import Blob, Value, blob_of
 from ..devices.formats import PRECISIONS
 from ..devices.turns import Turns
 from ..errors import ModelError, logger
@@ -86,7 +86,7 @@ class Graph:
 
     def public_blob(self, name: str, turns: Turns) -> Blob:
         value = self.named[name]
-        return DroppedBlob(value, name) if value in self.dropped else Blob._of(value, turns)
+        return DroppedBlob(value, name) if value in self.dropped else blob_of(value, turns)
 
     def check_cut(self, first: int, last: int) -> None:
         """A pass over some of the layers exchanges blobs with the rest, so those must be kept."""

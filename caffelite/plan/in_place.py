@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ..blob import Blob, Value
+from ..blob import Blob, Value, blob_of
 from ..devices.formats import Array
 from ..devices.tensor import Tensor
 from ..errors import logger
@@ -14,7 +14,8 @@ from .node import Node
 
 
 class _SpiedBlob(Blob):
-    was_read = False
+    def __init__(self, value: Value) -> None:
+        self._value, self.was_read = value, False
 
     def _view(self, tensor: Tensor, gpu: bool) -> Array:
         self.was_read |= tensor is self._value.data
@@ -76,7 +77,7 @@ def backward(node: Node) -> None:
         if wanted[below]:
             both.diff = node.bottom[below].diff
             _write(both.diff, node.top[above].diff.peek())
-        bottom[below], top[above] = _SpiedBlob._of(both), Blob._of(both)
+        bottom[below], top[above] = _SpiedBlob(both), blob_of(both)
     node.layer.backward(top, wanted, bottom)
     for below, above in () if node.noticed else pairs:
         if getattr(bottom[below], "was_read", False):

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from ..blob import Blob, Value
+from ..blob import Blob, Value, blob_of, value_of
 from ..devices.formats import PRECISIONS, Shape
 from ..engines import Engine, Registry
 from ..errors import CaffeliteError, ModelError, OutOfMemoryError
 from ..layer import Phase, create_layer
-from ..layers.base import ANY, BuiltinLayer, Traits
+from ..layers.base import ANY, ArrayLayer, Traits
 from ..ops import Op
+from ..proto import blocks
 from ..proto.checks import check_settings
 from ..proto.schema import enum_name, optional
 from .rewrite import LayerSpec
@@ -43,12 +44,19 @@ class Node:
         self.name: str = spec.param.name
         self.place = spec.place
         self.layer = layer = create_layer(spec.param, allow_python)
-        layer.layer_param, layer.type, layer.blobs._element = spec.param, spec.param.type, element
+        layer.layer_param, layer.type, layer.blobs.element = spec.param, spec.param.type, element
         layer.phase = Phase(optional(spec.param, "phase", phase))
         layer.param_str = layer.param_str_ = spec.param.python_param.param_str
-        self.builtin = layer if isinstance(layer, BuiltinLayer) else None
-        if self.builtin:
-            self.builtin._fills = spec.fills
+        self.array_layer = layer if isinstance(layer, ArrayLayer) else None
+        nested_engine = "DEFAULT"
+        if self.array_layer:
+            vars(layer).update(fills=spec.fills, on_gpu=False, saved_values=(), carried_values=())
+            if field := getattr(layer, "settings_field", ""):
+                layer.settings = getattr(spec.param, field)
+                if "engine" in layer.settings.DESCRIPTOR.fields_by_name:  # as in `softmax_param { engine: CUDNN }`
+                    nested_engine = enum_name(layer.settings, "engine")
+        if (own := blocks.read_block(spec.param)) is not None:
+            layer.settings = own
 
         self.bottom_names: list[str] = list(spec.param.bottom)
         self.top_names: list[str] = list(spec.param.top) or [AUTOMATIC_TOP] * self.traits.is_loss
@@ -60,8 +68,8 @@ class Node:
         self.loss_weights += [0.0] * (len(self.top) - len(self.loss_weights))
 
         self.engine = enum_name(spec.param, "engine")
-        if self.engine == "DEFAULT" and self.builtin:
-            self.engine = self.builtin._nested_engine()
+        if self.engine == "DEFAULT":
+            self.engine = nested_engine
         self.strict = False  # the engine was chosen by set_engine, not preferred in a file
 
         self.runs_backward = False
@@ -77,7 +85,7 @@ class Node:
 
     @property
     def traits(self) -> Traits:
-        return self.builtin._traits if self.builtin else _USERS_TRAITS
+        return self.array_layer.traits if self.array_layer else _USERS_TRAITS
 
     @property
     def type(self) -> str:
@@ -94,20 +102,20 @@ class Node:
 
     @property
     def saved(self) -> Sequence[Value]:
-        return self.builtin._saved if self.builtin else ()
+        return self.array_layer.saved_values if self.array_layer else ()
 
     @property
     def carried(self) -> Sequence[Value]:
-        return self.builtin._carried if self.builtin else ()
+        return self.array_layer.carried_values if self.array_layer else ()
 
     def op(self) -> Op | None:
-        return self.builtin._op() if self.builtin else None
+        return self.array_layer.op() if self.array_layer else None
 
     def shapes(self) -> tuple[Shape, ...]:
         return tuple([value.shape for value in self.bottom + self.top + self.params])
 
     def blobs(self) -> tuple[list[Blob], list[Blob]]:
-        return [Blob._of(value) for value in self.bottom], [Blob._of(value) for value in self.top]
+        return [blob_of(value) for value in self.bottom], [blob_of(value) for value in self.top]
 
     def setup(self) -> None:
         _check_count("bottom", len(self.bottom), *self.traits.bottoms)
@@ -117,17 +125,17 @@ class Node:
                 raise ModelError(f"has {given} {field} values for {count} {kind}s; give one for each, or none")
         self._shape_in_place_tops()
         self.layer.setup(*self.blobs())
-        check_settings(self.param)
-        self.params = [blob._value for blob in self.layer.blobs]
+        check_settings(blocks.widened(self.param))
+        self.params = [value_of(blob) for blob in self.layer.blobs]
         self._param_shapes = [value.shape for value in self.params]
         self.reshape()
-        if not self.builtin:  # as in Caffe, its first reshape may add some too
-            self.params = [blob._value for blob in self.layer.blobs]
+        if not self.array_layer:  # as in Caffe, its first reshape may add some too
+            self.params = [value_of(blob) for blob in self.layer.blobs]
             self._reshaped_for = self.shapes()
 
     def _shape_in_place_tops(self) -> None:
         """To a user's layer they are its bottoms, so it need not."""
-        for position, old in () if self.builtin else self.replaces.items():
+        for position, old in () if self.array_layer else self.replaces.items():
             self.top[position].reshape(old.shape)
 
     def __reduce__(self) -> NoReturn:
@@ -145,7 +153,7 @@ class Node:
             return
         self._reshaped_for = None
         with blame(self.place):
-            if self.builtin and (found := [value.shape for value in self.params]) != self._param_shapes:
+            if self.array_layer and (found := [value.shape for value in self.params]) != self._param_shapes:
                 raise ModelError(f"its parameters were reshaped to {found}; they must be {self._param_shapes}")
             self._shape_in_place_tops()
             self.layer.reshape(*self.blobs())
@@ -160,7 +168,7 @@ class Node:
         for position, (value, weight) in enumerate(zip(self.top, self.loss_weights)):
             # As in Caffe, a loss weight lives in its top's diff, where users may change it.
             if weight and self._weighted_shapes.get(position) != value.shape:
-                Blob._of(value).diff[...] = weight
+                blob_of(value).diff[...] = weight
                 self._weighted_shapes[position] = value.shape
         self._reshaped_for = self.shapes()
 

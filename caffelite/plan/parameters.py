@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..blob import Blob, Value
+from ..blob import Value, blob_of
 from ..devices.formats import Element
 from ..devices.tensor import Arena, Tensor
 from ..errors import ModelError, logger
@@ -69,7 +69,7 @@ class Parameters:
     def replace(self, node: Node, values: Sequence[Value], nodes: Sequence[Node]) -> None:
         """Give a layer other parameters. One from outside takes over the slot, and so the history, of one unused."""
         ours, theirs = ([value.shape for value in side] for side in (node.params, values))
-        if node.builtin and ours != theirs:
+        if node.array_layer and ours != theirs:
             raise ModelError(f"its parameters must keep the shapes {ours}, and cannot take blobs of shapes {theirs}")
         if others := {value.data.element.name for value in values} - {self.data.element.name}:
             raise ModelError(f"its parameters are {self.data.element.name}, so they cannot take a {others.pop()} blob")
@@ -137,4 +137,4 @@ def assign(node: Node, stored: Sequence[StoredBlob | None]) -> None:
     for value, blob in zip(node.params, stored):
         if blob:
             with np.errstate(all="ignore"):
-                Blob._of(value).data[...] = blob.read().reshape(value.shape)
+                blob_of(value).data[...] = blob.read().reshape(value.shape)

@@ -39,6 +39,7 @@ class Plan:
         self.timer: Timer | None = None
         self._workspace = Workspace()
         self.turns = Turns()
+        self.callbacks: dict[str, list[Callable[[int], object]]] = {}  # by moment, such as "after_forward"
         self._engines_seen = Registry.revision
         self.own_gpu_mode: bool | None = None  # in place of the process's
         self._passes = Recent[_Pass](_WHOLE_PASSES_KEPT * (len(graph.nodes) + 4), lambda each: 1 + each.tasks)

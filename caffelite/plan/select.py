@@ -154,7 +154,7 @@ def _best(choices: Iterator[Choice]) -> Choice | None:
 def _kernel(engine: Engine, node: Node, setting: Setting, gpu: bool) -> Kernel | None:
     if engine.gpu and not gpu:
         raise Unsupported("it needs set_mode_gpu()")
-    if node.builtin is None:
+    if node.array_layer is None:
         if engine.gpu or not engine.plain:
             raise Unsupported("a user's layer runs on the host, as it is written")
         return None
@@ -171,4 +171,4 @@ def _kernel(engine: Engine, node: Node, setting: Setting, gpu: bool) -> Kernel |
     except Unsupported:
         if not engine.plain:
             raise
-        return PlainKernel(node.builtin, setting, engine.gpu)
+        return PlainKernel(node.array_layer, setting, engine.gpu)

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..blob import Blob, Value
+from ..blob import Value, blob_of
 from ..devices import cuda
 from ..devices.convert import converter
 from ..engines.kernel import TunedKernel
@@ -91,10 +91,11 @@ class LayerTask(Task):
         node = self.node
         self.reshape()
         bottom, top = node.blobs()
-        if node.builtin:
-            node.builtin._on_gpu, node.builtin._learns, node.builtin._kernel = on_gpu, node.learns, kernel
+        if node.array_layer:
+            layer = node.array_layer
+            layer.on_gpu, layer.learns, layer.offered_kernel = on_gpu, node.learns, kernel
         with blame(node.place):
-            if node.replaces and not node.builtin:
+            if node.replaces and not node.array_layer:
                 (in_place.backward if self.backward else in_place.forward)(node)
             elif self.backward:
                 node.layer.backward(top, list(node.propagate_down), bottom)
@@ -124,7 +125,7 @@ class Refill(Task):
                 alone = replace(binding, choices=binding.selector.choose([node], binding.gpu))
                 LayerTask(node, backward=False, in_turn=False).bind(alone).run_parts()
                 for value, values in zip(node.params, statistics):
-                    Blob._of(value).data.flat = values
+                    blob_of(value).data.flat = values
 
         return Step(io, [refill], False)
 

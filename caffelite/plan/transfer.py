@@ -46,6 +46,12 @@ def without_fillers(specs: Sequence[LayerSpec], stored: Sequence[StoredLayer]) -
     return [spec._replace(fills=spec.param.name not in names) for spec in specs]
 
 
+def _adopted(node: Node, stored: StoredLayer) -> StoredLayer:
+    """For a layer that forks store in other ways."""
+    adopt = getattr(node.array_layer, "adopt", None)
+    return stored._replace(blobs=adopt(stored.blobs)) if adopt else stored
+
+
 def load(graph: Graph, stored: Sequence[StoredLayer], path: str) -> CopyReport:
     matches, learners = _matches(graph, stored), [node for node in graph.nodes if node.params]
     if learners and not matches:
@@ -53,7 +59,7 @@ def load(graph: Graph, stored: Sequence[StoredLayer], path: str) -> CopyReport:
         raise ModelError(
             f"{path}: has no weights for this net's layers ({_listed([n.name for n in learners])}), {found}"
         )
-    matches = [(n, layer._replace(blobs=n.builtin._adopt(layer.blobs)) if n.builtin else layer) for n, layer in matches]
+    matches = [(node, _adopted(node, layer)) for node, layer in matches]
     for node, layer in matches:
         with blame(node.place):
             check_fit(node, layer.blobs, path, graph.parameters.owned(node))

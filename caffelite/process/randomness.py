@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..blob import Blob, Value
+from ..blob import Value, blob_of
 from ..devices.formats import FLOAT64, Array
 
 MASK_BITS = 16
@@ -23,7 +23,7 @@ def set_random_seed(seed: int) -> None:
 def _start(seed: int | None) -> None:
     global _generator
     _generator = np.random.default_rng(seed)
-    Blob._of(_masks).data[...] = _generator.spawn(1)[0].integers(2**52)
+    blob_of(_masks).data[...] = _generator.spawn(1)[0].integers(2**52)
 
 
 def generator() -> "np.random.Generator":
@@ -45,7 +45,7 @@ def state() -> dict[str, Any]:
 
 def restore(saved: dict[str, Any]) -> None:
     generator().bit_generator.state = saved["generator"]
-    Blob._of(_masks).data[...] = saved["masks"]
+    blob_of(_masks).data[...] = saved["masks"]
 
 
 def _mix(words: Array) -> Array:

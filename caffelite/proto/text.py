@@ -10,10 +10,10 @@ from google.protobuf import text_format
 
 from ..errors import ModelError, did_you_mean
 from ..process.files import FilePath, read_file
-from . import caffe_pb2
+from ..process.plugins import load_plugins
+from . import blocks, caffe_pb2
 from .diagnose import impostor
 from .scanning import line_past_limit, quote_bare_strings
-from .schema import POOL
 from .unsupported import explain_field, explain_type
 
 LARGEST_PROTOTXT = 64 << 20
@@ -39,9 +39,7 @@ class Prototxt:
     @classmethod
     def of(cls, net: Any, source: str) -> "Prototxt":
         """For a copy of a net that has no text of its own."""
-        copy = caffe_pb2.NetParameter()
-        copy.CopyFrom(net)
-        return cls(copy, source, [0] * (len(net.layer) + len(net.layers)))
+        return cls(blocks.converted(net, caffe_pb2.NetParameter), source, [0] * (len(net.layer) + len(net.layers)))
 
     def at(self, index: int) -> str:
         return f"{self.source}:{self.layer_lines[index]}" if self.layer_lines[index] else self.source
@@ -64,17 +62,17 @@ def read_text(path: FilePath) -> str:
     return content.decode(errors="replace")
 
 
-def read_prototxt(path: FilePath) -> Prototxt:
-    return parse_prototxt(read_text(path), str(path))
+def read_prototxt(path: FilePath, allow_python: bool = True) -> Prototxt:
+    return parse_prototxt(read_text(path), str(path), allow_python)
 
 
-def parse_prototxt(text: str, source: str) -> Prototxt:
+def parse_prototxt(text: str, source: str, allow_python: bool = True) -> Prototxt:
     net = caffe_pb2.NetParameter()
-    return Prototxt(net, source, parse_message(text, source, net))
+    return Prototxt(net, source, parse_message(text, source, net, allow_python))
 
 
-def parse_message(text: str, source: str, message: Any) -> list[int]:
-    """Fill `message`. If it is a net, return the line of each layer."""
+def parse_message(text: str, source: str, message: Any, allow_python: bool = True) -> list[int]:
+    """Fill `message`. If it is a net, return the line of each layer. An unknown field may be an installed plugin's."""
     if len(text) > LARGEST_PROTOTXT:
         raise ModelError(f"{source}: has {len(text)} characters, and the limit is {LARGEST_PROTOTXT}")
     text = io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
@@ -82,8 +80,28 @@ def parse_message(text: str, source: str, message: Any) -> list[int]:
         text = quote_bare_strings(text)
     elif excess := line_past_limit(text, MOST_LAYERS):
         raise _too_many_layers(source, excess)
-    text_lines = text.split("\n")
-    net = message if isinstance(message, caffe_pb2.NetParameter) else caffe_pb2.NetParameter()
+    while True:
+        target = blocks.wide_class(message)() if any(name in text for name in blocks.names()) else type(message)()
+        try:
+            layer_lines = _parse(text.split("\n"), source, target)
+            break
+        except _UnknownFieldError as error:
+            if not (allow_python and load_plugins()):
+                raise ModelError(*error.args) from None
+    message.MergeFromString(target.SerializePartialToString())
+    return layer_lines
+
+
+def as_text(message: Any) -> str:
+    return text_format.MessageToString(blocks.widened(message), as_utf8=True)
+
+
+class _UnknownFieldError(ModelError):
+    pass
+
+
+def _parse(text_lines: list[str], source: str, message: Any) -> list[int]:
+    net = message if message.DESCRIPTOR.name == "NetParameter" else caffe_pb2.NetParameter()
     layers, old_layers = net.layer, net.layers
     layer_lines: list[int] = []
 
@@ -109,7 +127,8 @@ def parse_message(text: str, source: str, message: Any) -> list[int]:
         last = layers[-1] if layers else None
         owner = f"in or after layer {last.name!r} ({last.type}): " if last is not None and last.name else ""
         cause = _cause(str(error), text_lines[number - 1], last.type if last is not None else "")
-        raise ModelError(f"{source}:{number}: {owner}{cause}") from None
+        kind = _UnknownFieldError if _UNKNOWN_FIELD.search(str(error)) else ModelError
+        raise kind(f"{source}:{number}: {owner}{cause}") from None
     return layer_lines
 
 
@@ -125,14 +144,25 @@ def _other_kind_of_file(message: str, field: str) -> str:
     return ""
 
 
+def _about_field(message: str, field: str, layer_type: str) -> str:
+    """That we lack a layer is never said of one that the user has registered."""
+    if not blocks.is_registered(layer_type):
+        return explain_field(field) or explain_type(layer_type) or _other_kind_of_file(message, field)
+    if blocks.block_of(layer_type):
+        return ""
+    if message == "caffe.LayerParameter" and field.endswith("_param") and explain_type(layer_type):
+        return f'To give your layer that block, write register_layer("{layer_type}", {field}=SomeDataclass)'
+    return explain_field(field) or _other_kind_of_file(message, field)
+
+
 def _cause(complaint: str, line: str, layer_type: str) -> str:
     cause = re.sub(r"^\d+:\d+ : ", "", complaint).removesuffix(".").replace(f"'{line}': ", "")
     if len(cause) > 2 * _LONGEST_QUOTE:
         cause = f"{cause[:_LONGEST_QUOTE]} ... {cause[-_LONGEST_QUOTE:]}"
     code = line[:_LONGEST_QUOTE].partition("#")[0]
     if found := _UNKNOWN_FIELD.search(complaint):
-        known = explain_field(found[2]) or explain_type(layer_type) or _other_kind_of_file(found[1], found[2])
-        fields = POOL.FindMessageTypeByName(found[1]).fields_by_name
+        known = _about_field(found[1], found[2], layer_type)
+        fields = blocks.pool().FindMessageTypeByName(found[1]).fields_by_name
         return f"{found[1].removeprefix('caffe.')} has no field {found[2]!r}" + (
             f". {known}" if known else did_you_mean(found[2], fields)
         )
@@ -143,7 +173,7 @@ def _cause(complaint: str, line: str, layer_type: str) -> str:
     if found := _UNKNOWN_VALUE.search(complaint):
         known = explain_type(found[2])
         return cause + (
-            f". {known}" if known else did_you_mean(found[2], POOL.FindEnumTypeByName(found[1]).values_by_name)
+            f". {known}" if known else did_you_mean(found[2], blocks.pool().FindEnumTypeByName(found[1]).values_by_name)
         )
     if re.search(r"Couldn't parse \w+: [A-Za-z_]\w*$", cause):
         return f"{cause}; is this a template that was never filled in?"

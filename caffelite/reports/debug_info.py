@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..devices.tensor import Tensor
 from ..errors import logger
-
-if TYPE_CHECKING:
-    from ..net import Net
+from ..plan.plan import Plan
 
 
 def _magnitude(tensor: Tensor) -> float:
@@ -24,8 +21,8 @@ def _norms(tensors: Sequence[Tensor]) -> tuple[float, float]:
         return float(sum(l1 for l1, _ in sums)), math.sqrt(sum(squares for _, squares in sums))
 
 
-def log_magnitudes(net: "Net", wanted: Callable[[], bool] = lambda: True) -> None:
-    graph = net._plan.graph
+def log_magnitudes(plan: Plan, wanted: Callable[[], bool] = lambda: True) -> None:
+    graph = plan.graph
 
     def after_forward(index: int) -> None:
         node = graph.nodes[index]
@@ -47,5 +44,5 @@ def log_magnitudes(net: "Net", wanted: Callable[[], bool] = lambda: True) -> Non
             line = "    [Backward] All net params (data, diff): L1 norm = (%g, %g); L2 norm = (%g, %g)"
             logger.info(line, data[0], diff[0], data[1], diff[1])
 
-    net.after_forward(after_forward)
-    net.after_backward(after_backward)
+    plan.callbacks.setdefault("after_forward", []).append(after_forward)
+    plan.callbacks.setdefault("after_backward", []).append(after_backward)

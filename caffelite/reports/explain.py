@@ -7,13 +7,13 @@ from ..plan.plan import Plan
 from .tables import WIDTH, named_rows, printable, table
 
 
-def explain(name: str, plan: Plan) -> str:
+def explain(plan: Plan) -> str:
     """Automatic Splits are left out, unless there is something to say about one."""
     names, cells, remarks = [("layer", "type")], [("engine", "format")], [[""]]
     for node, (runner, kernel, fallback, fusion) in plan.choices().items():
         element = kernel.element if kernel else plan.graph.parameters.data.element
         format = element.name + (" channels-last" if kernel and kernel.channels_last else "")
-        note = kernel.note if kernel else "outside the plan" if node.builtin else "a user's layer, on the host"
+        note = kernel.note if kernel else "outside the plan" if node.array_layer else "a user's layer, on the host"
         if fusion and node is not fusion.owner:
             format, note = f"fused with {printable(fusion.owner.name)}", ""
         if fallback or not plan.graph.is_automatic(node):
@@ -22,7 +22,7 @@ def explain(name: str, plan: Plan) -> str:
             remarks.append([note, fallback and f"fallback: {fallback}"])
 
     device = f"GPU ({cuda.chip().name})" if plan.gpu else "CPU"
-    lines = [f"{printable(name) or 'net'}: {device}, {plan.graph.precision}"]
+    lines = [f"{printable(plan.graph.name) or 'net'}: {device}, {plan.graph.precision}"]
     for line, notes in zip(named_rows(names, table(cells)), remarks):
         lines.append(line)
         lines += [

@@ -6,27 +6,22 @@ from collections.abc import Iterable, Sequence
 from .. import ops
 from ..devices import cuda
 from ..devices.formats import PRECISIONS, Shape
-from ..devices.mode import gpu_mode
-from ..net import Net
 from ..plan.node import Node
+from ..plan.plan import Plan
 from ..proto import caffe_pb2
 from .tables import named_rows, printable
 
 _BLOBS_NAMED = 4
-_MOVES = {
-    *("Split", "Flatten", "Reshape", "Concat", "Slice", "Crop", "CropCenter", "Tile", "Im2col", "Permute", "Transpose"),
-    *("Reverse", "Reorg", "ShuffleChannel", "BatchReindex", "Filter", "Upsample", "PriorBox", "Parameter", "Silence"),
-}
 
 
 def shape_text(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def heading(net: Net) -> str:
-    device = f"GPU ({cuda.chip().name})" if gpu_mode() else "CPU"
-    name, phase = printable(net._net_name or "net"), caffe_pb2.Phase.Name(net._phase)
-    return f"{name}: {phase}, {device}, {net._plan.graph.precision}"
+def heading(plan: Plan) -> str:
+    device = f"GPU ({cuda.chip().name})" if plan.gpu else "CPU"
+    name, phase = printable(plan.graph.name or "net"), caffe_pb2.Phase.Name(plan.graph.phase)
+    return f"{name}: {phase}, {device}, {plan.graph.precision}"
 
 
 def _short(count: float, units: Sequence[str] = ("", "k", "M", "G", "T", "P")) -> str:
@@ -44,6 +39,8 @@ def _bytes(count: int) -> str:
 
 def flops(node: Node) -> int:
     """Of a forward pass. A multiply-add is two; other layers count one for each value of their largest blob."""
+    if node.array_layer and (own := node.array_layer.flops(*node.blobs())) is not None:
+        return int(own)
     op = node.op()
     gemm = op.gemm if isinstance(op, ops.ProjectedLoss) else op
     if isinstance(gemm, ops.Gemm):
@@ -52,26 +49,24 @@ def flops(node: Node) -> int:
         return 2 * len(node.top) * op.batch * math.prod(op.window.output) * node.params[0].count
     if isinstance(op, ops.Pool):
         return node.top[0].count * math.prod(op.window.kernel)
-    if not (node.builtin and node.bottom) or node.layer.type in _MOVES or op == ops.Sum((1.0,)):
+    if not (node.array_layer and node.bottom) or node.traits.moves or op == ops.Sum((1.0,)):
         return 0
-    if node.layer.type in ("LSTM", "RNN"):
-        return 2 * node.bottom[1].count * sum(value.count for value in node.params if len(value.shape) == 2)
     return max(value.count for value in node.bottom + node.top)
 
 
-def _top_bytes(net: Net, node: Node) -> int:
+def _top_bytes(plan: Plan, node: Node) -> int:
     element = PRECISIONS[node.precision]
-    size = (element if gpu_mode() and node.planned and not node.exact else element.wide).size
+    size = (element if plan.gpu and node.planned and not node.exact else element.wide).size
     new = (value for at, value in enumerate(node.top) if at not in node.replaces and node.traits.role != "fork")
     return size * sum(value.count for value in new)
 
 
-def _parameter_count(net: Net) -> int:
-    return sum(parameter.value.count for parameter in net._plan.graph.parameters.distinct)
+def _parameter_count(plan: Plan) -> int:
+    return sum(parameter.value.count for parameter in plan.graph.parameters.distinct)
 
 
-def summary(net: Net) -> str:
-    graph, choices = net._plan.graph, net._plan.choices()
+def summary(plan: Plan) -> str:
+    graph, choices = plan.graph, plan.choices()
     nodes = graph.written_nodes()
     names, rows = [("layer", "type")], [("output", "params", "FLOPs", "memory", "engine")]
     for node in nodes:
@@ -79,9 +74,9 @@ def summary(net: Net) -> str:
         first, *others = [shape_text(value.shape) for value in node.top] or ["-"]
         engine = "-" if node.traits.role == "input" else choices[node].engine + "!" * bool(choices[node].fallback)
         names += [(node.name, node.layer.type), *((f"  {name}", "") for name in node.top_names[1:])]
-        rows.append((first, _short(owned), _short(flops(node)), _bytes(_top_bytes(net, node)), engine))
+        rows.append((first, _short(owned), _short(flops(node)), _bytes(_top_bytes(plan, node)), engine))
         rows += [(shape, "", "", "", "") for shape in others]
-    parameters, blobs = _parameter_count(net), sum(_top_bytes(net, node) for node in nodes)
+    parameters, blobs = _parameter_count(plan), sum(_top_bytes(plan, node) for node in nodes)
     work = sum(map(flops, nodes))
     names.append(("total", ""))
     rows.append(("", _short(parameters), _short(work), _bytes(blobs), ""))
@@ -93,17 +88,18 @@ def summary(net: Net) -> str:
     notes = [f"{len(nodes)} layers, {parameters:,} parameters" + f" ({weights})" * bool(parameters)]
     if any(choice.fallback for choice in choices.values()):
         notes.append("! in place of the engine that was asked for; net.explain() says why")
-    return "\n".join([heading(net), header, rule, *lines, rule, total, *notes])
+    return "\n".join([heading(plan), header, rule, *lines, rule, total, *notes])
 
 
-def one_line(net: Net) -> str:
+def one_line(plan: Plan, kind: str) -> str:
     def listed(names: Iterable[str]) -> str:
-        items = [f"{printable(name)} {shape_text(net.blobs[name].shape)}" for name in names]
+        items = [f"{printable(name)} {shape_text(plan.graph.named[name].shape)}" for name in names]
         return ", ".join(items[:_BLOBS_NAMED] + ["..."] * (len(items) > _BLOBS_NAMED)) or "nothing"
 
-    nodes = net._plan.graph.written_nodes()
+    nodes = plan.graph.written_nodes()
     sources = (name for node in nodes if not node.bottom and not node.params for name in node.top_names)
     return (
-        f"<{type(net).__name__} {net._net_name!r}, {caffe_pb2.Phase.Name(net._phase)}, {net._plan.graph.precision}: "
-        f"{len(nodes)} layers, {_parameter_count(net):,} parameters; {listed(sources)} -> {listed(net.outputs)}>"
+        f"<{kind} {plan.graph.name!r}, {caffe_pb2.Phase.Name(plan.graph.phase)}, {plan.graph.precision}: "
+        f"{len(nodes)} layers, {_parameter_count(plan):,} parameters; "
+        f"{listed(sources)} -> {listed(plan.graph.outputs)}>"
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..blob import Blob
+from ..blob import blob_of
 from ..errors import DataError, ModelError, logger
 from ..net import Net
 from ..plan import transfer
@@ -50,7 +50,7 @@ def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ou
         write_hdf5_weights(weights_path, layers, double)
     else:
         check_size(state_path, snapshots.state_size(history) * param.snapshot_include_state)
-        write_weights(weights_path, net._net_name, layers, double)
+        write_weights(weights_path, net.graph.name, layers, double)
     if not param.snapshot_include_state:
         return
     logger.info("Snapshotting solver state to %s file %s", kind, state_path)
@@ -79,7 +79,7 @@ def load(path: FilePath, nets: Sequence[Net], state: UpdateState, rank: int) -> 
         progress.resume(nets, [before])
         raise
     for value, array in zip(values, history):
-        Blob._of(value).data[...] = array.reshape(value.shape)
+        blob_of(value).data[...] = array.reshape(value.shape)
     if resumed:
         state.loss_scale = resumed.loss_scale
     if "weights_crc32" in saved.progress and saved.progress["weights_crc32"] != _checksum(state):

@@ -22,7 +22,9 @@ def _build(field: str, source: Any, solver_path: str, phase: int, state: Any, op
             f"{solver_path}: {field} is {source!r}, and there is no such file; "
             f"paths are relative to the working directory, {os.getcwd()}"
         )
-    prototxt = read_prototxt(source) if isinstance(source, str) else Prototxt.of(source, solver_path)
+    prototxt = (
+        read_prototxt(source, options["allow_python"]) if isinstance(source, str) else Prototxt.of(source, solver_path)
+    )
     merged = caffe_pb2.NetState(phase=phase)
     merged.MergeFrom(prototxt.net.state)
     merged.MergeFrom(state)
@@ -61,4 +63,4 @@ def load_weights(nets: Sequence[Net], lists: Sequence[str], log: Callable[..., N
         log("Finetuning from %s", path)
         stored = read_weights(path)
         for net in [net for net in nets if any(layer.name in net.layer_dict for layer in stored)] or nets[:1]:
-            transfer.load(net._plan.graph, stored, path)
+            transfer.load(net.graph, stored, path)

@@ -84,9 +84,10 @@ class NCCL:
 
     def __init__(self, solver: "Solver", uid: Any) -> None:
         cuda.activate()
-        self._parameters = solver.net._plan.graph.parameters
+        self._parameters = solver.net.graph.parameters
         self._type = _NCCL_TYPES[self._parameters.data.element.name]
-        self._communicator = _nccl().NcclCommunicator(solver._ranks, uid, solver._rank)
+        rank, count = solver.rank_of_count
+        self._communicator = _nccl().NcclCommunicator(count, uid, rank)
 
     @staticmethod
     def new_uid() -> Any:
@@ -106,6 +107,10 @@ class NCCL:
         """Scripts also pass it to `after_backward`. All layers' gradients travel together, so this does nothing."""
 
 
+def average_over(nccl: NCCL) -> None:
+    nccl._average()  # noqa: SLF001
+
+
 class Team:
     """The ranks of an MPI communicator."""
 
@@ -117,7 +122,7 @@ class Team:
         ranks.set_solver_rank(comm.rank)
 
     def join(self, solver: "Solver") -> None:
-        self._parameters = solver.net._plan.graph.parameters
+        self._parameters = solver.net.graph.parameters
         cards = self.comm.allgather(cuda.card_identity() if gpu_mode() else None)
         if all(cards):
             if len(set(cards)) == len(cards) and all(self.comm.allgather(has_nccl())):
@@ -142,7 +147,7 @@ class Team:
 
     def average_gradients(self) -> None:
         if self._nccl and gpu_mode():
-            self._nccl._average()
+            average_over(self._nccl)
             return
         for chunk in self._chunks(_gradients(self._parameters, gpu=False)):
             self.comm.Allreduce(mpi().IN_PLACE, chunk)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..blob import Blob
+from ..blob import blob_of
 from ..errors import logger
 from ..layers.data.base import DataSource
 from ..net import Net
@@ -19,7 +19,7 @@ class Progress(NamedTuple):
 
 def _stateful(nets: Sequence[Net]) -> Iterator[tuple[str, Node]]:
     for number, net in enumerate(nets):
-        for node in net._plan.graph.nodes:
+        for node in net.graph.nodes:
             if isinstance(node.layer, DataSource) or set(node.carried) - {randomness.mask_count()}:
                 yield f"{number}/{node.name}/{','.join(node.top_names)}", node
 
@@ -27,7 +27,7 @@ def _stateful(nets: Sequence[Net]) -> Iterator[tuple[str, Node]]:
 def capture(nets: Sequence[Net]) -> dict[str, Any]:
     """One process's random state, data positions and recurrent states."""
     layers = {
-        key: node.layer._progress()
+        key: node.layer.progress()
         if isinstance(node.layer, DataSource)
         else [v.data.peek().tolist() for v in node.carried]
         for key, node in _stateful(nets)
@@ -43,9 +43,9 @@ def resume(nets: Sequence[Net], of_ranks: Sequence[dict[str, Any]], rank: int = 
     for key, node in _stateful(nets):
         own = saved["layers"].get(key)
         if own is not None and isinstance(node.layer, DataSource):
-            node.layer._resume(own)
+            node.layer.resume(own)
         elif own is not None and list(map(len, own)) == [value.count for value in node.carried]:
             for value, numbers in zip(node.carried, own):
-                Blob._of(value).data.flat = numbers
+                blob_of(value).data.flat = numbers
         else:
             logger.warning("%s: the snapshot holds no state that fits it, so it starts afresh", node.place)

@@ -18,7 +18,7 @@ class TestResult(NamedTuple):
 
 
 def outputs(net: Net) -> dict[str, Array]:
-    named = net._plan.graph.named
+    named = net.graph.named
     return {name: named[name].data.peek().reshape(named[name].shape) for name in net.outputs}
 
 
@@ -27,7 +27,7 @@ def score(net: Net, batches: int, after_batch: Callable[[int], object] | None = 
     loss, sums = 0.0, dict[str, Array]()
     for batch in range(batches):
         net.forward_pass()
-        loss += net._plan.graph.loss() / batches
+        loss += net.graph.loss() / batches
         for name, values in outputs(net).items():
             if name in sums and sums[name].shape != values.shape:
                 raise ModelError(

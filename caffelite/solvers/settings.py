@@ -45,9 +45,9 @@ _CHOICES: dict[str, Collection[str]] = {
 }
 
 
-def read_solver(path: FilePath) -> Any:
+def read_solver(path: FilePath, allow_python: bool = True) -> Any:
     param = caffe_pb2.SolverParameter()
-    parse_message(read_text(path), str(path), param)
+    parse_message(read_text(path), str(path), param, allow_python)
     if not param.ListFields():
         raise ModelError(f"{path}: is empty; a solver file needs at least a net, a base_lr and an lr_policy")
     upgrade_solver(param, str(path))

@@ -16,7 +16,7 @@ class SGD:
     """
 
     def __init__(self, net: Net, learning_rate: float, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
-        if not any(node.runs_backward and any(node.learns) for node in net._plan.graph.nodes):
+        if not any(node.runs_backward and any(node.learns) for node in net.graph.nodes):
             raise ModelError("this net has nothing to train: no parameter with a nonzero lr_mult leads to a loss")
         self.net = net
         self.learning_rate = learning_rate
@@ -29,11 +29,11 @@ class SGD:
         rates = self.learning_rate, self.momentum, self.weight_decay
         if not all(0 <= rate < math.inf for rate in rates):
             raise ModelError(f"learning_rate, momentum and weight_decay must be finite and not negative: {rates}")
-        with self.net._plan.turns.lock, Gate() as gate, gate.closed():
-            self.net._plan.graph.parameters.prepare_update()
+        with self.net.plan.turns.lock, Gate() as gate, gate.closed():
+            self.net.graph.parameters.prepare_update()
             self._trainer.step(ops.Rates(self.learning_rate, self.momentum, decay=self.weight_decay))
 
     @property
     def loss(self) -> float:
         """The weighted sum of the losses in the last forward pass. Reading it waits for the GPU."""
-        return self.net._plan.graph.loss()
+        return self.net.graph.loss()

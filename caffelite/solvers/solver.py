@@ -1,5 +1,6 @@
 """Solver: training as a solver file describes it, with tests, log lines and snapshots."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from ..process import randomness, ranks
 from ..process.files import FilePath, path_text
 from ..reports.debug_info import log_magnitudes
 from . import checkpoint, nets, progress, settings, snapshots
-from .parallel import NCCL, Team
+from .parallel import NCCL, Team, average_over
 from .report import Display, Report
 from .requests import Interrupted, Request, Requests
 from .scores import TestResult
@@ -41,7 +42,7 @@ class Solver:
         comm: Any = None,
     ) -> None:
         path = path_text(solver_file)
-        self._start(settings.read_solver(path), path, comm, precision, keep, allow_python)
+        self._start(settings.read_solver(path, allow_python), path, comm, precision, keep, allow_python)
 
     def _start(
         self, param: Any, path: str, comm: Any, precision: str | None, keep: Sequence[str] | None, allow_python: bool
@@ -49,7 +50,7 @@ class Solver:
         self.param, self._path = param, path
         param.type = self._type or param.type
         self._team = None if comm is None else Team(comm)
-        self._rank, self._ranks = ranks.solver_rank(), ranks.solver_count()
+        self._rank, _ = self.rank_of_count = ranks.solver_rank(), ranks.solver_count()
         self._report = Report(logs=self._rank == 0)
         with blame(path):
             self._settings = settings.Checked(param)
@@ -70,7 +71,7 @@ class Solver:
         self.displays: list[Display] = []
         self.test_results: list[TestResult] = []
         if param.debug_info:
-            log_magnitudes(self.net, lambda: self._rank == 0 and self._due(param.display))
+            log_magnitudes(self.net.plan, lambda: self._rank == 0 and self._due(param.display))
         if self._team:
             self._team.join(self)
 
@@ -121,7 +122,7 @@ class Solver:
     ) -> None:
         """Call one before each iteration's passes and the other before its update. Or give an NCCL alone."""
         if isinstance(on_start, NCCL):
-            self._on_gradients.append(on_start._average)
+            self._on_gradients.append(functools.partial(average_over, on_start))
             return
         self._on_start.append(on_start)
         self._on_gradients += [on_gradients_ready] if on_gradients_ready else []
@@ -135,8 +136,8 @@ class Solver:
         self._settle()
         if self._team:
             self._team.average_gradients()
-        with self.net._plan.turns.lock, Gate() as gate, gate.closed():
-            self.net._plan.graph.parameters.prepare_update()
+        with self.net.plan.turns.lock, Gate() as gate, gate.closed():
+            self.net.graph.parameters.prepare_update()
             self._trainer.apply_update(settings.rates(self.param, self.lr, self._iter))
             self._iter += 1
             self._watch.restart(self._iter)
@@ -158,7 +159,7 @@ class Solver:
                     break
             for callback in self._on_start:
                 callback()
-            with self.net._plan.turns.lock, gate.closed():
+            with self.net.plan.turns.lock, gate.closed():
                 self._iterate()
             if self._due(param.snapshot):
                 self.snapshot()
@@ -166,7 +167,7 @@ class Solver:
 
     def _iterate(self) -> None:
         param, rate = self.param, self.lr
-        self.net._plan.graph.parameters.prepare_update()
+        self.net.graph.parameters.prepare_update()
         self._trainer.step(settings.rates(param, rate, self._iter), self._on_gradients)
         if self._due(param.display):
             self.displays.append(Display(self._iter, self._team.mean(self.loss) if self._team else self.loss, rate))
@@ -178,7 +179,7 @@ class Solver:
         param, log = self.param, self._report.log
         if param.snapshot_after_train:
             self._check_writable()
-        log("Solving %s", self.net._net_name)
+        log("Solving %s", self.net.graph.name)
         log("Learning Rate Policy: %s", param.lr_policy)
         if resume_file is not None:
             self.restore(resume_file)
@@ -191,7 +192,7 @@ class Solver:
             return
         if self._due(param.display):
             self.net.forward_pass()
-            loss = self._watch.mean(self.net._plan.graph.loss())
+            loss = self._watch.mean(self.net.graph.loss())
             log("Iteration %d, loss = %g", self._iter, self._team.mean(loss) if self._team else loss)
         if self._due(param.test_interval):
             self._test_unless_stopped()
@@ -299,6 +300,16 @@ class AdamSolver(Solver):
 
 def get_solver(solver_file: FilePath, **options: Any) -> Solver:
     """The solver of the file's `type`. The options are Solver's."""
-    kind = settings.read_solver(path_text(solver_file)).type
-    named = (each for each in Solver.__subclasses__() if each._type == kind)
+    kind = settings.read_solver(path_text(solver_file), options.get("allow_python", True)).type
+    named = (
+        each for each in Solver.__subclasses__() if each.__name__ == f"{kind}Solver" and each.__module__ == __name__
+    )
     return next(named, Solver)(solver_file, **options)
+
+
+def solver_for_command(param: Any, path: str, comm: Any, requests: Requests, **options: Any) -> Solver:
+    """From settings that flags have edited, obeying signals."""
+    solver = Solver.__new__(Solver)
+    solver._start(param, path, comm, keep=(), **options)  # noqa: SLF001
+    solver._requests = requests  # noqa: SLF001
+    return solver

@@ -16,13 +16,13 @@ class Trainer:
 
     def __init__(self, net: Net, op: ops.Update, passes: int = 1, losses_kept: int = 0) -> None:
         self._net, self._op, self._passes = net, op, passes
-        self.state = UpdateState(net._plan.graph, op.histories)
-        self.watch = LossWatch(self.state, net._plan, passes, losses_kept) if losses_kept else None
+        self.state = UpdateState(net.graph, op.histories)
+        self.watch = LossWatch(self.state, net.plan, passes, losses_kept) if losses_kept else None
 
     def step(self, rates: ops.Rates, on_gradients: Sequence[Callable[[], object]] = ()) -> None:
         self.state.set_rates(rates)
-        op = self._op_for(rates, scaled=gpu_mode() and self._net._plan.graph.has_fp16)
-        joined = not (on_gradients or self._net._callbacks)
+        op = self._op_for(rates, scaled=gpu_mode() and self._net.graph.has_fp16)
+        joined = not (on_gradients or self._net.plan.callbacks)
         for number in range(self._passes):
             self._gradients(op, clears=number == 0, updates=joined and number == self._passes - 1)
         if not joined:
@@ -39,10 +39,10 @@ class Trainer:
         return replace(self._op, clips=rates.clip >= 0, larc=rates.trust >= 0, scaled=scaled)
 
     def _update(self, op: ops.Update) -> None:
-        self._net._plan.run((self.state, op), lambda: [Update(self.state, op)])
+        self._net.plan.run((self.state, op), lambda: [Update(self.state, op)])
 
     def _gradients(self, op: ops.Update, clears: bool, updates: bool) -> None:
-        net, plan = self._net, self._net._plan
+        net, plan = self._net, self._net.plan
 
         def between_passes() -> list[Task]:
             clear, scale = ClearGradients(plan.graph.parameters), ScaleLosses(self.state, False)
@@ -51,7 +51,7 @@ class Trainer:
         def afterwards() -> list[Task]:
             return [*[ScaleLosses(self.state, True)] * op.scaled, *[Update(self.state, op)] * updates]
 
-        if net._callbacks:
+        if net.plan.callbacks:
             net.forward_pass()
             plan.run((self.state, op, "between", clears), between_passes)
             net.backward_pass()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import ops
-from ..blob import Blob, Value
+from ..blob import Value, blob_of
 from ..devices import cuda
 from ..devices.formats import FLOAT32, FLOAT64, PRECISIONS, Array, Format
 from ..devices.launch import Launch
@@ -41,7 +41,7 @@ class UpdateState:
         return ops.Status(*self.status.data.peek().tolist())
 
     def write_status(self, status: ops.Status) -> None:
-        Blob._of(self.status).data[...] = status
+        blob_of(self.status).data[...] = status
 
     @property
     def loss_scale(self) -> tuple[float, float]:

@@ -229,19 +229,19 @@ def test_memory_data_wraps_sees_edits_and_restarts_with_new_arrays(mode):
     net, data, labels = reader("MemoryData", 2), noise(4, 3, 6, 7), noise(4, 1, 1, 1)
     with pytest.raises(DataError, match="set_input_arrays"):
         net.forward()
-    net.layers[0]._set_arrays(data, labels)
+    net.layers[0].set_arrays(data, labels)
     assert_array_equal(take(net, 5)[0], data[np.arange(10) % 4])
     labels[2:] = 9
     assert take(net, 1)[1].tolist() == [[[[9]]]] * 2
     net.forward()
-    net.layers[0]._set_arrays(-data, labels)
+    net.layers[0].set_arrays(-data, labels)
     assert_array_equal(take(net)[0], -data[:2])
 
 
 def test_memory_data_keeps_a_position_restored_before_its_arrays_came():
     net = reader("MemoryData", 2)
-    net.layers[0]._resume({"seed": 0, "consumed": 7})
-    net.layers[0]._set_arrays(noise(4, 3, 6, 7), np.arange(4, dtype=np.float32))
+    net.layers[0].resume({"seed": 0, "consumed": 7})
+    net.layers[0].set_arrays(noise(4, 3, 6, 7), np.arange(4, dtype=np.float32))
     assert take(net, 2)[1].ravel().tolist() == [3, 0, 1, 2]
 
 
@@ -258,7 +258,7 @@ def test_memory_data_keeps_a_position_restored_before_its_arrays_came():
 )
 def test_memory_data_refuses_other_arrays(data, labels, message):
     with pytest.raises(ModelError, match=message):
-        reader("MemoryData", 2).layers[0]._set_arrays(data, labels)
+        reader("MemoryData", 2).layers[0].set_arrays(data, labels)
 
 
 def dummy(settings):

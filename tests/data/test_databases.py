@@ -172,7 +172,7 @@ def test_a_database_that_vanishes_after_set_up_may_come_back():
     with pytest.raises(DataError, match="no such database"):
         net.forward()
     Path("away").rename("db")
-    net.layers[0]._resume(net.layers[0]._progress())  # drops what was read ahead
+    net.layers[0].resume(net.layers[0].progress())  # drops what was read ahead
     assert take(net)[1].tolist() == [1]
 
 

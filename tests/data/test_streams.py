@@ -42,7 +42,7 @@ def make(request):
             return build(layer("feed", kind, "", "x label", f"dummy_data_param {{ {shapes} }}"), phase=phase)
         net = reader(kind, batch, settings, transform, backend, phase)
         if kind == "MemoryData":
-            net.layers[0]._set_arrays(noise(12, 3, 6, 7), noise(12))
+            net.layers[0].set_arrays(noise(12, 3, 6, 7), noise(12))
         return net
 
     return make
@@ -56,11 +56,11 @@ def assert_same(got, want):
 def test_a_resumed_layer_goes_on_where_the_other_stopped(make, mode):
     net = make(4)
     take(net, 5)
-    progress = json.loads(json.dumps(net.layers[0]._progress()))
+    progress = json.loads(json.dumps(net.layers[0].progress()))
     assert progress["consumed"] == 20
     want, other = take(net, 6), make(4, seed=1)
     for resumed in other, net:
-        resumed.layers[0]._resume(progress)
+        resumed.layers[0].resume(progress)
         assert_same(take(resumed, 6), want)
 
 
@@ -74,7 +74,7 @@ def test_two_ranks_see_what_one_sees_at_twice_the_batch(make):
         want = take(whole)
         for rank, half in enumerate(halves):
             assert_same(take(half), [array[2 * rank : 2 * rank + 2] for array in want])
-            assert half.layers[0]._progress() == whole.layers[0]._progress()
+            assert half.layers[0].progress() == whole.layers[0].progress()
 
 
 def test_test_nets_are_not_sharded(make):
@@ -118,7 +118,7 @@ def test_a_net_collected_on_its_own_worker_does_not_wait_for_itself(monkeypatch)
 def test_a_damaged_position_is_refused(progress):
     write_tables(2)
     with pytest.raises(caffelite.ModelError, match="position is damaged"):
-        reader("HDF5Data", 1).layers[0]._resume(progress)
+        reader("HDF5Data", 1).layers[0].resume(progress)
 
 
 def test_data_layers_never_run_backward(mode):

@@ -245,8 +245,8 @@ def test_a_cuda_target_uses_the_gpu_for_this_net_alone(gpu, net, target, toleran
     net.setPreferableTarget(target)
     for _ in range(3):  # the third is a replay
         assert_close(net.forward("fc"), want, tolerance)
-    assert net._last.blob(net.getLayer("fc")._outputs[0])._value.data.current[0].gpu
-    assert net._last.net._plan.graph.precision == ("fp16" if tolerance > 1e-3 else "fp32")
+    assert net._last.blob(net._asked("fc")[0])._value.data.current[0].gpu
+    assert net._last.net.graph.precision == ("fp16" if tolerance > 1e-3 else "fp32")
     assert net.getPerfProfile()[1].any() and not modes.gpu_mode()
     net.getLayer("fc").blobs = [np.zeros((3, 144)), np.ones(3)]
     assert_close(net.forward("fc"), np.ones((1, 3)))
@@ -254,7 +254,7 @@ def test_a_cuda_target_uses_the_gpu_for_this_net_alone(gpu, net, target, toleran
 
 def test_the_cpu_target_ignores_the_processes_mode(mode, net):
     net.forward("fc")
-    assert not net._last.blob(net.getLayer("fc")._outputs[0])._value.data.current[0].gpu
+    assert not net._last.blob(net._asked("fc")[0])._value.data.current[0].gpu
     assert modes.gpu_mode() == (mode == "gpu")
 
 

@@ -52,7 +52,7 @@ def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu, tmp_path):
     for number, case in enumerate(CASES + MORE_REGIMES):
         for engine in "DEFAULT", "CAFFE":
             net = case.net(["bf16", "fp32", "fp16", "fp64"][number % 4])
-            net._plan.prefer(engine)
+            net.plan.prefer(engine)
             net.forward()
             net.backward()
     for case in CLUSTERS:

@@ -291,7 +291,7 @@ def test_a_view_of_an_inner_blob_stays_live_and_a_reshaped_one_can_be_read():
 def test_inference_allocates_no_diffs():
     net, _ = branching((2, 3, 9, 8))
     net.forward()
-    assert not any(value.diff._buffers for node in net._plan.graph.nodes for value in node.top + node.params)
+    assert not any(value.diff._buffers for node in net.graph.nodes for value in node.top + node.params)
 
 
 def test_memory_grows_no_faster_than_the_batch():

@@ -46,7 +46,7 @@ def test_every_type_that_infers_has_a_converter():
     from caffelite.export.model import CONVERTERS
 
     left = {kind for kind in builtin_layer_types() - set(CONVERTERS) if not trains_only(kind) and "Data" not in kind}
-    assert left == {"Input", "Python", "Silence", "HDF5Output"}
+    assert left == {"Input", "Python", "Silence", "HDF5Output", "LayerNorm"}  # the last has its own
 
 
 sizes = st.integers(1, 4)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import caffelite
-from caffelite.proto import caffe_pb2
+from caffelite.proto import blocks, caffe_pb2
 
 from ..data import sets
 from ..layers.case import Case
@@ -75,8 +75,9 @@ def test_settings_and_shapes(kind, data):
     draw = data.draw
     case = draw(st.sampled_from([case for case in ALL_CASES if case.kind == kind]))
     tested = layer("op", kind, " ".join(case.shapes), case.tops, case.settings)
-    param = text_format.Parse("force_backward: true" + "\n" + tested, caffe_pb2.NetParameter())
-    own = caffelite.layer._registry[kind]._settings_field
+    param = text_format.Parse("force_backward: true" + "\n" + tested, blocks.wide_class(caffe_pb2.NetParameter)())
+    block = blocks.block_of(kind)
+    own = block.name if block else getattr(caffelite.layer._registry[kind], "settings_field", "")
     sizes = {name: list(shape) for name, shape in case.shapes.items()}
     for _ in range(draw(st.integers(1, 3))):
         change = draw(st.sampled_from(["own"] * 4 * bool(own) + ["common"] + ["shape", "axis", "axis"] * bool(sizes)))
@@ -127,9 +128,7 @@ def test_data_layers_settings(kind):
     def check(data):
         param = text_format.Parse(valid, caffe_pb2.NetParameter())
         for _ in range(data.draw(st.integers(1, 2))):
-            mutate_field(
-                data.draw, param.layer[0], [caffelite.layer._registry[kind]._settings_field, "transform_param"]
-            )
+            mutate_field(data.draw, param.layer[0], [caffelite.layer._registry[kind].settings_field, "transform_param"])
         with only_our_errors():
             both_passes(caffelite.Net.from_string(str(param), caffelite.TRAIN))
 

@@ -15,7 +15,7 @@ _GROUPS = {"": "", "data": "[Data](data.md): ", "forks": "[Forks](forks.md): "}
 
 
 def _cell(engine, layer_class, ops):
-    placement = layer_class._traits.placement if hasattr(layer_class, "_traits") else "host"
+    placement = layer_class.traits.placement if hasattr(layer_class, "traits") else "host"
     if engine == "NUMPY" or (engine, placement) == ("CAFFE", "either"):
         return "yes"
     covered = [bool(Registry.engines[engine].kernels_for(type(op))) for op in ops]
@@ -29,7 +29,7 @@ def table():
     """Types with the same engines share a row."""
     ops, rows = defaultdict(list), defaultdict(list)
     for case in CASES:
-        ops[case.kind].append(case.net("fp32")._plan.graph.nodes[-1].op())
+        ops[case.kind].append(case.net("fp32").plan.graph.nodes[-1].op())
     for kind in sorted(builtin_layer_types(), key=str.lower):
         layer_class = caffelite.layer._registry[kind]
         package = layer_class.__module__.split(".")[2]

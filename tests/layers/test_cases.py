@@ -11,7 +11,7 @@ from .cases import CASES
 def results(case, net, passes=1):
     """Everything that a forward and a backward pass write. What they must overwrite starts as NaN."""
     found, statistics = {}, [blob.data.copy() for blob in net.params.get("op", ())]
-    node = net._plan.graph.nodes[-1]
+    node = net.graph.nodes[-1]
     for _ in range(passes):
         for blob, values in zip(net.params.get("op", ()), statistics):
             blob.data[...], blob.diff[...] = values, 1

@@ -141,3 +141,10 @@ def test_mycaffes_second_cross_entropy(mode, settings, divisor):
     x, label = noise(2, 5, 3), np.array([[0, 4, 1], [2, 2, 3]])
     net = one_layer("softmaxcrossentropy2_loss", settings, x=x, label=label)
     assert_close(net.forward()["y"], -np.take_along_axis(log_softmax(x), label[:, None], 1).sum() / divisor)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((5,), (0,)), ((3, 5), (1,)), ((2, 3, 5), (2,)), ((2, 3, 4, 5), (2, 3))])
+def test_layer_norm_takes_mycaffes_axes_and_keeps_small_differences(mode, shape, axes):
+    x = (noise(*shape) + 1000).astype(float)
+    net = build(inputs(x=shape), layer("op", "LAYERNORM", "x", "x"))
+    assert_close(net.forward(x=x)["x"], (x - x.mean(axes, keepdims=True)) / x.std(axes, keepdims=True), 1e-4)

@@ -46,7 +46,7 @@ def assert_same(net, twin, tolerance, blobs=()):
 
 
 def runs(net):
-    return sorted({tuple(node.name for node in fusion.parts.values()) for fusion in net._plan.graph.fusions.values()})
+    return sorted({tuple(node.name for node in fusion.parts.values()) for fusion in net.graph.fusions.values()})
 
 
 def test_what_is_fused_depends_on_what_can_be_seen():

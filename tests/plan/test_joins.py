@@ -24,8 +24,8 @@ def branching(*layers, phase=TRAIN, keep=(), shape=(2, 8, 4, 4)):
 
 
 def inside(net):
-    graph = net._plan.graph
-    return {graph.name_of[part] for part in graph.joints if net._plan.selector._portion(part)}
+    graph = net.graph
+    return {graph.name_of[part] for part in graph.joints if net.plan.selector._portion(part)}
 
 
 @pytest.mark.parametrize("phase", [TRAIN, TEST])

@@ -27,7 +27,7 @@ def test_a_deep_net_with_keep_needs_few_buffers(dry_gpu, monkeypatch):
     layers = [convolve(f"c{at + 1}", f"c{at}", 8) + normalise(f"c{at + 1}") for at in range(20)]
     net = build(inputs(c0=(2, 8, 16, 16)), *layers, phase=TEST, force_backward=False, precision="bf16", keep=())
     net.forward_pass()
-    buffers = [buffer for node in net._plan.graph.nodes[1:] for buffer in node.top[0].data.gpu_buffers()]
+    buffers = [buffer for node in net.graph.nodes[1:] for buffer in node.top[0].data.gpu_buffers()]
     assert len({buffer.ctypes.data for buffer in buffers}) == 3  # two in turn, and the output
 
 
@@ -42,7 +42,7 @@ def test_a_dropped_net_frees_its_memory_at_once(request, device, name):
         sgd.step()
     if device == "dry_gpu":
         request.getfixturevalue(device).queued.clear()
-    tensors = [weakref.ref(value.data) for node in net._plan.graph.nodes for value in node.top + node.params]
+    tensors = [weakref.ref(value.data) for node in net.graph.nodes for value in node.top + node.params]
     gc.disable()
     try:
         del net, sgd
@@ -122,7 +122,7 @@ def test_large_scratch_memory_lies_where_blobs_are_idle(dry_gpu, monkeypatch):
     sgd = caffelite.SGD(net := BLOCKS["depthwise"].net(TRAIN, precision="bf16"), 0.1)
     for _ in range(2):
         sgd.step()
-    graph, steps = net._plan.graph, [work.__self__ for _, _, work in dry_gpu.queued]
+    graph, steps = net.graph, [work.__self__ for _, _, work in dry_gpu.queued]
     lives = memory.lives(graph, backward_once=True)
     assert sum(len(step.io.borrowed) for step in steps) > 10
     for io in (step.io for step in steps if step.io.borrowed):
@@ -137,7 +137,7 @@ def test_a_pass_keeps_no_scratch_memory_that_it_has_outgrown(dry_gpu):
     layers = [layer(f"p{at}", "Softmax", f"x{at}", f"p{at}", "engine: CAFFE") for at in range(4)]
     net = build(inputs(**{f"x{at}": (at + 4, 1 << 20) for at in range(4)}), *layers, phase=TEST, precision="bf16")
     net.forward_pass()
-    (stage,) = next(iter(net._plan._passes._items.values())).stages
+    (stage,) = next(iter(net.plan._passes._items.values())).stages
     assert len({tuple(block.ctypes.data for block in step.io.owned) for step in stage.__self__._program._bound}) == 1
 
 

@@ -105,7 +105,7 @@ def test_random_nets_match_numpy(mode, phase, runs, monkeypatch, data):
     keep = data.draw(st.lists(st.sampled_from(names), max_size=2) | st.none())
     net = caffelite.Net.from_string(text, phase, keep=keep)
     twin = on_numpy(caffelite.Net.from_string(text, phase, precision="fp64"))
-    trains = any(node.runs_backward and any(node.learns) for node in net._plan.graph.nodes)
+    trains = any(node.runs_backward and any(node.learns) for node in net.graph.nodes)
     stepping = trains and data.draw(st.booleans())
     for each in net, twin:
         for seed, (name, blobs) in enumerate(each.params.items()):
@@ -140,7 +140,7 @@ def test_no_fusion_skips_a_diff_that_users_see(graph, data):
     """A name shows the diff of its first value that gets one. This holds whichever engines are present."""
     text, names = graph
     keep = data.draw(st.none() | st.lists(st.sampled_from(names), max_size=2))
-    graph = caffelite.Net.from_string(text, caffelite.TRAIN, keep=keep)._plan.graph
+    graph = caffelite.Net.from_string(text, caffelite.TRAIN, keep=keep).plan.graph
     backward = [node for node in reversed(graph.nodes) if node.runs_backward]
     seen = {graph.name_of[v]: v for node in backward for v, wanted in zip(node.bottom, node.propagate_down) if wanted}
     skipped = {value for fusion in graph.fusions.values() if "head" not in fusion.parts for value in fusion.inner}

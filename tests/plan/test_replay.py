@@ -67,6 +67,6 @@ def test_inference_works_in_place_and_allocates_no_diffs():
     for force_backward, copies in (False, 1), (True, 2):
         net = build(inputs(x=(2, 3)), *layers, force_backward=force_backward)
         net.forward()
-        tops = [node.top[0] for node in net._plan.graph.nodes[1:]]
+        tops = [node.top[0] for node in net.graph.nodes[1:]]
         assert len({value.data for value in tops}) == copies
         assert not any(value.diff._buffers for value in tops)

@@ -10,6 +10,7 @@ import pytest
 
 import caffelite
 from caffelite.cli import launcher, main, train
+from caffelite.devices.cores import usable_cores
 from caffelite.proto import caffe_pb2
 
 from ..nets import assert_close, layer
@@ -82,7 +83,7 @@ def learnt(solver):
 def make():
     solver = caffelite.get_solver("solver.prototxt", comm=comm)
     for net in solver.net, *solver.test_nets:
-        net._plan.prefer("NUMPY")
+        net.plan.prefer("NUMPY")
     return solver
 
 whole = make()
@@ -121,7 +122,7 @@ class Picky(caffe.Layer):
     write_solver(max_iter=ENDLESS)
     mpirun()
     told = finish(sys.executable, "-c", LAUNCH, *TRAIN, status=1).stderr
-    threads = ENVIRONMENT.get("NUMBA_NUM_THREADS", max(len(os.sched_getaffinity(0)) // 2, 1))
+    threads = ENVIRONMENT.get("NUMBA_NUM_THREADS", usable_cores(2, 2))
     assert "caffelite: rank 1: " in told and f"(Python): unhappy with {threads} threads" in told
     assert "Traceback" not in told
 

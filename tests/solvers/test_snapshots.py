@@ -89,7 +89,7 @@ def edit_progress(**fields):
 def test_a_state_without_progress_resumes_as_in_caffe():
     solver = regression(momentum=0.9, snapshot=2)
     solver.step(2)
-    solver.net.set_input_arrays(*(array.copy() for array in solver.net.layers[0]._arrays))  # back to the first row
+    solver.net.set_input_arrays(*(array.copy() for array in solver.net.layers[0].arrays))  # back to the first row
     solver.step(1)
     rewrite_state(lambda state: state.ClearField("progress"))
     resumed = regression(momentum=0.9)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...blob import Blob
+from ...blob import Blob, value_of
 from ...data.slot import Slot
 from ...devices.convert import converter
 from ...devices.formats import Array, Shape
@@ -13,7 +13,7 @@ from ...layer import Blobs
 from ...process import ranks
 from ...process.randomness import generator
 from ...proto import caffe_pb2
-from ..base import BuiltinLayer, Traits, positive
+from ..base import ArrayLayer, Traits, positive
 
 LARGEST_BATCH = 2**22
 
@@ -25,8 +25,8 @@ def source_traits(fewest_tops: int, most_tops: int) -> Traits:
 
 def overwrite(blob: Blob, shape: Shape, gpu: bool) -> Array:
     """The memory of a top that is about to be filled. Its old values are not fetched, so nothing waits."""
-    blob._value.reshape(shape)
-    tensor = blob._value.data
+    value_of(blob).reshape(shape)
+    tensor = value_of(blob).data
     format = tensor.plain(gpu)
     buffer = tensor.buffer(format)
     tensor.written(format)
@@ -40,11 +40,11 @@ def copy_to_tops(arrays: Sequence[Array], top: Blobs, gpu: bool) -> None:
         if not gpu:
             np.copyto(target, array)
         elif array.size:
-            format = blob._value.data.plain(gpu)
+            format = value_of(blob).data.plain(gpu)
             converter(array.size, array, format, target, format)()
 
 
-class DataSource(BuiltinLayer):
+class DataSource(ArrayLayer):
     """A layer whose output follows from a seed and from how many samples all ranks together have consumed.
 
     In the TRAIN phase the ranks take consecutive batches of one stream. Otherwise each reads all of it.
@@ -59,20 +59,20 @@ class DataSource(BuiltinLayer):
         if self._rank >= self._ranks:
             raise ModelError(f"the solver rank is {self._rank}, but the solver count is only {self._ranks}")
 
-    def _progress(self) -> dict[str, int]:
+    def progress(self) -> dict[str, int]:
         """All that a snapshot needs. It is the same on every rank."""
         return {"seed": self._seed, "consumed": self._consumed}
 
-    def _resume(self, progress: Mapping[str, int]) -> None:
+    def resume(self, progress: Mapping[str, int]) -> None:
         values = [progress.get(name) if isinstance(progress, Mapping) else None for name in ("seed", "consumed")]
         if not all(type(value) is int and 0 <= value < 2**62 for value in values):
             raise ModelError(f"the saved data position is damaged: {str(progress)[:200]}")
         self._seed, self._consumed = progress["seed"], progress["consumed"]
 
     def _batch_size(self) -> int:
-        if self._settings.batch_size > LARGEST_BATCH:
-            raise ModelError(f"batch_size is {self._settings.batch_size}; the limit is {LARGEST_BATCH}")
-        return positive("batch_size", self._settings.batch_size)
+        if self.settings.batch_size > LARGEST_BATCH:
+            raise ModelError(f"batch_size is {self.settings.batch_size}; the limit is {LARGEST_BATCH}")
+        return positive("batch_size", self.settings.batch_size)
 
     def _deliver(self, slot: Slot, top: Blobs) -> None:
         if not slot.gpu:
@@ -85,4 +85,4 @@ class DataSource(BuiltinLayer):
 
     def _write_tops(self, arrays: Sequence[Array], top: Blobs) -> None:
         """`arrays` are a batch's, already on the side where the layer runs."""
-        copy_to_tops(arrays, top, self._on_gpu)
+        copy_to_tops(arrays, top, self.on_gpu)

@@ -38,12 +38,12 @@ def _for_each_top(name: str, given: Sequence[Any], tops: int) -> list[Any]:
 class DummyDataLayer(DataSource):
     """Tops made by fillers: random ones in every pass, and constant ones once, so that users may overwrite them."""
 
-    _traits = dataclasses.replace(source_traits(1, ANY), placement="host")
-    _settings_field = "dummy_data_param"
+    traits = dataclasses.replace(source_traits(1, ANY), placement="host")
+    settings_field = "dummy_data_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         super().setup(bottom, top)
-        given = self._settings.data_filler or [caffe_pb2.FillerParameter()]
+        given = self.settings.data_filler or [caffe_pb2.FillerParameter()]
         self._fillers = _for_each_top("data_filler", given, len(top))
         with _fillers_seeded(self._seed):  # the random fillers run too, which checks their settings
             for blob, shape, filler in zip(top, self._shapes(len(top)), self._fillers):
@@ -51,10 +51,10 @@ class DummyDataLayer(DataSource):
                 fill(overwrite(blob, shape, gpu=False), filler)
 
     def _shapes(self, tops: int) -> list[Shape]:
-        legacy = {name: getattr(self._settings, name) for name in _LEGACY_FIELDS}
+        legacy = {name: getattr(self.settings, name) for name in _LEGACY_FIELDS}
         if not any(legacy.values()):
-            return [tuple(shape.dim) for shape in _for_each_top("shape", self._settings.shape, tops)]
-        if self._settings.shape:
+            return [tuple(shape.dim) for shape in _for_each_top("shape", self.settings.shape, tops)]
+        if self.settings.shape:
             raise ModelError("give shape, or num, channels, height and width, not both")
         return list(zip(*(_for_each_top(name, sizes, tops) for name, sizes in legacy.items())))
 

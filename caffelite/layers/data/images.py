@@ -19,35 +19,35 @@ from .prefetching import PrefetchingSource
 
 
 class _ImageSource(PrefetchingSource):
-    _traits = source_traits(1, 2)
-    _retired: tuple[str, ...] = "scale", "mean_file", "crop_size", "mirror"
+    traits = source_traits(1, 2)
+    retired: tuple[str, ...] = "scale", "mean_file", "crop_size", "mirror"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         if fault := shape_fault((crop := self.layer_param.transform_param.crop_size, crop)):
             raise ModelError(f"crop_size is {crop}, and {fault}")
         training = self.phase == caffe_pb2.TRAIN
-        self._transform = Transform(self.layer_param.transform_param, training, self.blobs._element, len(top) > 1)
-        if ignored := [name for name in self._retired if self._settings.HasField(name)]:
+        self._transform = Transform(self.layer_param.transform_param, training, self.blobs.element, len(top) > 1)
+        if ignored := [name for name in self.retired if self.settings.HasField(name)]:
             message = "layer %r: %s in %s has no effect, as in Caffe; use transform_param"
-            logger.warning(message, self.layer_param.name, ", ".join(ignored), self._settings_field)
+            logger.warning(message, self.layer_param.name, ", ".join(ignored), self.settings_field)
         super().setup(bottom, top)
 
     def _write_tops(self, arrays: Sequence[Array], top: Blobs) -> None:
         pixels, windows, labels = arrays
-        out = overwrite(top[0], self._transform.cropped(pixels.shape), self._on_gpu)
-        (self._transform.on_gpu if self._on_gpu else self._transform.on_host)(pixels, windows, out)
-        copy_to_tops([labels], top[1:], self._on_gpu)
+        out = overwrite(top[0], self._transform.cropped(pixels.shape), self.on_gpu)
+        (self._transform.on_gpu if self.on_gpu else self._transform.on_host)(pixels, windows, out)
+        copy_to_tops([labels], top[1:], self.on_gpu)
 
 
 @register_layer("Data")
 class DataLayer(_ImageSource):
     """The Datums of an LMDB or a LevelDB, in the order of their keys."""
 
-    _settings_field = "data_param"
-    _retired = (*_ImageSource._retired, "force_encoded_color")
+    settings_field = "data_param"
+    retired = (*_ImageSource.retired, "force_encoded_color")
 
     def _make_reader(self, top: Blobs) -> Reader:
-        settings, forced = self._settings, self.layer_param.transform_param
+        settings, forced = self.settings, self.layer_param.transform_param
         if forced.force_color and forced.force_gray:
             raise ModelError("give force_color or force_gray, not both")
         colours: Colours = "colour" if forced.force_color else "grey" if forced.force_gray else "as stored"
@@ -65,10 +65,10 @@ class DataLayer(_ImageSource):
 class ImageDataLayer(_ImageSource):
     """The image files that a list names."""
 
-    _settings_field = "image_data_param"
+    settings_field = "image_data_param"
 
     def _make_reader(self, top: Blobs) -> Reader:
-        settings = self._settings
+        settings = self.settings
         size = checked_size(settings.new_height, settings.new_width, "new_height and new_width")
         images = ImageList(settings.source, settings.root_folder, "colour" if settings.is_color else "grey", size)
         return ListReader(images, self._transform, self._batch, settings.rand_skip, settings.shuffle)
@@ -78,11 +78,11 @@ class ImageDataLayer(_ImageSource):
 class WindowDataLayer(_ImageSource):
     """Random windows of images, warped to `crop_size`, for R-CNN. The reader does all the arithmetic."""
 
-    _settings_field = "window_data_param"
-    _retired = "mean_file", "crop_size", "mirror"
+    settings_field = "window_data_param"
+    retired = "mean_file", "crop_size", "mirror"
 
     def _make_reader(self, top: Blobs) -> Reader:
-        return WindowReader(self._settings, self._transform, self._batch, self._ranks)
+        return WindowReader(self.settings, self._transform, self._batch, self._ranks)
 
     def _write_tops(self, arrays: Sequence[Array], top: Blobs) -> None:
-        copy_to_tops(arrays, top, self._on_gpu)
+        copy_to_tops(arrays, top, self.on_gpu)

@@ -22,24 +22,24 @@ class PrefetchingSource(DataSource):
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         super().setup(bottom, top)
         self._batch = self._batch_size()
-        if not self._settings.source:
-            raise ModelError(f"{self._settings_field} needs a source")
+        if not self.settings.source:
+            raise ModelError(f"{self.settings_field} needs a source")
         self._prefetcher: Prefetcher | None = None
         self._stop: Callable[[], object] = lambda: None
         self._reader = self._make_reader(top)
         for blob, shape in zip(top, self._reader.shapes(self._seed)):
             blob.reshape(shape)
 
-    def _resume(self, progress: Mapping[str, int]) -> None:
-        super()._resume(progress)
+    def resume(self, progress: Mapping[str, int]) -> None:
+        super().resume(progress)
         self._stop()
 
     def _reading_ahead(self) -> Prefetcher:
-        if self._prefetcher is None or not self._prefetcher.serves(self._on_gpu):
+        if self._prefetcher is None or not self._prefetcher.serves(self.on_gpu):
             self._stop()
             first, stride = self._consumed + self._rank * self._batch, self._batch * self._ranks
             depth = min(max(self.layer_param.data_param.prefetch, 1), _DEEPEST_PREFETCH)  # Caffe's, for every type
-            self._prefetcher = Prefetcher(self._reader, self._seed, first, stride, depth, self._on_gpu)
+            self._prefetcher = Prefetcher(self._reader, self._seed, first, stride, depth, self.on_gpu)
             self._stop = weakref.finalize(self, self._prefetcher.close)  # which runs at exit too
         return self._prefetcher
 

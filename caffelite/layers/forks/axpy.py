@@ -3,14 +3,14 @@ from collections.abc import Sequence
 from ...devices.formats import Extent
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
-from ..base import BuiltinLayer, Traits
+from ..base import ArrayLayer, Traits
 
 
 @register_layer("Axpy")
-class AxpyLayer(BuiltinLayer):
+class AxpyLayer(ArrayLayer):
     """top = a * x + y, for the bottoms a, x and y. The factor a has one value for each channel of each image."""
 
-    _traits = Traits(bottoms=(3, 3), tops=(1, 1), backward_reads="bottom")
+    traits = Traits(bottoms=(3, 3), tops=(1, 1), backward_reads="bottom")
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         a, x, y = (blob.shape for blob in bottom)
@@ -22,7 +22,7 @@ class AxpyLayer(BuiltinLayer):
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         a, x = bottom[0].data.reshape(self._per_channel), bottom[1].data.reshape(self._extent)
-        self._xp.multiply(a, x, out=top[0].data.reshape(self._extent))
+        self.xp.multiply(a, x, out=top[0].data.reshape(self._extent))
         top[0].data[...] += bottom[2].data
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
@@ -30,6 +30,6 @@ class AxpyLayer(BuiltinLayer):
         if propagate_down[0]:
             a.diff[...] = (gradient * x.data.reshape(self._extent)).sum(axis=2, dtype=float).reshape(a.shape)
         if propagate_down[1]:
-            self._xp.multiply(gradient, a.data.reshape(self._per_channel), out=x.diff.reshape(self._extent))
+            self.xp.multiply(gradient, a.data.reshape(self._per_channel), out=x.diff.reshape(self._extent))
         if propagate_down[2]:
             y.diff[...] = top[0].diff

@@ -7,7 +7,7 @@ from ...devices.formats import Array
 from ...errors import ModelError, logger
 from ...layer import Blobs, register_layer
 from ...proto.schema import enum_name, optional
-from ..base import BuiltinLayer, Traits, positive
+from ..base import ArrayLayer, Traits, positive
 from .boxes import DETECTION_COLUMNS, apply_offsets, best_first, suppress, write_detections
 from .checks import not_negative, peek_finite
 
@@ -15,18 +15,20 @@ _FACEBOXES_EXTRA = 21 - 3  # priors in a cell
 
 
 @register_layer("DetectionOutput")
-class DetectionOutputLayer(BuiltinLayer):
+class DetectionOutputLayer(ArrayLayer):
     """y[0, 0] = rows of (image, label, score, x1, y1, x2, y2): the priors plus the offsets, after NMS in each class.
 
     The bottoms are the offsets, the scores and the priors. Rows are ordered by image, label and falling score.
     """
 
     # A fourth bottom is the image, which SSD draws on.
-    _traits = Traits(bottoms=(3, 4), tops=(1, 1), labels=(2,), shape_only=(3,), tops_with_gradient=0, placement="host")
-    _settings_field = "detection_output_param"
+    traits = Traits(
+        bottoms=(3, 4), tops=(1, 1), labels=(2,), shape_only=(3,), tops_with_gradient=0, placement="host", row_axis=2
+    )
+    settings_field = "detection_output_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        settings, nms = self._settings, self._settings.nms_param
+        settings, nms = self.settings, self.settings.nms_param
         self._classes = positive("num_classes", settings.num_classes)
         self._box_classes = 1 if settings.share_location else self._classes
         self._code_type = enum_name(settings, "code_type")
@@ -73,7 +75,7 @@ class DetectionOutputLayer(BuiltinLayer):
         scores = peek_finite(bottom[1], "scores").reshape(num, self._priors, self._classes)
         priors, variances = peek_finite(bottom[2], "priors").reshape(2, self._priors, 1, 4)
         with np.errstate(all="ignore"):  # a box may grow to infinity, as it does in SSD
-            if not self._settings.variance_encoded_in_target:
+            if not self.settings.variance_encoded_in_target:
                 offsets = offsets * variances
             write_detections(top[0], [self._detect(priors[:, 0], *image) for image in zip(offsets, scores)])
 
@@ -83,18 +85,18 @@ class DetectionOutputLayer(BuiltinLayer):
             boxes = apply_offsets((priors[:, :2] + priors[:, 2:]) / 2, sizes, offsets)
         else:
             boxes = priors + (offsets * np.tile(sizes, 2) if self._code_type == "CORNER_SIZE" else offsets)
-        return boxes.clip(0, 1) if self._settings.clip else boxes
+        return boxes.clip(0, 1) if self.settings.clip else boxes
 
     def _detect(self, priors: Array, offsets: Array, scores: Array) -> Array:
         """One image's rows of (label, score, box)."""
-        if self._kernel:
-            rows = self._kernel(priors, offsets, scores)
+        if self.offered_kernel:
+            rows = self.offered_kernel(priors, offsets, scores)
             return rows[np.sort(best_first(rows[:, 1], self._per_image))]
-        nms, least = self._settings.nms_param, self._least_score
+        nms, least = self.settings.nms_param, self._least_score
         found = [np.empty((0, DETECTION_COLUMNS - 1))]
         for label, column in enumerate(np.ascontiguousarray(scores.T)):
             candidates = np.flatnonzero(column > least)
-            if label == self._settings.background_label_id or not len(candidates):
+            if label == self.settings.background_label_id or not len(candidates):
                 continue
             candidates = candidates[best_first(column[candidates], self._per_class)]
             boxes = self._decode(priors[candidates], offsets[candidates, label % self._box_classes])
@@ -107,7 +109,7 @@ class DetectionOutputLayer(BuiltinLayer):
                 found, least = [rows[np.sort(best)]], float(rows[best[-1], 1])
         return np.concatenate(found)
 
-    def _op(self) -> ops.Op:
-        settings, nms = self._settings, self._settings.nms_param
+    def op(self) -> ops.Op:
+        settings, nms = self.settings, self.settings.nms_param
         rules = settings.clip, settings.background_label_id, self._least_score, nms.nms_threshold, nms.eta
         return ops.Detection(self._code_type, *rules, self._per_class, self._per_image)

@@ -6,31 +6,31 @@ import numpy as np
 from ...devices.formats import Array, Shape
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
-from ..base import BuiltinLayer, Traits, image_shape, positive
+from ..base import ArrayLayer, Traits, image_shape, positive
 
 
 @register_layer("Interp")
-class InterpLayer(BuiltinLayer):
+class InterpLayer(ArrayLayer):
     """y = bilinear(x), with the corners of x and y aligned. Negative pad_beg and pad_end crop x first.
 
     The size comes from shrink_factor and zoom_factor, from height and width, or else from a second bottom.
     """
 
-    _traits = Traits(bottoms=(1, 2), tops=(1, 1), backward_reads="neither", shape_only=(1,))
-    _settings_field = "interp_param"
+    traits = Traits(bottoms=(1, 2), tops=(1, 1), backward_reads="neither", shape_only=(1,))
+    settings_field = "interp_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, begin, end = image_shape(bottom[0]), self._settings.pad_beg, self._settings.pad_end
+        shape, begin, end = image_shape(bottom[0]), self.settings.pad_beg, self.settings.pad_end
         if begin > 0 or end > 0:
             raise ModelError(f"pad_beg {begin} and pad_end {end} must be 0 or negative: they can only crop")
         self._cropped = tuple(size + begin + end for size in shape[2:])
         if min(self._cropped) < 1:
             raise ModelError(f"pad_beg {begin} and pad_end {end} leave nothing of the bottom of shape {shape}")
-        self._window = (..., *(slice(-begin, size + end) for size in shape[2:]))
+        self.window = (..., *(slice(-begin, size + end) for size in shape[2:]))
         top[0].reshape(*shape[:2], *self._output_size(bottom))
 
     def _output_size(self, bottom: Blobs) -> Shape:
-        settings = self._settings
+        settings = self.settings
         factors = settings.HasField("shrink_factor") + settings.HasField("zoom_factor")
         sized = settings.HasField("height") and settings.HasField("width")
         if factors == 1 or (factors and not sized):  # the fork's order of precedence
@@ -43,19 +43,19 @@ class InterpLayer(BuiltinLayer):
         return image_shape(bottom[1])[2:]
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        values = bottom[0].data[self._window]
+        values = bottom[0].data[self.window]
         for axis in (3, 2):
             outputs, inputs, weights = _bilinear(values.shape[axis], top[0].shape[axis])
-            values = _sparse_product(self._xp, values, axis, top[0].shape[axis], outputs, inputs, weights)
+            values = _sparse_product(self.xp, values, axis, top[0].shape[axis], outputs, inputs, weights)
         top[0].data[...] = values
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         values = top[0].diff
         for axis, size in zip((2, 3), self._cropped):
             outputs, inputs, weights = _bilinear(size, values.shape[axis])
-            values = _sparse_product(self._xp, values, axis, size, inputs, outputs, weights)
+            values = _sparse_product(self.xp, values, axis, size, inputs, outputs, weights)
         bottom[0].diff[...] = 0
-        bottom[0].diff[self._window] = values
+        bottom[0].diff[self.window] = values
 
 
 def _bilinear(inputs: int, outputs: int) -> tuple[Array, Array, Array]:

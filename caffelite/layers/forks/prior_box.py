@@ -7,7 +7,7 @@ import numpy as np
 from ...devices.formats import Array
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
-from ..base import BuiltinLayer, Traits, image_shape
+from ..base import ArrayLayer, Traits, image_shape
 from .checks import all_positive
 
 _SAME_RATIO = 1e-6
@@ -34,28 +34,30 @@ class _Grid(NamedTuple):
 
 
 @register_layer("PriorBox")
-class PriorBoxLayer(BuiltinLayer):
+class PriorBoxLayer(ArrayLayer):
     """y[0, 0] = (centre -+ size / 2) / image size, for each cell of the first bottom and each size; y[0, 1] = variance.
 
     The second bottom is the image. Only the bottoms' shapes are read.
     """
 
-    _traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="neither", shape_only=(0, 1), tops_with_gradient=0)
-    _settings_field = "prior_box_param"
+    traits = Traits(
+        bottoms=(2, 2), tops=(1, 1), backward_reads="neither", shape_only=(0, 1), tops_with_gradient=0, moves=True
+    )
+    settings_field = "prior_box_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        self._dense = bool(self._settings.fixed_size or self._settings.fixed_ratio or self._settings.density)
+        self._dense = bool(self.settings.fixed_size or self.settings.fixed_ratio or self.settings.density)
         self._grids = self._dense_boxes() if self._dense else self._single_boxes()
-        self._variances = all_positive("variance", self._settings.variance) or [0.1]
+        self._variances = all_positive("variance", self.settings.variance) or [0.1]
         if len(self._variances) not in (1, 4):
             raise ModelError(f"has {len(self._variances)} variance values; give one or four")
-        if not math.isfinite(self._settings.offset):
-            raise ModelError(f"offset must be finite, not {self._settings.offset}")
+        if not math.isfinite(self.settings.offset):
+            raise ModelError(f"offset must be finite, not {self.settings.offset}")
         self._given_image, self._given_steps = self._pair("img_size", "img"), self._pair("step", "step")
 
     def _pair(self, both: str, stem: str) -> list[float]:
         """(width, height), or nothing if neither spelling is set."""
-        settings, names = self._settings, [f"{stem}_w", f"{stem}_h"]
+        settings, names = self.settings, [f"{stem}_w", f"{stem}_h"]
         if not any(settings.HasField(name) for name in names):
             names = [both] * 2 * settings.HasField(both)
         elif settings.HasField(both):
@@ -64,13 +66,13 @@ class PriorBoxLayer(BuiltinLayer):
 
     def _ratios(self) -> list[float]:
         ratios = [1.0]
-        for ratio in all_positive("aspect_ratio", self._settings.aspect_ratio):
+        for ratio in all_positive("aspect_ratio", self.settings.aspect_ratio):
             if all(abs(ratio - known) >= _SAME_RATIO for known in ratios):
-                ratios += [ratio, 1 / ratio] if self._settings.flip else [ratio]
+                ratios += [ratio, 1 / ratio] if self.settings.flip else [ratio]
         return ratios
 
     def _single_boxes(self) -> list[_Grid]:
-        settings, ratios = self._settings, self._ratios()
+        settings, ratios = self.settings, self._ratios()
         smallest, largest = all_positive("min_size", settings.min_size), all_positive("max_size", settings.max_size)
         if not smallest:
             raise ModelError("min_size must be set")
@@ -83,7 +85,7 @@ class PriorBoxLayer(BuiltinLayer):
         return grids
 
     def _dense_boxes(self) -> list[_Grid]:
-        settings = self._settings
+        settings = self.settings
         sides, densities = all_positive("fixed_size", settings.fixed_size), list(settings.density)
         if settings.min_size or settings.max_size:  # the ports disagree on which would come first
             raise ModelError("give min_size and max_size, or FaceBoxes' fixed_size, fixed_ratio and density, not both")
@@ -101,17 +103,17 @@ class PriorBoxLayer(BuiltinLayer):
         self._table: Array = None
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        if not isinstance(self._table, self._xp.ndarray):  # the shapes or the mode have changed
-            self._table = self._xp.asarray(self._priors().astype(top[0].data.dtype))
+        if not isinstance(self._table, self.xp.ndarray):  # the shapes or the mode have changed
+            self._table = self.xp.asarray(self._priors().astype(top[0].data.dtype))
         top[0].data[...] = self._table
 
     def _priors(self) -> Array:
         steps = self._given_steps or np.divide(self._image, self._cells)
         cells = np.stack(np.meshgrid(*(np.arange(count) for count in self._cells)), axis=-1).reshape(-1, 1, 2)
-        centres = np.tile((cells + self._settings.offset) * steps, 2)
+        centres = np.tile((cells + self.settings.offset) * steps, 2)
         boxes = (centres + np.concatenate([grid.corners() for grid in self._grids])) / np.tile(self._image, 2)
         if self._dense:  # each edge is held only on its own side
             boxes = boxes.clip([0, 0, -np.inf, -np.inf], [np.inf, np.inf, 1, 1])
-        if self._settings.clip:
+        if self.settings.clip:
             boxes = boxes.clip(0, 1)
         return np.stack([boxes, np.broadcast_to(self._variances, boxes.shape)]).reshape(1, 2, -1)

@@ -9,7 +9,7 @@ from ...devices.formats import Array, Shape
 from ...errors import DataError, ModelError
 from ...layer import Blobs, register_layer
 from ...proto import caffe_pb2
-from ..base import BuiltinLayer, Traits, image_shape, positive
+from ..base import ArrayLayer, Traits, image_shape, positive
 from .boxes import apply_offsets, best_first, numbered, suppress
 from .checks import all_positive, not_negative, peek_finite
 
@@ -17,19 +17,19 @@ _ROI_COLUMNS = 5
 
 
 @register_layer("Proposal")
-class ProposalLayer(BuiltinLayer):
+class ProposalLayer(ArrayLayer):
     """y = rows of (image, x1, y1, x2, y2): the best anchors, moved by the offsets and clipped to the image, after NMS.
 
     The bottoms are the scores (background, then foreground), the offsets, and each image's (height, width, scale).
     A second top takes the scores. Boxes include their last pixel, so a width is x2 - x1 + 1.
     """
 
-    _traits = Traits(bottoms=(3, 3), tops=(1, 2), labels=(2,), tops_with_gradient=0, placement="host")
-    _settings_field = "proposal_param"
+    traits = Traits(bottoms=(3, 3), tops=(1, 2), labels=(2,), tops_with_gradient=0, placement="host")
+    settings_field = "proposal_param"
     _score_shape: Shape = ()  # of one row's
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        settings = self._settings
+        settings = self.settings
         for name in ("feat_stride", "base_size", "pre_nms_topn", "post_nms_topn"):
             positive(name, getattr(settings, name))
         not_negative("nms_thresh", settings.nms_thresh)
@@ -38,38 +38,42 @@ class ProposalLayer(BuiltinLayer):
             raise ModelError("needs at least one ratio and one scale")
         widths = self._round(np.sqrt(settings.base_size**2 / ratios))
         shapes = np.column_stack([widths, self._round(widths * ratios)])
-        self._anchor_sizes = (shapes[:, None] * np.array(scales)[:, None]).reshape(-1, 2)
+        self.anchor_sizes = (shapes[:, None] * np.array(scales)[:, None]).reshape(-1, 2)
         self._reshape_tops(top, self._rows_before_first_pass(image_shape(bottom[0])[0]))
 
     def _round(self, sides: Array) -> Array:
         return np.floor(sides + 0.5)
 
     def _rows_before_first_pass(self, images: int) -> int:
-        return images * self._settings.post_nms_topn
+        return images * self.settings.post_nms_topn
 
     def _size_filter(self, sizes: Array, scores: Array, info: Array) -> tuple[Array, Array]:
         """Which boxes go on, and the scores of all. A fourth value in `info` is the width's own scale."""
-        least = self._settings.min_size * info[[min(3, len(info) - 1), 2]]
+        least = self.settings.min_size * info[[min(3, len(info) - 1), 2]]
         return np.arange(len(scores)), scores * (sizes >= least).all(axis=1)
+
+    def make_up_indices(self, position: int, array: Array, image: Shape, random: Any) -> None:
+        array[...] = 1
+        array.reshape(len(array) if array.ndim > 1 else 1, -1)[:, :2] = image
 
     def _reshape_tops(self, top: Blobs, rows: int) -> None:
         for blob, row_shape in zip(top, [(_ROI_COLUMNS,), self._score_shape]):
             blob.reshape(rows, *row_shape)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        (num, _, *grid), anchors = image_shape(bottom[0]), len(self._anchor_sizes)
+        (num, _, *grid), anchors = image_shape(bottom[0]), len(self.anchor_sizes)
         wanted, found = [(num, each * anchors, *grid) for each in (2, 4)], [blob.shape for blob in bottom[:2]]
         if found != wanted:
             raise ModelError(f"{anchors} anchors need scores and offsets of shapes {wanted}, not {found}")
         shape = bottom[2].shape
         rows = shape[0] if len(shape) > 1 else 1
-        self._info_shape = rows, bottom[2].count // max(rows, 1)
-        if rows not in (1, num) or (rows and self._info_shape[1] < 3):
+        self.info_shape = rows, bottom[2].count // max(rows, 1)
+        if rows not in (1, num) or (rows and self.info_shape[1] < 3):
             raise ModelError(f"needs (height, width, scale) for each of {num} images, not an im_info of shape {shape}")
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         scores, offsets = peek_finite(bottom[0], "scores"), peek_finite(bottom[1], "offsets")
-        infos = peek_finite(bottom[2], "image sizes").reshape(self._info_shape)
+        infos = peek_finite(bottom[2], "image sizes").reshape(self.info_shape)
         if (infos[:, :2] < 1).any():
             raise DataError(f"im_info must hold each image's (height, width, scale), not {infos[:, :3].tolist()}")
         infos = np.broadcast_to(infos, (len(scores), infos.shape[1]))
@@ -81,11 +85,11 @@ class ProposalLayer(BuiltinLayer):
 
     def _propose(self, scores: Array, offsets: Array, info: Array) -> Array:
         """One image's rows of (box, score)."""
-        settings, anchors, (height, width) = self._settings, len(self._anchor_sizes), scores.shape[1:]
+        settings, anchors, (height, width) = self.settings, len(self.anchor_sizes), scores.shape[1:]
         cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), axis=-1).reshape(-1, 1, 2)
         centres = (cells * settings.feat_stride + settings.base_size / 2).astype(offsets.dtype)
         offsets = offsets.transpose(1, 2, 0).reshape(-1, anchors, 4)
-        boxes = apply_offsets(centres, self._anchor_sizes.astype(offsets.dtype), offsets).reshape(-1, 4)
+        boxes = apply_offsets(centres, self.anchor_sizes.astype(offsets.dtype), offsets).reshape(-1, 4)
         boxes = boxes.clip(0, info[[1, 0, 1, 0]] - 1)
         if np.isnan(boxes).any():
             raise DataError(f"offsets as large as {np.abs(offsets).max():g} give boxes that are not numbers")
@@ -103,18 +107,14 @@ class PythonProposalLayer(ProposalLayer):
     That layer rounds halves to even, and drops the small boxes to which Proposal gives a score of 0.
     """
 
-    _settings_field = ""
+    settings_field = ""
     _score_shape = (1,)
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        self._parsed = _parse_settings(self.param_str)
+        self.settings = _parse_settings(self.param_str)
         if self.phase == caffe_pb2.TRAIN:
-            self._parsed.pre_nms_topn, self._parsed.post_nms_topn = 12000, 2000
+            self.settings.pre_nms_topn, self.settings.post_nms_topn = 12000, 2000
         super().setup(bottom, top)
-
-    @property
-    def _settings(self) -> Any:
-        return self._parsed
 
     def _round(self, sides: Array) -> Array:
         return np.round(sides)
@@ -123,7 +123,7 @@ class PythonProposalLayer(ProposalLayer):
         return 1
 
     def _size_filter(self, sizes: Array, scores: Array, info: Array) -> tuple[Array, Array]:
-        return np.flatnonzero((sizes >= self._settings.min_size * info[2]).all(axis=1)), scores
+        return np.flatnonzero((sizes >= self.settings.min_size * info[2]).all(axis=1)), scores
 
 
 def _parse_settings(param_str: str) -> Any:

@@ -6,55 +6,55 @@ from ... import ops
 from ...devices.formats import Shape
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
-from ..base import BuiltinLayer, Traits, canonical_axis, image_shape, positive
+from ..base import ArrayLayer, Traits, canonical_axis, image_shape, positive
 
-_MOVES = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="neither")
+_MOVES = Traits(bottoms=(1, 1), tops=(1, 1), backward_reads="neither", moves=True)
 
 
-class _Transposition(BuiltinLayer):
+class _Transposition(ArrayLayer):
     """Sees the bottom in the shape `_view`, and puts those axes in the `_order`."""
 
-    _traits = _MOVES
-    _view: Shape
-    _order: Shape
+    traits = _MOVES
+    view: Shape
+    order: Shape
 
     def _transposed_shape(self) -> Shape:
-        return tuple(self._view[axis] for axis in self._order)
+        return tuple(self.view[axis] for axis in self.order)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        top[0].data.reshape(self._transposed_shape())[...] = bottom[0].data.reshape(self._view).transpose(self._order)
+        top[0].data.reshape(self._transposed_shape())[...] = bottom[0].data.reshape(self.view).transpose(self.order)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        bottom[0].diff.reshape(self._view).transpose(self._order)[...] = top[0].diff.reshape(self._transposed_shape())
+        bottom[0].diff.reshape(self.view).transpose(self.order)[...] = top[0].diff.reshape(self._transposed_shape())
 
 
 @register_layer("Permute")
 class PermuteLayer(_Transposition):
     """y = transpose(x, order). The axes that `order` leaves out come last, in their old order."""
 
-    _settings_field = "permute_param"
+    settings_field = "permute_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        self._view, order = bottom[0].shape, list(self._settings.order)
-        self._order = (*order, *(axis for axis in range(len(self._view)) if axis not in order))
-        if len(self._order) != len(self._view):
-            raise ModelError(f"order {order} must name axes of the bottom of shape {self._view}, none of them twice")
+        self.view, order = bottom[0].shape, list(self.settings.order)
+        self.order = (*order, *(axis for axis in range(len(self.view)) if axis not in order))
+        if len(self.order) != len(self.view):
+            raise ModelError(f"order {order} must name axes of the bottom of shape {self.view}, none of them twice")
         top[0].reshape(self._transposed_shape())
 
-    def _op(self) -> ops.Op | None:
-        return ops.ChannelsLast(self._view) if self._order == (0, *range(2, len(self._view)), 1) else None
+    def op(self) -> ops.Op | None:
+        return ops.ChannelsLast(self.view) if self.order == (0, *range(2, len(self.view)), 1) else None
 
 
 @register_layer("Transpose")
 class TransposeLayer(_Transposition):
     """y = transpose(x, dim)."""
 
-    _settings_field = "transpose_param"
+    settings_field = "transpose_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        self._view, self._order = bottom[0].shape, tuple(self._settings.dim)
-        if sorted(self._order) != list(range(len(self._view))):
-            raise ModelError(f"dim {list(self._order)} must name each axis of the bottom of shape {self._view} once")
+        self.view, self.order = bottom[0].shape, tuple(self.settings.dim)
+        if sorted(self.order) != list(range(len(self.view))):
+            raise ModelError(f"dim {list(self.order)} must name each axis of the bottom of shape {self.view} once")
         top[0].reshape(self._transposed_shape())
 
 
@@ -62,18 +62,18 @@ class TransposeLayer(_Transposition):
 class ShuffleChannelLayer(_Transposition):
     """y[:, k * group + g] = x[:, g * channels / group + k]."""
 
-    _settings_field = "shuffle_channel_param"
+    settings_field = "shuffle_channel_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, groups = bottom[0].shape, positive("group", self._settings.group)
+        shape, groups = bottom[0].shape, positive("group", self.settings.group)
         if len(shape) < 2 or shape[1] % groups:
             raise ModelError(f"group {groups} must divide the channels of the bottom of shape {shape}")
-        self._view = (shape[0], groups, shape[1] // groups, *shape[2:])
-        self._order = (0, 2, 1, *range(3, len(self._view)))
+        self.view = (shape[0], groups, shape[1] // groups, *shape[2:])
+        self.order = (0, 2, 1, *range(3, len(self.view)))
         top[0].reshape(shape)
 
-    def _op(self) -> ops.Op:
-        num, groups, depth, *rest = self._view
+    def op(self) -> ops.Op:
+        num, groups, depth, *rest = self.view
         return ops.Shuffle((num, groups * depth, *rest), 1, groups)
 
 
@@ -84,43 +84,43 @@ class ReorgLayer(_Transposition):
     Darknet's order is not space-to-depth: it reads the bottom's memory as (C / stride^2, H * stride, W * stride).
     """
 
-    _settings_field = "reorg_param"
+    settings_field = "reorg_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         num, channels, height, width = shape = image_shape(bottom[0])
-        stride, reverse = positive("stride", self._settings.stride), self._settings.reverse
+        stride, reverse = positive("stride", self.settings.stride), self.settings.reverse
         depth, rest = divmod(channels, stride**2)
         if rest:
             raise ModelError(f"the square of stride {stride} must divide the channels of the bottom of shape {shape}")
         if reverse:
-            self._view, self._order = (num, stride, stride, depth, height, width), (0, 3, 4, 1, 5, 2)
+            self.view, self.order = (num, stride, stride, depth, height, width), (0, 3, 4, 1, 5, 2)
             top[0].reshape(num, depth, height * stride, width * stride)
         elif height % stride or width % stride:
             raise ModelError(f"stride {stride} must divide the height and width of the bottom of shape {shape}")
         else:
-            self._view, self._order = (num, depth, height, stride, width, stride), (0, 3, 5, 1, 2, 4)
+            self.view, self.order = (num, depth, height, stride, width, stride), (0, 3, 5, 1, 2, 4)
             top[0].reshape(num, channels * stride**2, height // stride, width // stride)
 
 
 class PixelShuffleLayer(_Transposition):
     """y[:, c, h * r + i, w * r + j] = x[:, (c * r + i) * r + j, h, w], for Reshape with `pixelshuffler: r`."""
 
-    _settings_field = "reshape_param"
+    settings_field = "reshape_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         num, channels, height, width = shape = image_shape(bottom[0])
-        side = positive("pixelshuffler", self._settings.pixelshuffler)
+        side = positive("pixelshuffler", self.settings.pixelshuffler)
         depth, rest = divmod(channels, side**2)
         if rest:
             raise ModelError(f"the square of pixelshuffler {side} must divide the channels of a bottom of {shape}")
-        self._view, self._order = (num, depth, side, side, height, width), (0, 1, 4, 2, 5, 3)
+        self.view, self.order = (num, depth, side, side, height, width), (0, 1, 4, 2, 5, 3)
         top[0].reshape(num, depth, height * side, width * side)
 
 
-class _Selection(BuiltinLayer):
+class _Selection(ArrayLayer):
     """The top is the `_slices` of the bottom."""
 
-    _traits = _MOVES
+    traits = _MOVES
     _slices: tuple[slice, ...]
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
@@ -135,10 +135,10 @@ class _Selection(BuiltinLayer):
 class ReverseLayer(_Selection):
     """y = flip(x, axis)."""
 
-    _settings_field = "reverse_param"
+    settings_field = "reverse_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        self._slices = (slice(None),) * canonical_axis(self._settings.axis, bottom[0].shape) + (slice(None, None, -1),)
+        self._slices = (slice(None),) * canonical_axis(self.settings.axis, bottom[0].shape) + (slice(None, None, -1),)
         top[0].reshape(bottom[0].shape)
 
 
@@ -146,10 +146,10 @@ class ReverseLayer(_Selection):
 class CropCenterLayer(_Selection):
     """y = x without crop_size[i] values at each end of axis i."""
 
-    _settings_field = "crop_center_param"
+    settings_field = "crop_center_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        shape, cuts = bottom[0].shape, list(self._settings.crop_size)
+        shape, cuts = bottom[0].shape, list(self.settings.crop_size)
         if len(cuts) != len(shape):
             raise ModelError(f"needs one crop_size for each axis of the bottom of shape {shape}, not {cuts}")
         if any(cut and 2 * cut >= size for size, cut in zip(shape, cuts)):

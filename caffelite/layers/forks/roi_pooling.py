@@ -4,14 +4,14 @@ The bins' edges are found in float32 at every precision: where the forks' roundi
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...devices.formats import Array, Shape
 from ...errors import DataError, ModelError
 from ...layer import Blobs, register_layer
-from ..base import BuiltinLayer, Traits, image_shape, positive
+from ..base import ArrayLayer, Traits, image_shape, positive
 from .checks import all_positive
 
 _FARTHEST = 2**31  # the forks keep corners in ints
@@ -27,12 +27,17 @@ class _Bins(NamedTuple):
     right: Array
 
 
-class _RegionPooling(BuiltinLayer):
-    _traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", labels=(1,))
+class _RegionPooling(ArrayLayer):
+    traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", labels=(1,))
     _grid: Shape
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        self._scale = all_positive("spatial_scale", [self._settings.spatial_scale])[0]
+        self._scale = all_positive("spatial_scale", [self.settings.spatial_scale])[0]
+
+    def make_up_indices(self, position: int, array: Array, image: Shape, random: Any) -> None:
+        if position == 1:
+            corners = np.sort(random.random((len(array), 2, 2)), axis=1) * image[::-1]
+            array.reshape(-1, 5)[:, 1:] = corners.reshape(-1, 4)
 
     def _roi_count(self, bottom: Blobs) -> int:
         shape = bottom[1].shape
@@ -46,10 +51,10 @@ class _RegionPooling(BuiltinLayer):
 
     def _round(self, values: Array) -> Array:
         """As in C: halves go away from zero."""
-        return self._xp.copysign(self._xp.floor(abs(values).astype(float) + 0.5), values).astype(np.float32)
+        return self.xp.copysign(self.xp.floor(abs(values).astype(float) + 0.5), values).astype(np.float32)
 
     def _bins(self, bottom: Blobs) -> _Bins:
-        xp, rois, (images, _, *sizes) = self._xp, bottom[1].data.reshape(-1, 5).astype(np.float32), bottom[0].shape
+        xp, rois, (images, _, *sizes) = self.xp, bottom[1].data.reshape(-1, 5).astype(np.float32), bottom[0].shape
         index = rois[:, 0]
         good = (index >= 0) & (index < images) & (index == xp.floor(index))
         good &= (abs(rois[:, 1:]) * max(self._scale, 1) < _FARTHEST).all(axis=1)
@@ -71,26 +76,26 @@ class _RegionPooling(BuiltinLayer):
 class ROIPoolingLayer(_RegionPooling):
     """y[r, c, i, j] = max(x[image of r, c] over bin (i, j) of round(ROI r * spatial_scale)); an empty bin gives 0."""
 
-    _settings_field = "roi_pooling_param"
+    settings_field = "roi_pooling_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        self._grid = positive("pooled_h", self._settings.pooled_h), positive("pooled_w", self._settings.pooled_w)
+        self._grid = positive("pooled_h", self.settings.pooled_h), positive("pooled_w", self.settings.pooled_w)
         top[0].reshape(self._roi_count(bottom), image_shape(bottom[0])[1], *self._grid)
 
     def _edges(self, first: Array, last: Array, steps: Array) -> tuple[Array, Array]:
-        xp, first, last = self._xp, self._round(first * self._scale), self._round(last * self._scale)
+        xp, first, last = self.xp, self._round(first * self._scale), self._round(last * self._scale)
         places = steps * (xp.maximum(last - first + 1, 1) / (len(steps) - 1))
         return first + xp.floor(places[:, :-1]), first + xp.ceil(places[:, 1:])
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        x, (rois, channels, *grid) = self._xp.ascontiguousarray(bottom[0].data.transpose(0, 2, 3, 1)), top[0].shape
-        y = self._xp.zeros((rois, *grid, channels), x.dtype)
+        x, (rois, channels, *grid) = self.xp.ascontiguousarray(bottom[0].data.transpose(0, 2, 3, 1)), top[0].shape
+        y = self.xp.zeros((rois, *grid, channels), x.dtype)
         for chosen, (maxima,) in self._maxima([x], self._bins(bottom)):
             y.reshape(-1, channels)[chosen] = maxima
         top[0].data[...] = y.transpose(0, 3, 1, 2)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        xp, x, dx = self._xp, bottom[0].data, bottom[0].diff.reshape(-1)
+        xp, x, dx = self.xp, bottom[0].data, bottom[0].diff.reshape(-1)
         places = xp.arange(x.size).reshape(x.shape)
         maps = [xp.ascontiguousarray(array.transpose(0, 2, 3, 1)) for array in (x, places)]
         dy = top[0].diff.transpose(0, 2, 3, 1).reshape(-1, x.shape[1])
@@ -104,7 +109,7 @@ class ROIPoolingLayer(_RegionPooling):
         Four windows whose sides are powers of two cover any bin. So the maps are pooled to ever larger such windows,
         and the number of steps grows only with the logarithm of the bins' size.
         """
-        xp, (image, top, bottom, left, right) = self._xp, (array.ravel() for array in bins)
+        xp, (image, top, bottom, left, right) = self.xp, (array.ravel() for array in bins)
         heights, widths = bottom - top, right - left
         for height, rows in self._doublings(maps, 1, int(heights.max()) if len(heights) else 0):
             of_height = xp.flatnonzero((heights >= height) & (heights < 2 * height))
@@ -127,10 +132,10 @@ class ROIPoolingLayer(_RegionPooling):
 
     def _larger(self, a: list[Array], b: list[Array]) -> list[Array]:
         """Of equal values, the earlier place wins."""
-        values = self._xp.maximum(a[0], b[0])
+        values = self.xp.maximum(a[0], b[0])
         if len(a) == 1:
             return [values]
-        return [values, self._xp.where((b[0] > a[0]) | ((b[0] == a[0]) & (b[1] < a[1])), b[1], a[1])]
+        return [values, self.xp.where((b[0] > a[0]) | ((b[0] == a[0]) & (b[1] < a[1])), b[1], a[1])]
 
 
 @register_layer("PSROIPooling")
@@ -140,10 +145,10 @@ class PSROIPoolingLayer(_RegionPooling):
     A bin's sum takes four look-ups in a float64 table of running sums.
     """
 
-    _settings_field = "psroi_pooling_param"
+    settings_field = "psroi_pooling_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        side, depth = (positive(name, getattr(self._settings, name)) for name in ("group_size", "output_dim"))
+        side, depth = (positive(name, getattr(self.settings, name)) for name in ("group_size", "output_dim"))
         num, channels, height, width = image_shape(bottom[0])
         if channels != depth * side**2:
             raise ModelError(
@@ -153,7 +158,7 @@ class PSROIPoolingLayer(_RegionPooling):
         top[0].reshape(self._roi_count(bottom), depth, side, side)
 
     def _edges(self, first: Array, last: Array, steps: Array) -> tuple[Array, Array]:
-        xp, first, end = self._xp, self._round(first) * self._scale, (self._round(last) + 1) * self._scale
+        xp, first, end = self.xp, self._round(first) * self._scale, (self._round(last) + 1) * self._scale
         places = steps * (xp.maximum(end - first, 0.1) / (len(steps) - 1)) + first
         return xp.floor(places[:, :-1]), xp.ceil(places[:, 1:])
 
@@ -161,19 +166,19 @@ class PSROIPoolingLayer(_RegionPooling):
         """The sign of each of a bin's corners with its place in the table, and the bins' areas."""
         _, channels, height, width = self._table_shape
         image, top, end, left, right = (array[:, None] for array in self._bins(bottom))
-        planes = (image * channels + self._xp.arange(channels).reshape(-1, *self._grid)) * (height * width)
+        planes = (image * channels + self.xp.arange(channels).reshape(-1, *self._grid)) * (height * width)
         corners = (1, end, right), (-1, end, left), (-1, top, right), (1, top, left)
         return [(sign, planes + (row * width + column)) for sign, row, column in corners], (end - top) * (right - left)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        (lookups, areas), table = self._lookups(bottom), self._xp.zeros(self._table_shape)
+        (lookups, areas), table = self._lookups(bottom), self.xp.zeros(self._table_shape)
         table[..., 1:, 1:] = bottom[0].data
         table = table.cumsum(axis=3).cumsum(axis=2).ravel()
-        top[0].data[...] = self._xp.where(areas > 0, sum(sign * table[at] for sign, at in lookups) / areas, 0)
+        top[0].data[...] = self.xp.where(areas > 0, sum(sign * table[at] for sign, at in lookups) / areas, 0)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        (lookups, areas), table = self._lookups(bottom), self._xp.zeros(self._table_shape)
-        shares = self._xp.where(areas > 0, top[0].diff / areas, 0).ravel()
+        (lookups, areas), table = self._lookups(bottom), self.xp.zeros(self._table_shape)
+        shares = self.xp.where(areas > 0, top[0].diff / areas, 0).ravel()
         for sign, at in lookups:
-            self._xp.add.at(table.reshape(-1), at.ravel(), sign * shares)
+            self.xp.add.at(table.reshape(-1), at.ravel(), sign * shares)
         bottom[0].diff[...] = table.cumsum(axis=3).cumsum(axis=2)[..., :-1, :-1]

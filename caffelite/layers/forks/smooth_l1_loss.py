@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from ...devices.formats import Array, Extent
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
-from ..base import BuiltinLayer, Traits
+from ..base import ArrayLayer, Traits
 from ..labels import loss_divisor
 from .checks import all_positive
 
 
 @register_layer("SmoothL1Loss")
-class SmoothL1LossLayer(BuiltinLayer):
+class SmoothL1LossLayer(ArrayLayer):
     """loss = sum(outside * f(inside * (x - t))) / N; f(d) = (sigma * d)^2 / 2 near 0, else |d| - 1 / (2 * sigma^2).
 
     The two pieces meet at |d| = 1 / sigma^2. The weights are an optional third and fourth bottom, with no gradient.
     """
 
-    _traits = Traits(bottoms=(2, 4), tops=(1, 1), backward_reads="bottom", labels=(2, 3), is_loss=True)
-    _settings_field = "smooth_l1_loss_param"
+    traits = Traits(bottoms=(2, 4), tops=(1, 1), backward_reads="bottom", labels=(2, 3), is_loss=True)
+    settings_field = "smooth_l1_loss_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        self._steepness = all_positive("sigma", [self._settings.sigma])[0] ** 2
+        self._steepness = all_positive("sigma", [self.settings.sigma])[0] ** 2
         settings = self.layer_param.loss_param
         if settings.HasField("ignore_label") or settings.label_smoothing or settings.class_weighting:
             raise ModelError("ignore_label, label_smoothing and class_weighting need labels, not boxes")
@@ -41,7 +41,7 @@ class SmoothL1LossLayer(BuiltinLayer):
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         difference, weights = self._terms(bottom)
         size, knee = abs(difference), 1 / self._steepness
-        errors = self._xp.where(size < knee, size * size * (self._steepness / 2), size - knee / 2)
+        errors = self.xp.where(size < knee, size * size * (self._steepness / 2), size - knee / 2)
         top[0].data[...] = math.prod(weights[1:], start=errors).sum(dtype=float) / self._divisor
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:

@@ -7,21 +7,21 @@ from ...devices.formats import Array, Shape
 from ...errors import DataError, ModelError
 from ...layer import Blobs, register_layer
 from ...proto.schema import optional
-from ..base import BuiltinLayer, Traits, image_shape, positive, same_shapes
+from ..base import ArrayLayer, Traits, image_shape, positive, same_shapes
 
 
 @register_layer("Upsample")
-class UpsampleLayer(BuiltinLayer):
+class UpsampleLayer(ArrayLayer):
     """y[h, w] = x[h // scale, w // scale]; or with Pooling's mask as second bottom, y[mask] = x and 0 elsewhere.
 
     The first is the YOLO ports' layer and the second SegNet's. If a mask names a place twice, the last value stays.
     """
 
-    _traits = Traits(bottoms=(1, 2), tops=(1, 1), backward_reads="neither", labels=(1,))
-    _settings_field = "upsample_param"
+    traits = Traits(bottoms=(1, 2), tops=(1, 1), backward_reads="neither", labels=(1,), moves=True)
+    settings_field = "upsample_param"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        settings, self._unpools = self._settings, len(bottom) == 2
+        settings, self._unpools = self.settings, len(bottom) == 2
         self._size, scales = self._pair("upsample"), self._pair("scale")
         self._trims = int(settings.pad_out_h), int(settings.pad_out_w)
         if scales and settings.HasField("scale"):
@@ -29,7 +29,7 @@ class UpsampleLayer(BuiltinLayer):
         self._scales = scales or (positive("scale", optional(settings, "scale", 2 if self._unpools else 1)),) * 2
         self._has_scale = bool(scales) or settings.HasField("scale")
         if self._unpools:
-            self._traits = replace(self._traits, backward_reads="bottom")
+            self.traits = replace(self.traits, backward_reads="bottom")
         elif any(self._trims):
             raise ModelError("pad_out_h and pad_out_w need a pooling mask as second bottom")
         if not self._size and any(trim and scale != 2 for trim, scale in zip(self._trims, self._scales)):
@@ -37,8 +37,8 @@ class UpsampleLayer(BuiltinLayer):
 
     def _pair(self, stem: str) -> Shape:
         names = f"{stem}_h", f"{stem}_w"
-        given = any(self._settings.HasField(name) for name in names)
-        return tuple(positive(name, getattr(self._settings, name)) for name in names) if given else ()
+        given = any(self.settings.HasField(name) for name in names)
+        return tuple(positive(name, getattr(self.settings, name)) for name in names) if given else ()
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         num, channels, height, width = image_shape(bottom[0])
@@ -61,7 +61,7 @@ class UpsampleLayer(BuiltinLayer):
         return scales
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        xp, x, planes = self._xp, bottom[0].data, self._blocks[0]
+        xp, x, planes = self.xp, bottom[0].data, self._blocks[0]
         if not self._unpools:
             wide = xp.repeat(x, self._scales[1], axis=3)  # so that the second copy moves whole rows
             top[0].data.reshape(*self._blocks[:3], -1)[...] = wide.reshape(*self._blocks[:2], 1, -1)
@@ -82,7 +82,7 @@ class UpsampleLayer(BuiltinLayer):
 
     def _places(self, bottom: Blobs, top: Blobs) -> Array:
         """The mask, as indices into the whole top."""
-        xp, mask, (num, channels, height, width) = self._xp, bottom[1].data, top[0].shape
+        xp, mask, (num, channels, height, width) = self.xp, bottom[1].data, top[0].shape
         bad = ~((mask >= 0) & (mask < height * width) & (mask == xp.floor(mask)))
         if bad.any():
             raise DataError(

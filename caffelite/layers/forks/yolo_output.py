@@ -7,29 +7,29 @@ import numpy as np
 from ...devices.formats import Array
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
-from ..base import ANY, BuiltinLayer, Traits, image_shape, positive, sigmoid
+from ..base import ANY, ArrayLayer, Traits, image_shape, positive, sigmoid
 from .boxes import DETECTION_COLUMNS, best_first, corners, suppress, write_detections
 from .checks import all_positive, not_negative, peek_finite
 
 _BOX_CHANNELS = 5  # x, y, width, height and objectness; the classes follow
 
 
-class _YoloOutput(BuiltinLayer):
+class _YoloOutput(ArrayLayer):
     """Each bottom is a grid with `num_box` predictions in a cell. Labels start at 1, and NMS ignores them."""
 
-    _traits = Traits(bottoms=(1, ANY), tops=(1, 1), tops_with_gradient=0, placement="host")
+    traits = Traits(bottoms=(1, ANY), tops=(1, 1), tops_with_gradient=0, placement="host", row_axis=2)
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
-        settings = self._settings
+        settings = self.settings
         self._boxes = positive("num_box", settings.num_box)
         self._channels = _BOX_CHANNELS + positive("num_classes", settings.num_classes)
         self._least_score = not_negative("confidence_threshold", settings.confidence_threshold)
         # Here an overlap that equals the threshold suppresses too.
-        self._most_overlap = float(np.nextafter(np.float32(not_negative("nms_threshold", settings.nms_threshold)), -1))
+        self.most_overlap = float(np.nextafter(np.float32(not_negative("nms_threshold", settings.nms_threshold)), -1))
         biases = all_positive("biases", settings.biases)
         if len(biases) % 2:
             raise ModelError(f"has {len(biases)} biases; they must be pairs of width and height")
-        self._anchors = self._anchors_in_cells(np.reshape(biases, (-1, 2)), len(bottom))
+        self.anchors = self._anchors_in_cells(np.reshape(biases, (-1, 2)), len(bottom))
         top[0].reshape(1, 1, 1, DETECTION_COLUMNS)
 
     def _anchors_in_cells(self, biases: Array, grids: int) -> Array:
@@ -52,9 +52,9 @@ class _YoloOutput(BuiltinLayer):
             write_detections(top[0], [self._detect(image) for image in zip(*grids)])
 
     def _detect(self, grids: Sequence[Array]) -> Array:
-        rows = np.concatenate([self._decode(grid, anchors) for grid, anchors in zip(grids, self._anchors)])
+        rows = np.concatenate([self._decode(grid, anchors) for grid, anchors in zip(grids, self.anchors)])
         rows = rows[best_first(rows[:, 1])]
-        return rows[suppress(rows[:, 2:], self._most_overlap)]
+        return rows[suppress(rows[:, 2:], self.most_overlap)]
 
     def _decode(self, grid: Array, anchors: Array) -> Array:
         height, width = grid.shape[1:]
@@ -70,7 +70,7 @@ class _YoloOutput(BuiltinLayer):
 class YoloDetectionOutputLayer(_YoloOutput):
     """score = sigmoid(objectness) * max(softmax(classes)); box = (cell + sigmoid(xy), exp(wh) * bias) / grid size."""
 
-    _settings_field = "yolo_detection_output_param"
+    settings_field = "yolo_detection_output_param"
 
     def _anchors_in_cells(self, biases: Array, grids: int) -> Array:
         if len(biases) < self._boxes:
@@ -87,14 +87,14 @@ class YoloDetectionOutputLayer(_YoloOutput):
 class Yolov3DetectionOutputLayer(_YoloOutput):
     """score = sigmoid(objectness) * sigmoid(class); box = (cell + sigmoid(xy), exp(wh) * bias / scale) / grid size."""
 
-    _settings_field = "yolov3_detection_output_param"
+    settings_field = "yolov3_detection_output_param"
 
     def _anchors_in_cells(self, biases: Array, grids: int) -> Array:
-        mask, scales = list(self._settings.mask), all_positive("anchors_scale", self._settings.anchors_scale)
-        if self._settings.mask_group_num != grids or len(scales) < grids or len(mask) != grids * self._boxes:
+        mask, scales = list(self.settings.mask), all_positive("anchors_scale", self.settings.anchors_scale)
+        if self.settings.mask_group_num != grids or len(scales) < grids or len(mask) != grids * self._boxes:
             raise ModelError(
                 f"{grids} bottoms need mask_group_num {grids}, {grids} anchors_scale and {grids * self._boxes} mask "
-                f"values, not {self._settings.mask_group_num}, {len(scales)} and {len(mask)}"
+                f"values, not {self.settings.mask_group_num}, {len(scales)} and {len(mask)}"
             )
         if max(mask) >= len(biases):
             raise ModelError(f"mask {max(mask)} is not one of the {len(biases)} pairs of biases")

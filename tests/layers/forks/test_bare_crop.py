@@ -77,6 +77,6 @@ def test_no_warning(advice, before, settings):
 def test_a_copy_does_not_warn_again(caplog):
     caplog.set_level(logging.WARNING, "caffelite")
     net = build(IMAGE, sliding("Convolution", "x", "a", "kernel_size: 1 pad: 2"), layer("crop", "Crop", "a x", "y"))
-    graph = net._plan.graph
+    graph = net.graph
     Subnet(net, graph.written_nodes()[1:], [graph.named["y"]])
     assert caplog.text.count("has no crop_param") == 1

@@ -63,10 +63,10 @@ def _unoptimised() -> Iterator[None]:
         before = numba.config.OPT, context.codegen()
         try:
             numba.config.OPT = type(numba.config.OPT)(0)
-            context._internal_codegen = _hasty_codegen()
+            context._internal_codegen = _hasty_codegen()  # noqa: SLF001
             yield
         finally:
-            numba.config.OPT, context._internal_codegen = before
+            numba.config.OPT, context._internal_codegen = before  # noqa: SLF001
 
 
 def _with_barriers(text: str, machine: Any) -> str:
