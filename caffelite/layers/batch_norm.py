@@ -99,16 +99,18 @@ class BatchNormLayer(ArrayLayer):
             y += self.blobs[4].data[:, None]
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
-        dy, normalised = top[0].diff.reshape(self._norm.extent), (self.saved[2] if self._affine else top[0]).data
+        dy, normalised = top[0].diff.reshape(self._norm.extent), self.saved[2] if self._affine else top[0]
         if self._affine:
-            for blob, learns, terms in zip(self.blobs[3:], self.learns[3:], (dy * normalised.reshape(dy.shape), dy)):
+            for blob, learns, terms in zip(
+                self.blobs[3:], self.learns[3:], (dy * normalised.data.reshape(dy.shape), dy)
+            ):
                 if learns:
                     blob.diff[...] += terms.sum(axis=(0, 2), dtype=float)
             dy = dy * self.blobs[3].data[:, None]
         if not propagate_down[0]:
             return
         if self._from_batch:
-            y = normalised.reshape(dy.shape)
+            y = normalised.data.reshape(dy.shape)
             dy = dy - self._mean(dy)[:, None] - y * self._mean(dy * y)[:, None]
         bottom[0].diff.reshape(dy.shape)[...] = dy * self.saved[0].data[:, None]
 
