@@ -56,6 +56,9 @@ class ArrayLayer(Layer):
 
     # Internal, between the package and the built-in layers. Some of those also have `adopt`, for weights as forks store
     # them, and `make_up_indices`, which fills a labels bottom with valid values for a check.
+    # A bottom's shape changes with every batch. The layer gets a stage of its own, so that no other is bound again,
+    # and its plain maths is for NumPy alone.
+    runs_apart: bool
     settings_field: str  # the block of the schema that `settings` is
     fills: bool  # whether the fillers run
     on_gpu: bool  # for the placement "either"

@@ -125,10 +125,10 @@ class Wiring:
 
     @functools.cached_property
     def _stages(self) -> list[int]:
-        return list(itertools.accumulate(not node.planned for node in self.nodes))
+        return list(itertools.accumulate(node.cuts_pass for node in self.nodes))
 
     def planned_together(self, first: Node, last: Node) -> bool:
-        return first.planned and self._stages[first.index] == self._stages[last.index]
+        return not first.cuts_pass and self._stages[first.index] == self._stages[last.index]
 
     def run_alike(self, first: Node, value: Value, last: Node) -> bool:
         """Whether its writer and its reader share a stage, and either pass its diff back or have no backward pass."""

@@ -101,6 +101,11 @@ class Node:
         return self.traits.placement == "planned"
 
     @property
+    def cuts_pass(self) -> bool:
+        """It shares no stage with other layers."""
+        return not self.planned or getattr(self.layer, "runs_apart", False)
+
+    @property
     def saved(self) -> Sequence[Value]:
         return self.array_layer.saved_values if self.array_layer else ()
 

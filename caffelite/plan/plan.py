@@ -102,8 +102,10 @@ class Plan:
     def _staged(self, tasks: Sequence[Task]) -> _Pass:
         """A layer that runs itself may give its tops any shape, so what follows it is planned only once it has run."""
         stages: list[Callable[[bool, Timer | None], None]] = []
-        for planned, run in itertools.groupby(tasks, lambda task: task.node is None or task.node.planned):
-            if planned:
+        for alone, run in itertools.groupby(
+            tasks, lambda task: task.node if task.node and task.node.cuts_pass else None
+        ):
+            if alone is None or alone.planned:
                 stages.append(Stage(list(run), self.selector, self._workspace).run)
             else:
                 stages += [functools.partial(self._run_unbound, task) for task in run if isinstance(task, LayerTask)]

@@ -169,6 +169,6 @@ def _kernel(engine: Engine, node: Node, setting: Setting, gpu: bool) -> Kernel |
             raise Unsupported("a blob is empty")
         return offer(engine, node.op(), setting)
     except Unsupported:
-        if not engine.plain:
+        if not engine.plain or (engine.gpu and node.cuts_pass):
             raise
         return PlainKernel(node.array_layer, setting, engine.gpu)

@@ -64,7 +64,8 @@ class LayerTask(Task):
             self.node.reshape()
         elif not self.node.is_reshaped():
             raise ModelError(f"{self.node.place}: its blobs were reshaped since its forward pass; run that again first")
-        return self.node.shapes()
+        # Such a fork binds to nothing, and may be handing on labels whose shape changes with every batch.
+        return None if self.node.traits.role == "fork" and not self.node.runs_backward else self.node.shapes()
 
     def bind(self, binding: Binding) -> Step:
         node, (_, kernel, _, fusion) = self.node, binding.choices[self.node]
