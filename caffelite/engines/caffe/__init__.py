@@ -14,6 +14,7 @@ from .join import JoinKernel
 from .lrn import LRNKernel
 from .matmul import MatmulKernel
 from .moves import ChannelsLastKernel, ShuffleKernel
+from .multibox import MultiBoxKernel
 from .norm import NormKernel
 from .pointwise import ForkKernel, PointwiseKernel, ProductKernel, SumKernel
 from .pool import PoolKernel
@@ -37,6 +38,7 @@ register_kernel("CAFFE", ops.Function)(FunctionKernel)
 register_kernel("CAFFE", ops.Gemm)(MatmulKernel)
 register_kernel("CAFFE", ops.Join)(JoinKernel)
 register_kernel("CAFFE", ops.LRN)(LRNKernel)
+register_kernel("CAFFE", ops.MultiBox)(MultiBoxKernel)
 register_kernel("CAFFE", ops.Norm)(NormKernel)
 register_kernel("CAFFE", ops.Pointwise)(PointwiseKernel)
 register_kernel("CAFFE", ops.Pool)(PoolKernel)

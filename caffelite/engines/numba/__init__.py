@@ -7,6 +7,7 @@ from .conv import ConvKernel
 from .detection import DetectionKernel
 from .linear import GemmKernel
 from .moves import ChannelsLastKernel, JoinKernel
+from .multibox import MultiBoxKernel
 from .pointwise import ForkKernel, PointwiseKernel, SumKernel
 from .projected_loss import ProjectedLossKernel
 from .softmax import SoftmaxKernel, SoftmaxLossKernel
@@ -20,6 +21,7 @@ register_kernel("NUMBA", ops.Fork)(ForkKernel)
 register_kernel("NUMBA", ops.Gemm)(GemmKernel)
 register_kernel("NUMBA", ops.Join)(JoinKernel)
 register_kernel("NUMBA", ops.LRN)(LRNKernel)
+register_kernel("NUMBA", ops.MultiBox)(MultiBoxKernel)
 register_kernel("NUMBA", ops.Norm)(NormKernel)
 register_kernel("NUMBA", ops.Pointwise)(PointwiseKernel)
 register_kernel("NUMBA", ops.Pool)(PoolKernel)

@@ -9,7 +9,7 @@ from .base import HostKernel
 from .kernels.arguments import CENTER_SIZE, CORNER, CORNER_SIZE, DETECTION, Boxes
 from .threads import launch
 
-_CODES = {"CORNER": CORNER, "CENTER_SIZE": CENTER_SIZE, "CORNER_SIZE": CORNER_SIZE}
+CODES = {"CORNER": CORNER, "CENTER_SIZE": CENTER_SIZE, "CORNER_SIZE": CORNER_SIZE}
 
 
 class DetectionKernel(HostKernel):
@@ -26,6 +26,6 @@ class DetectionKernel(HostKernel):
         rows, counts = np.empty((classes, kept, DETECTION), np.float32), np.empty(classes, np.int64)
         priors, offsets, scores = map(np.ascontiguousarray, (priors, offsets, scores))
         arrays = priors, offsets, scores, np.empty((classes, count), np.int64), rows, counts
-        rules = _CODES[op.code], op.clips, op.background, op.least_score, op.threshold, op.eta
+        rules = CODES[op.code], op.clips, op.background, op.least_score, op.threshold, op.eta
         launch(Boxes(*arrays, count, classes, box_classes, tried, kept, *rules), classes)()
         return rows[np.arange(kept) < counts[:, None]]

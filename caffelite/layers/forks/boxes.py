@@ -1,14 +1,50 @@
 """What the detectors share. It all runs on the host, and a box is a row of (x1, y1, x2, y2)."""
 
+import math
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
 
-from ...blob import Blob
+from ...blob import Blob, value_of
 from ...devices.formats import Array
+from ...devices.tensor import Tensor
+from ...errors import ModelError
 
 DETECTION_COLUMNS = 7  # image, label, score and a box
 _BLOCK = 128  # candidates whose overlaps are found in one go
+_FACEBOXES_EXTRA = 21 - 3  # priors in a cell
+
+# A table of detections does not show how many images it is for, since the last may have none.
+_batch_sizes: "weakref.WeakKeyDictionary[Tensor, int]" = weakref.WeakKeyDictionary()
+
+
+def rows_in(table: Blob, role: str, columns: int) -> int:
+    if table.shape[-1:] != (columns,):
+        raise ModelError(f"needs {role} of shape (1, 1, rows, {columns}), not {table.shape}")
+    return table.count // columns
+
+
+def prior_count(offsets: Blob, scores: Blob, priors: Blob, classes: int, box_classes: int) -> int:
+    """Of an SSD head, whose shapes must agree."""
+    if len(priors.shape) < 3 or priors.shape[1] != 2 or priors.shape[2] % 4 or priors.count != 2 * priors.shape[2]:
+        raise ModelError(f"needs priors of shape (1, 2, 4 * priors), not {priors.shape}")
+    count, (each_offsets, each_scores) = priors.shape[2] // 4, (math.prod(b.shape[1:]) for b in (offsets, scores))
+    for blob, role, each in (offsets, "offsets", 4 * box_classes), (scores, "scores", classes):
+        if blob.shape and blob.shape[0] == offsets.shape[0] and math.prod(blob.shape[1:]) == count * each:
+            continue
+        missing, hint = each_scores / classes - count, ""
+        if missing > 0 and not missing % _FACEBOXES_EXTRA and each_offsets * classes == each_scores * 4 * box_classes:
+            hint = (
+                ". Is this the FaceBoxes authors' model? Their fork's PriorBox makes 21 boxes a cell from three "
+                "min_size values, where SSD's makes 3. caffelite has SSD's, and the FaceBoxes ports' fixed_size and "
+                "density"
+            )
+        raise ModelError(
+            f"{count} priors and {classes} classes need {count * each} {role} for each image, but the offsets have "
+            f"shape {offsets.shape} and the scores {scores.shape}{hint}"
+        )
+    return count
 
 
 def corners(centres: Array, sizes: Array) -> Array:
@@ -18,6 +54,23 @@ def corners(centres: Array, sizes: Array) -> Array:
 def apply_offsets(centres: Array, sizes: Array, offsets: Array) -> Array:
     """Offsets are (dx, dy, log of the growth in width, the same in height), relative to the boxes' sizes."""
     return corners(centres + offsets[..., :2] * sizes, np.exp(offsets[..., 2:]) * sizes)
+
+
+def decode(code: str, priors: Array, offsets: Array) -> Array:
+    """The boxes that SSD's offsets stand for, by its `code_type`. The offsets have been multiplied by any variances."""
+    sizes = priors[..., 2:] - priors[..., :2]
+    if code == "CENTER_SIZE":
+        return apply_offsets((priors[..., :2] + priors[..., 2:]) / 2, sizes, offsets)
+    return priors + (offsets * np.tile(sizes, 2) if code == "CORNER_SIZE" else offsets)
+
+
+def encode(code: str, priors: Array, boxes: Array) -> Array:
+    """The reverse of `decode`."""
+    sizes = priors[:, 2:] - priors[:, :2]
+    if code == "CENTER_SIZE":
+        shifts = ((boxes[:, :2] + boxes[:, 2:]) - (priors[:, :2] + priors[:, 2:])) / 2
+        return np.hstack([shifts / sizes, np.log((boxes[:, 2:] - boxes[:, :2]) / sizes)])
+    return (boxes - priors) / (np.tile(sizes, 2) if code == "CORNER_SIZE" else 1)
 
 
 def best_first(scores: Array, limit: int | None = None) -> Array:
@@ -37,9 +90,9 @@ def suppress(boxes: Array, threshold: float, limit: int | None = None, eta: floa
     kept: list[int] = []
     for start in range(0, len(boxes), _BLOCK):
         block = boxes[start : start + _BLOCK]
-        worst = _overlaps(block, boxes[kept]).max(axis=1, initial=-np.inf)
+        worst = overlaps(block, boxes[kept]).max(axis=1, initial=-np.inf)
         alive = np.flatnonzero(worst <= threshold)
-        worst, among = worst[alive], _overlaps(block[alive], block[alive])
+        worst, among = worst[alive], overlaps(block[alive], block[alive])
         for at, index in enumerate(alive.tolist()):
             if len(kept) == limit:
                 return np.array(kept, int)
@@ -50,12 +103,15 @@ def suppress(boxes: Array, threshold: float, limit: int | None = None, eta: floa
     return np.array(kept, int)
 
 
-def _overlaps(first: Array, second: Array) -> Array:
-    """The intersection over the union of each pair."""
+def overlaps(first: Array, second: Array, inclusive: bool = False) -> Array:
+    """The intersection over the union of each pair. `inclusive` corners are pixels that belong to the box."""
     a, b = first.T[:, :, None], np.ascontiguousarray(second.T)[:, None, :]
-    sides = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0)
+    sides, of_a, of_b = np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), a[2:] - a[:2], b[2:] - b[:2]
+    if inclusive:
+        sides, of_a, of_b = (sides + 1) * (sides >= 0), of_a + 1, of_b + 1
+    sides = sides.clip(0)
     shared = sides[0] * sides[1]
-    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    union = of_a[0] * of_a[1] + of_b[0] * of_b[1] - shared
     return np.divide(shared, union, out=shared, where=shared > 0)
 
 
@@ -72,3 +128,9 @@ def write_detections(top: Blob, images: Sequence[Array]) -> None:
     table = numbered(images, DETECTION_COLUMNS)
     top.reshape(1, 1, *table.shape)
     top.data[...] = table
+    _batch_sizes[value_of(top).data] = len(images)
+
+
+def batch_size_of(detections: Blob) -> int | None:
+    """None unless `write_detections` wrote them."""
+    return _batch_sizes.get(value_of(detections).data)

@@ -4,14 +4,13 @@ import numpy as np
 
 from ... import ops
 from ...devices.formats import Array
-from ...errors import ModelError, logger
+from ...errors import CaffeliteError, ModelError, logger
 from ...layer import Blobs, register_layer
 from ...proto.schema import enum_name, optional
 from ..base import ArrayLayer, Traits, positive
-from .boxes import DETECTION_COLUMNS, apply_offsets, best_first, suppress, write_detections
+from .boxes import DETECTION_COLUMNS, best_first, decode, prior_count, suppress, write_detections
 from .checks import not_negative, peek_finite
-
-_FACEBOXES_EXTRA = 21 - 3  # priors in a cell
+from .result_files import ResultFiles
 
 
 @register_layer("DetectionOutput")
@@ -40,34 +39,24 @@ class DetectionOutputLayer(ArrayLayer):
             raise ModelError("confidence_threshold is not a number")
         limits = optional(nms, "top_k", -1), settings.keep_top_k
         self._per_class, self._per_image = (None if limit < 0 else limit for limit in limits)
-        if settings.save_output_param.output_directory or settings.visualize:
-            logger.warning(
-                "layer %r: save_output_param and visualize are ignored; the detections are in its top",
-                self.layer_param.name,
-            )
+        if settings.visualize:
+            logger.warning("layer %r: visualize is ignored; the detections are in its top", self.layer_param.name)
+        self.reshape(bottom, top)  # which bounds num_classes
+        self._files = self._result_files() if settings.save_output_param.output_directory else None
+        self.carried_values = [self._files.pictures.position] if self._files else ()
         top[0].reshape(1, 1, 1, DETECTION_COLUMNS)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        offsets, scores, priors = bottom[:3]
-        if len(priors.shape) < 3 or priors.shape[1] != 2 or priors.shape[2] % 4 or priors.count != 2 * priors.shape[2]:
-            raise ModelError(f"needs priors of shape (1, 2, 4 * priors), not {priors.shape}")
-        self._priors = priors.shape[2] // 4
-        for blob, role, each in (offsets, "offsets", 4 * self._box_classes), (scores, "scores", self._classes):
-            if not blob.shape or blob.shape[0] != offsets.shape[0] or math.prod(blob.shape[1:]) != self._priors * each:
-                raise ModelError(
-                    f"{self._priors} priors and {self._classes} classes need {self._priors * each} {role} for each "
-                    f"image, but the offsets have shape {offsets.shape} and the scores {scores.shape}"
-                    + self._faceboxes_hint(math.prod(offsets.shape[1:]), math.prod(scores.shape[1:]))
-                )
+        self._priors = prior_count(bottom[0], bottom[1], bottom[2], self._classes, self._box_classes)
 
-    def _faceboxes_hint(self, offsets: int, scores: int) -> str:
-        missing = scores / self._classes - self._priors
-        if missing <= 0 or missing % _FACEBOXES_EXTRA or offsets * self._classes != scores * 4 * self._box_classes:
-            return ""
-        return (
-            ". Is this the FaceBoxes authors' model? Their fork's PriorBox makes 21 boxes a cell from three min_size "
-            "values, where SSD's makes 3. caffelite has SSD's, and the FaceBoxes ports' fixed_size and density"
-        )
+    def _result_files(self) -> ResultFiles | None:
+        """Published deploy prototxts name files on their authors' machines, and must run all the same."""
+        labels = [label for label in range(self._classes) if label != self.settings.background_label_id]
+        try:
+            return ResultFiles(self.settings.save_output_param, labels)
+        except CaffeliteError as error:
+            logger.warning("layer %r: save_output_param is ignored: %s", self.layer_param.name, error)
+            return None
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         num = bottom[0].shape[0]
@@ -77,14 +66,13 @@ class DetectionOutputLayer(ArrayLayer):
         with np.errstate(all="ignore"):  # a box may grow to infinity, as it does in SSD
             if not self.settings.variance_encoded_in_target:
                 offsets = offsets * variances
-            write_detections(top[0], [self._detect(priors[:, 0], *image) for image in zip(offsets, scores)])
+            images = [self._detect(priors[:, 0], *image) for image in zip(offsets, scores)]
+            write_detections(top[0], images)
+            if self._files:
+                self._files.add(images)
 
     def _decode(self, priors: Array, offsets: Array) -> Array:
-        sizes = priors[:, 2:] - priors[:, :2]
-        if self._code_type == "CENTER_SIZE":
-            boxes = apply_offsets((priors[:, :2] + priors[:, 2:]) / 2, sizes, offsets)
-        else:
-            boxes = priors + (offsets * np.tile(sizes, 2) if self._code_type == "CORNER_SIZE" else offsets)
+        boxes = decode(self._code_type, priors, offsets)
         return boxes.clip(0, 1) if self.settings.clip else boxes
 
     def _detect(self, priors: Array, offsets: Array, scores: Array) -> Array:

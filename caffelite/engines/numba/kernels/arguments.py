@@ -301,6 +301,40 @@ class Boxes(NamedTuple):
     eta: float
 
 
+@_for("multibox.image_loss")
+class Matching(NamedTuple):
+    """ops.MultiBox. Image i has the rows of `boxes` from starts[i] to starts[i + 1]."""
+
+    offsets: Floats
+    scores: Floats
+    priors: Floats
+    boxes: Floats
+    starts: Offsets
+    box_overlaps: Floats  # with each box's best free prior
+    box_priors: Offsets
+    matches: Offsets  # this and the next two are scratch, with a value for each prior of each image
+    marks: Offsets
+    hardness: Floats
+    offset_gradients: Floats
+    score_gradients: Floats
+    sums: Floats  # in float64, for each image: the loss and the positives
+    prior_count: int
+    classes: int
+    background: int
+    object_class: int
+    bars_crossing: bool
+    match_overlap: float
+    negative_overlap: float
+    negatives_per_positive: float
+    code: int
+    variance_in_target: bool
+    inside_only: bool
+    smooth: bool
+    logistic: bool
+    location_weight: float
+    scores_count: bool
+
+
 SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM = range(6)
 
 

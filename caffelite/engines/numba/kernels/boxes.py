@@ -12,7 +12,7 @@ from .vectors import full, max_of_lanes
 
 
 @inlined
-def _sink(heap: Any, count: int, at: int, scores: Any, step: int) -> None:
+def sink(heap: Any, count: int, at: int, scores: Any, step: int) -> None:
     """The top of the heap has the highest score, and of equal ones the earliest."""
     while 2 * at + 1 < count:
         best = at
@@ -44,7 +44,7 @@ def _decode(given: Boxes, prior: Any, offsets: Any, box: Any) -> None:
 
 
 @inlined
-def _overlap(a: Any, b: Any) -> Any:
+def overlap(a: Any, b: Any) -> Any:
     """The intersection over the union."""
     width = np.minimum(a[2], b[2]) - np.maximum(a[0], b[0])
     height = np.minimum(a[3], b[3]) - np.maximum(a[1], b[1])
@@ -61,7 +61,7 @@ def detect(given: Boxes, label: int) -> None:
             heap[count] = prior
             count += 1
     for at in range(count // 2 - 1, -1, -1):
-        _sink(heap, count, at, scores, given.classes)
+        sink(heap, count, at, scores, given.classes)
     rows, kept, threshold = skip(given.rows, label * given.most_kept * DETECTION), 0, given.threshold
     for _ in range(min(int(count), given.most_tried)):
         if kept == given.most_kept:
@@ -69,12 +69,12 @@ def detect(given: Boxes, label: int) -> None:
         prior, row = heap[0], skip(rows, kept * DETECTION)
         count -= 1
         heap[0] = heap[count]
-        _sink(heap, count, np.int64(0), scores, given.classes)
+        sink(heap, count, np.int64(0), scores, given.classes)
         offsets = skip(given.offsets, 4 * (prior * given.box_classes + label % given.box_classes))
         row[0], row[1] = label, scores[prior * given.classes]
         _decode(given, skip(given.priors, 4 * prior), offsets, skip(row, 2))
         rival = 0
-        while rival < kept and _overlap(skip(row, 2), skip(rows, rival * DETECTION + 2)) <= np.float32(threshold):
+        while rival < kept and overlap(skip(row, 2), skip(rows, rival * DETECTION + 2)) <= np.float32(threshold):
             rival += 1
         if rival == kept:
             kept, threshold = kept + 1, threshold * given.eta if threshold > 0.5 else threshold
