@@ -18,6 +18,8 @@ _ITERATION = re.compile(
     rf"Iteration (\d{{1,10}})(?: \([^)]{{0,80}}\))?, (?:loss = {_NUMBER}|Testing net \(#(\d{{1,10}})\))"
 )
 _OUTPUT = re.compile(rf"(Train|Test) net output #\d+: (.{{1,200}}?) = {_NUMBER}( \(\* )?")
+# Logs do not say what an output is, so the panel goes by the names that people give them.
+_TITLES = {"Accuracy": re.compile("(?i)acc"), "mAP": re.compile(r"(?i)det\w*_eval|\bmap\b")}
 _MOST_CURVES = 10  # in a panel: each has its own colour
 _MOST_MARKERS = 60
 _LOGARITHMIC_SPAN = 30
@@ -102,7 +104,7 @@ def run(options: argparse.Namespace) -> None:
             'plotting needs Matplotlib: install the plot extra (in a clone: pip install ".[plot]")'
         ) from None
     losses, scores = read_curves(read_file(options.log).decode(errors="replace").splitlines())
-    title = "Accuracy" if all("acc" in name.lower() for name in scores) else "Scores"
+    title = next((title for title, mark in _TITLES.items() if all(mark.search(name) for name in scores)), "Scores")
     panels = {title: curves for title, curves in (("Loss", losses), (title, scores)) if curves}
     if not panels:
         raise DataError(f"{options.log}: has no UTF-8 line such as 'Iteration 100, loss = 0.5'; --log_dir saves a log")

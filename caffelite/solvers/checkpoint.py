@@ -16,6 +16,7 @@ from ..process.files import FilePath
 from ..proto.schema import enum_name
 from ..proto.weights import check_size, write_hdf5_weights, write_weights
 from . import progress, snapshots
+from .plateau import Plateau, restored_plateau
 from .progress import Progress
 from .settings import steps_taken
 from .update import UpdateState
@@ -32,7 +33,7 @@ def _checksum(state: UpdateState) -> int:
     return checksum
 
 
-def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ours: Progress) -> None:
+def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ours: Progress, plateau: Plateau) -> None:
     """The weights go first, so that every state on disk has its weights."""
     if not (param.snapshot_include_weights or param.snapshot_include_state):
         logger.warning("No snapshot is written: snapshot_include_weights and snapshot_include_state are both false")
@@ -56,11 +57,13 @@ def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ou
     logger.info("Snapshotting solver state to %s file %s", kind, state_path)
     fields = {"version": _PROGRESS_VERSION, "weights_crc32": _checksum(state), **ours._asdict()}
     saved = snapshots.State(iteration, weights_path, history, fields)
+    if param.lr_policy == "plateau":
+        saved = saved._replace(progress=fields | {"plateau": plateau}, plateau=plateau)
     snapshots.write_state(state_path, saved, steps_taken(param, max(iteration - 1, 0)), as_hdf5)
 
 
-def load(path: FilePath, nets: Sequence[Net], state: UpdateState, rank: int) -> tuple[int, Progress | None]:
-    """The first net is the one that trains. Returns the iteration, and our progress unless the file is Caffe's."""
+def load(path: FilePath, nets: Sequence[Net], state: UpdateState, rank: int) -> tuple[int, Progress | None, Plateau]:
+    """The first net is the one that trains. Our progress is None if the file is Caffe's."""
     saved, values = snapshots.read_state(path), [value for history in state.histories for value in history]
     if len(saved.history) != len(values) or not all(b.fits(v.shape) for b, v in zip(saved.history, values)):
         theirs, ours = ([each.shape for each in side[:8]] for side in (saved.history, values))
@@ -71,6 +74,7 @@ def load(path: FilePath, nets: Sequence[Net], state: UpdateState, rank: int) -> 
     before = progress.capture(nets)
     try:
         with blame(str(path)):
+            plateau = restored_plateau(saved.progress.get("plateau", saved.plateau), saved.iteration)
             resumed = _resume(saved.progress, nets, rank) if saved.progress else None
             history = [blob.read() for blob in saved.history]
             if saved.weights:
@@ -84,7 +88,7 @@ def load(path: FilePath, nets: Sequence[Net], state: UpdateState, rank: int) -> 
         state.loss_scale = resumed.loss_scale
     if "weights_crc32" in saved.progress and saved.progress["weights_crc32"] != _checksum(state):
         logger.warning("The weights in %s are not those that %s was saved with", saved.weights, path)
-    return saved.iteration, resumed
+    return saved.iteration, resumed, plateau
 
 
 def _resume(fields: dict[str, Any], nets: Sequence[Net], rank: int) -> Progress:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..devices.formats import Array
 from ..errors import logger
 from ..net import Net
-from .scores import TestResult, output_lines, outputs, score
+from .scores import TestResult, class_lines, output_lines, outputs, score
 
 
 class Display(NamedTuple):
@@ -50,7 +50,10 @@ class Report:
         results = []
         for number, (net, batches) in enumerate(zip(nets, param.test_iter)):
             self.log("Iteration %d, Testing net (#%d)", iteration, number)
-            results.append(TestResult(iteration, number, *score(net, batches, after_batch)))
+            scores = score(net, batches, after_batch, param.ap_version)
+            results.append(TestResult(iteration, number, scores.loss, scores.values))
+            for line in class_lines(scores) if param.show_per_class_result else ():
+                self.log("%s", line)
             if param.test_compute_loss:
                 self.log("Test loss: %g", results[-1].loss)
             self._log_outputs("Test", net, lambda: results[-1].scores)

@@ -10,14 +10,14 @@ from ..ops import Rates
 from ..process.files import FilePath
 from ..proto import caffe_pb2
 from ..proto.text import parse_message, read_text
-from ..proto.unsupported import explain_type
 from ..proto.upgrade import SOLVER_TYPES, upgrade_solver
+from .average_precision import AP_VERSIONS
 
 _MOST_LOSSES_KEPT = 10**7
 _BUILT_IN = "type", "regularization_type", "iter_size", "average_loss", "debug_info"  # to the solver, when it is made
 _RATES = "lr_policy", "base_lr", "gamma", "power", "stepsize", "max_iter", "weight_decay", "clip_gradients"
 _EDITABLE = *_RATES, "momentum", "momentum2", "rms_decay", "delta", "display", "snapshot", "test_interval"
-_OF_FORKS = "rampup_interval", "rampup_lr", "min_lr", "larc", "larc_policy", "larc_eta"
+_OF_FORKS = "rampup_interval", "rampup_lr", "min_lr", "larc", "larc_policy", "larc_eta", "eval_type", "ap_version"
 _checked_values = operator.attrgetter(*_BUILT_IN, *_EDITABLE, *_OF_FORKS)
 
 
@@ -32,6 +32,7 @@ _POLICIES: dict[str, Callable[[Any, int], float]] = {
     "fixed": lambda param, at: 1,
     "step": lambda param, at: param.gamma ** steps_taken(param, at),
     "multistep": lambda param, at: param.gamma ** steps_taken(param, at),
+    "plateau": lambda param, at: 1,  # until the loss has made it drop
     "exp": lambda param, at: param.gamma**at,
     "inv": lambda param, at: (1 + param.gamma * at) ** -param.power,
     "poly": lambda param, at: max(1 - at / param.max_iter, 0) ** param.power,
@@ -42,6 +43,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "lr_policy": _POLICIES,
     "regularization_type": ("L1", "L2"),
     "larc_policy": ("scale", "clip"),
+    "eval_type": ("classification", "detection"),
 }
 
 
@@ -55,16 +57,14 @@ def read_solver(path: FilePath, allow_python: bool = True) -> Any:
 
 
 def check_settings(param: Any) -> None:
-    if param.eval_type != "classification":
-        raise ModelError(f"eval_type is {param.eval_type!r}. {explain_type('DetectionEvaluate')}")
-    for field, known in _CHOICES.items():
+    for field, known in (_CHOICES | ({"ap_version": AP_VERSIONS} if param.eval_type == "detection" else {})).items():
         if (value := getattr(param, field)) not in known:
             raise ModelError(f"{field} is {value!r}; it must be one of {', '.join(known)}{did_you_mean(value, known)}")
     floors = dict.fromkeys(("base_lr", "weight_decay", "momentum", "delta", "max_iter"), 0)
     floors |= dict.fromkeys(("display", "snapshot", "test_interval"), 0) | {"iter_size": 1, "average_loss": 1}
     floors |= dict.fromkeys(("rampup_interval", "rampup_lr", "min_lr", "larc_eta"), 0)
     floors |= {"step": {"stepsize": 1}, "poly": {"max_iter": 1}}.get(param.lr_policy, {})
-    floors |= {"gamma": 0} if param.lr_policy in ("step", "multistep", "exp", "inv") else {}
+    floors |= {"gamma": 0} if param.lr_policy in ("step", "multistep", "exp", "inv", "plateau") else {}
     for field, floor in floors.items():
         if not floor <= getattr(param, field) < math.inf:
             raise ModelError(f"{field} is {getattr(param, field):g}; it must be set, finite and at least {floor}")
@@ -73,7 +73,9 @@ def check_settings(param: Any) -> None:
             raise ModelError(f"{field} is nan; it must be a number")
     if not param.HasField("base_lr"):
         raise ModelError("base_lr must be set")
-    drops = param.lr_policy in ("step", "exp") or (param.lr_policy == "multistep" and param.stepvalue)
+    if param.lr_policy == "plateau" and min(param.plateau_winsize, default=0) < 1:
+        raise ModelError(f"lr_policy 'plateau' needs plateau_winsize values above 0, not {list(param.plateau_winsize)}")
+    drops = param.lr_policy in ("step", "exp", "plateau") or (param.lr_policy == "multistep" and param.stepvalue)
     if drops and not param.HasField("gamma"):
         raise ModelError(f"lr_policy {param.lr_policy!r} needs gamma, or the rate would drop to 0")
     if param.iter_size * param.average_loss > _MOST_LOSSES_KEPT:
@@ -106,12 +108,13 @@ class Checked:
             self._values = values
 
 
-def learning_rate(param: Any, iteration: int) -> float:
+def learning_rate(param: Any, iteration: int, plateau_drops: int = 0) -> float:
     try:
         if iteration < param.rampup_interval:
             floor, factor = param.rampup_lr, (iteration / param.rampup_interval) ** 2
         else:
             floor, factor = param.min_lr * (param.lr_policy == "poly"), _POLICIES[param.lr_policy](param, iteration)
+            factor *= param.gamma**plateau_drops if param.lr_policy == "plateau" else 1
         rate = floor + (param.base_lr - floor) * factor
     except (ArithmeticError, KeyError):
         rate = math.nan

@@ -16,8 +16,11 @@ from ..proto.diagnose import why_unreadable
 from ..proto.schema import message_class
 from ..proto.weights import check_size
 from ..proto.wire import Piece, delimited, write_pieces
+from .plateau import Plateau
 
 _State = message_class("caffelite.weights.State")
+_PLATEAU_FIELDS = "current_step", "minimum_loss", "iter_last_event"
+_Parts = tuple[int, str, list[StoredBlob], bytes, Plateau | None]
 
 
 class State(NamedTuple):
@@ -25,6 +28,7 @@ class State(NamedTuple):
     weights: str  # the path of the weight file
     history: Sequence[Any]  # arrays to write; StoredBlobs once read
     progress: dict[str, Any]  # empty in Caffe's own files
+    plateau: Plateau | None = None  # in the fields that SSD's fork has for it
 
 
 def snapshot_prefix(param: Any, solver_path: str) -> str:
@@ -47,11 +51,13 @@ def state_size(history: Sequence[Any]) -> int:
 
 
 def write_state(path: str, state: State, current_step: int, as_hdf5: bool) -> None:
-    progress = json.dumps(state.progress)
+    progress, numbers = json.dumps(state.progress), dict[str, Any](iter=state.iteration, current_step=current_step)
+    if state.plateau:
+        numbers |= zip(_PLATEAU_FIELDS, state.plateau)
     if as_hdf5:
         with hdf5.writing(path) as file:
-            for name, number in ("iter", state.iteration), ("current_step", current_step):
-                file.create_dataset(name, data=[number], dtype="<i4")
+            for name, number in numbers.items():
+                file.create_dataset(name, data=[number], dtype="<f4" if isinstance(number, float) else "<i4")
             weights = os.fsencode(state.weights)
             file.create_dataset("learned_net", data=weights, dtype=f"S{len(weights) + 1}")
             file["progress"] = progress
@@ -60,9 +66,7 @@ def write_state(path: str, state: State, current_step: int, as_hdf5: bool) -> No
                 history[str(at)] = array
         return
     check_size(path, state_size(state.history) + len(progress))
-    message = caffe_pb2.SolverState(
-        iter=state.iteration, learned_net=state.weights, current_step=current_step, progress=progress
-    )
+    message = caffe_pb2.SolverState(learned_net=state.weights, progress=progress, **numbers)
     pieces: list[Piece] = [message.SerializeToString()]
     for array in state.history:
         pieces += delimited(_State, "history", blob_pieces(array, double=array.itemsize == 8))
@@ -70,7 +74,7 @@ def write_state(path: str, state: State, current_step: int, as_hdf5: bool) -> No
 
 
 def read_state(path: FilePath) -> State:
-    iteration, weights, history, progress = _read_hdf5(path) if hdf5.is_hdf5(path) else _read_binary(path)
+    iteration, weights, history, progress, plateau = _read_hdf5(path) if hdf5.is_hdf5(path) else _read_binary(path)
     try:
         ours = json.loads(progress or "{}")
     except (ValueError, RecursionError):
@@ -79,26 +83,34 @@ def read_state(path: FilePath) -> State:
         raise ModelError(f"{path}: is a damaged solver state")
     # The two files may have been moved together, or the run started from another folder.
     beside = Path(path).with_name(os.path.basename(weights) or "-")
-    return State(iteration, str(beside) if weights and beside.is_file() else weights, history, ours)
+    return State(iteration, str(beside) if weights and beside.is_file() else weights, history, ours, plateau)
 
 
-def _read_binary(path: FilePath) -> tuple[int, str, list[StoredBlob], bytes]:
+def _read_binary(path: FilePath) -> _Parts:
     content = read_file(path)
     try:
         state = _State.FromString(content)
         if not state.HasField("iter"):
             raise DecodeError
         history = [stored_blob(blob, str(path)) for blob in state.history]
+        # Our reader of states skips the fork's fields, but keeps them. With the bulk gone, the whole schema reads them.
+        weights = os.fsdecode(state.learned_net)
+        for name in "history", "learned_net":
+            state.ClearField(name)
+        rest = caffe_pb2.SolverState.FromString(state.SerializeToString())
     except DecodeError:
         hint = "; to start from weights, use copy_from or -weights" * str(path).endswith(".caffemodel")
         raise ModelError(f"{path}: {why_unreadable(content, 'solver state')}{hint}") from None
-    return state.iter, os.fsdecode(state.learned_net), history, state.progress
+    plateau = Plateau(rest.current_step, rest.minimum_loss, rest.iter_last_event)
+    return state.iter, weights, history, state.progress, plateau if rest.HasField("iter_last_event") else None
 
 
-def _read_hdf5(path: FilePath) -> tuple[int, str, list[StoredBlob], bytes]:
+def _read_hdf5(path: FilePath) -> _Parts:
     with hdf5.reading(path) as file:
         if "iter" not in file or "history" not in file:
             raise ModelError(f"{path}: is not a solver state: it holds only {list(file)[:5]}")
         history = [hdf5.stored_dataset(path, file[f"history/{at}"]) for at in range(len(file["history"]))]
         weights, progress = (bytes(file[name][()]) if name in file else b"" for name in ("learned_net", "progress"))
-        return int(file["iter"][0]), os.fsdecode(weights), history, progress
+        numbers = [file[name][0].item() for name in _PLATEAU_FIELDS if name in file]
+        plateau = Plateau(*numbers) if len(numbers) == len(_PLATEAU_FIELDS) else None
+        return int(file["iter"][0]), os.fsdecode(weights), history, progress, plateau

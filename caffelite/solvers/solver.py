@@ -17,9 +17,10 @@ from ..process.files import FilePath, path_text
 from ..reports.debug_info import log_magnitudes
 from . import checkpoint, nets, progress, settings, snapshots
 from .parallel import NCCL, Team, average_over
+from .plateau import Plateau
 from .report import Display, Report
 from .requests import Interrupted, Request, Requests
-from .scores import TestResult
+from .scores import TestResult, verdict_outputs
 from .trainer import Trainer
 
 
@@ -64,6 +65,7 @@ class Solver:
         self._watch = self._trainer.watch
         self._iter = 0
         self._fixed_lr: float | None = None
+        self._plateau = Plateau()
         self._on_start: list[Callable[[], object]] = []
         self._on_gradients: list[Callable[[], object]] = [self._team.average_gradients] if self._team else []
         self._requests: Requests | None = None
@@ -88,6 +90,14 @@ class Solver:
         if seed is not None and self._rank:
             randomness.set_random_seed(seed + self._rank)
         nets.load_weights([self.net, *self.test_nets], self.param.weights, self._report.log)
+        self._check_eval_type()
+
+    def _check_eval_type(self) -> None:
+        wants_map, has_map = self.param.eval_type == "detection", any(map(verdict_outputs, self.test_nets))
+        if has_map and not wants_map:
+            raise ModelError(f'{self._path}: a test net ends in DetectionEvaluate, which needs eval_type: "detection"')
+        if wants_map and self.test_nets and not has_map:
+            raise ModelError(f"{self._path}: eval_type is 'detection', but no test net ends in DetectionEvaluate")
 
     def _check_writable(self) -> None:
         if self._rank == 0:
@@ -103,8 +113,10 @@ class Solver:
     @property
     def lr(self) -> float:
         """The next step's learning rate. Setting it replaces the policy, until it is set to None."""
+        if self._fixed_lr is not None:
+            return self._fixed_lr
         with blame(self._path):
-            return settings.learning_rate(self.param, self.iter) if self._fixed_lr is None else self._fixed_lr
+            return settings.learning_rate(self.param, self.iter, self._plateau.drops)
 
     @lr.setter
     def lr(self, rate: float | None) -> None:
@@ -138,6 +150,8 @@ class Solver:
             self._team.average_gradients()
         with self.net.plan.turns.lock, Gate() as gate, gate.closed():
             self.net.graph.parameters.prepare_update()
+            if self.param.lr_policy == "plateau":
+                self._follow_loss(self.net.graph.loss())
             self._trainer.apply_update(settings.rates(self.param, self.lr, self._iter))
             self._iter += 1
             self._watch.restart(self._iter)
@@ -167,12 +181,27 @@ class Solver:
 
     def _iterate(self) -> None:
         param, rate = self.param, self.lr
+
+        def follow_plateau() -> None:
+            """This very update's rate depends on the loss, so the host waits for it."""
+            nonlocal rate
+            self._follow_loss(self._watch.latest())
+            rate = self.lr
+            self._trainer.state.set_rates(settings.rates(param, rate, self._iter))
+
         self.net.graph.parameters.prepare_update()
-        self._trainer.step(settings.rates(param, rate, self._iter), self._on_gradients)
+        before_update = [*self._on_gradients, *[follow_plateau] * (param.lr_policy == "plateau")]
+        self._trainer.step(settings.rates(param, rate, self._iter), before_update)
         if self._due(param.display):
             self.displays.append(Display(self._iter, self._team.mean(self.loss) if self._team else self.loss, rate))
             self._report.display(self.displays[-1], self.net, param.display)
         self._iter += 1
+
+    def _follow_loss(self, loss: float) -> None:
+        drops = self._plateau.drops
+        self._plateau = self._plateau.after(self.param, self._iter, self._team.mean(loss) if self._team else loss)
+        if self._plateau.drops != drops:
+            self._report.log("Plateau Status: Iteration %d, step = %d", self._iter, self._plateau.drops)
 
     def solve(self, resume_file: FilePath | None = None) -> None:
         """Train to `max_iter`, then snapshot and test once more."""
@@ -216,7 +245,7 @@ class Solver:
         if self._rank == 0:
             stem = f"{snapshots.snapshot_prefix(self.param, self._path)}_iter_{self._iter}"
             ours = progress.Progress(of_ranks, self._fixed_lr, self._trainer.state.loss_scale)
-            checkpoint.save(stem, self.param, self._iter, self.net, self._trainer.state, ours)
+            checkpoint.save(stem, self.param, self._iter, self.net, self._trainer.state, ours, self._plateau)
         if self._team:
             self._team.comm.Barrier()  # so that any rank may read the files at once
         self._snapshot_at = self._iter
@@ -226,7 +255,8 @@ class Solver:
         self._settle()
         with Gate() as gate, gate.closed():
             every_net = [self.net, *self.test_nets]
-            self._iter, ours = checkpoint.load(path_text(path), every_net, self._trainer.state, self._rank)
+            loaded = checkpoint.load(path_text(path), every_net, self._trainer.state, self._rank)
+            self._iter, ours, self._plateau = loaded
             self._fixed_lr, self._snapshot_at = ours.lr if ours else self._fixed_lr, -1
             self._watch.restart(self._iter)
         self._report.stop_clock()

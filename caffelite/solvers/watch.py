@@ -45,6 +45,11 @@ class LossWatch(Task):
             recent = np.append(recent, [latest] * self._passes)[-slots:]
         return float(recent.mean()) if len(recent) else math.nan if self._graph.losses else 0.0
 
+    def latest(self) -> float:
+        """The last iteration's loss. This waits for the GPU."""
+        end = (int(self._state.read_status().losses) - 1) % self._ring.count + 1
+        return float(self._ring.data.peek().take(range(end - self._passes, end)).mean())
+
     def reshape(self) -> tuple[int, ...]:
         return tuple(value.count for value, _ in self._graph.losses)
 
