@@ -33,6 +33,21 @@ def _epoch_orders(seed: int) -> Callable[[int, int], Array]:
     return functools.lru_cache(maxsize=1)(lambda epoch, count: permutation(seed, Purpose.ORDER, epoch * count, count))
 
 
+def record_numbers(seed: int, rand_skip: int, shuffle: bool) -> Callable[[int, int, int | None], Sequence[int]]:
+    """Takes a batch's first sample, its size, and the database's size if that is known."""
+    skip, order = random_skip(seed, rand_skip), _epoch_orders(seed)
+
+    def shuffled(number: int, count: int) -> int:
+        epoch, at = divmod(number, count)
+        return order(epoch, count)[at] if epoch else at
+
+    def numbers(first: int, batch: int, count: int | None) -> Sequence[int]:
+        plain = range(skip + first, skip + first + batch)
+        return [shuffled(number, count) for number in plain] if shuffle and count else plain
+
+    return numbers
+
+
 @dataclass(frozen=True)
 class DatabaseReader:
     database: Database
@@ -51,18 +66,10 @@ class DatabaseReader:
 
     @contextlib.contextmanager
     def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
-        parser, skip = RecordParser(self.colours), random_skip(seed, self.rand_skip)
-        order = _epoch_orders(seed)
-
-        def shuffled(number: int, count: int) -> int:
-            epoch, at = divmod(number, count)
-            return order(epoch, count)[at] if epoch else at
+        parser, numbers = RecordParser(self.colours), record_numbers(seed, self.rand_skip, self.shuffle)
 
         def fill(first: int, slot: Slot) -> None:
-            numbers: Sequence[int] = range(skip + first, skip + first + self.batch)
-            if self.shuffle and cursor.count:
-                numbers = [shuffled(number, cursor.count) for number in numbers]
-            records = cursor.records(numbers)
+            records = cursor.records(numbers(first, self.batch, cursor.count))
             samples: list[Any] = [parser.view(value) for _, value in records]
             slow = [at for at, sample in enumerate(samples) if sample is None]
             for at, sample in zip(slow, workers.map(lambda at: parse_record(self.database, parser, records[at]), slow)):

@@ -25,15 +25,15 @@ ENCODINGS: dict[str, dict[str, Any]] = {
     "bmp": {"format": "BMP"},
     "webp": {"format": "WEBP", "lossless": True},
 }
-_MOST_PIXELS = 2**27
+MOST_PIXELS = 2**27
 _ORIENTATION_TAG = 0x112
 _GREY_MODES = "1", "L", "LA", "I", "I;16", "I;16L", "I;16B"
 
 
 def checked_size(height: int, width: int, names: str) -> tuple[int, int] | None:
     """The size to resize to, or None if both settings are 0."""
-    if (height or width) and not (height > 0 and width > 0 and height * width <= _MOST_PIXELS):
-        raise ModelError(f"{names} are {height} and {width}; set both or neither, for at most {_MOST_PIXELS} pixels")
+    if (height or width) and not (height > 0 and width > 0 and height * width <= MOST_PIXELS):
+        raise ModelError(f"{names} are {height} and {width}; set both or neither, for at most {MOST_PIXELS} pixels")
     return (height, width) if height else None
 
 

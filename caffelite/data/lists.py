@@ -27,9 +27,9 @@ class ListedImage(NamedTuple):
     line: int
 
 
-def read_lines(path: str) -> Iterator[Line]:
+def read_lines(path: str, may_be_empty: bool = False) -> Iterator[Line]:
     """The lines that are not blank, trimmed. Names that are not UTF-8 keep their bytes."""
-    found = False
+    found = may_be_empty
     try:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):

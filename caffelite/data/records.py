@@ -30,6 +30,18 @@ def encoded_record_of(content: bytes, label: int) -> bytes:
     return caffe_pb2.Datum(data=content, label=label, encoded=True).SerializeToString()
 
 
+def image_in(datum: Any, colours: Colours) -> Array:
+    """`colours` is for encoded images only."""
+    data = datum.data
+    if datum.encoded:
+        return decode_image(data, colours)
+    shape = datum.channels, datum.height, datum.width
+    count = len(data) or len(datum.float_data)
+    if min(shape) < 1 or count != math.prod(shape):
+        raise DataError(f"is damaged, or is not a Datum: it holds {count} values for the shape {shape}")
+    return (np.frombuffer(data, np.uint8) if data else np.array(datum.float_data, np.float32)).reshape(shape)
+
+
 @functools.lru_cache(maxsize=1 << 16)
 def _label_in(tail: bytes) -> int | None:
     """None if the fields that follow the pixels say anything else."""
@@ -62,17 +74,8 @@ class RecordParser:
             datum = caffe_pb2.Datum.FromString(bytes(record))
         except DecodeError:
             raise DataError("is damaged, or is not a Datum") from None
-        data = datum.data
-        if datum.encoded:
-            return decode_image(data, self._colours), datum.label
-        shape = datum.channels, datum.height, datum.width
-        count = len(data) or len(datum.float_data)
-        if min(shape) < 1 or count != math.prod(shape):
-            raise DataError(f"is damaged, or is not a Datum: it holds {count} values for the shape {shape}")
-        if not data:
-            return np.array(datum.float_data, np.float32).reshape(shape), datum.label
-        image = np.frombuffer(data, np.uint8).reshape(shape)
-        if self._layout is None:
-            head = record_of(image)[:-count]
-            self._layout = head, shape, len(head) + count
+        image = image_in(datum, self._colours)
+        if self._layout is None and not datum.encoded and image.dtype == np.uint8:
+            head = record_of(image)[: -image.size]
+            self._layout = head, image.shape, len(head) + image.size
         return image, datum.label

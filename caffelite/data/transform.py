@@ -19,6 +19,7 @@ from .workers import Workers
 
 _WARP = 32
 _BYTES_PER_JOB = 3 << 20  # a smaller copy is not worth another thread
+_SSD_FIELDS = "resize_param", "noise_param", "distort_param", "expand_param", "emit_constraint", "crop_h", "crop_w"
 
 
 def _read_mean(settings: Any) -> Array:
@@ -33,11 +34,23 @@ def _read_mean(settings: Any) -> Array:
     return mean.reshape((1, 1, 1, *mean.shape)[-3:])
 
 
+def _crop_shape(settings: Any) -> tuple[int, int] | None:
+    height, width = settings.crop_h, settings.crop_w
+    if (height or width) and (settings.crop_size or not (height and width)):
+        raise ModelError(f"crop_h and crop_w are {height} and {width}; give both of them, or crop_size")
+    return (settings.crop_size,) * 2 if settings.crop_size else (height, width) if height else None
+
+
 class Transform:
     """`pack` runs on the reader's thread. It leaves the arithmetic to `on_host` or `on_gpu`, so that bytes travel."""
 
-    def __init__(self, settings: Any, training: bool, element: Element, labelled: bool) -> None:
+    def __init__(
+        self, settings: Any, training: bool, element: Element, labelled: bool, augmented: bool = False
+    ) -> None:
+        if not augmented and (unread := [name for name in _SSD_FIELDS if settings.HasField(name)]):
+            raise ModelError(f"transform_param has {', '.join(unread)}, which only AnnotatedData reads")
         self.crop: int = settings.crop_size
+        self.crop_shape = _crop_shape(settings)
         self.mirror: bool = settings.mirror
         self.scale: float = settings.scale
         self._rgb = enum_name(settings, "color_order") == "RGB"
@@ -57,11 +70,12 @@ class Transform:
 
     def cropped(self, shape: Shape) -> Shape:
         """What becomes of an image, or of a batch."""
-        return (*shape[:-2], self.crop, self.crop) if self.crop else shape
+        return (*shape[:-2], *self.crop_shape) if self.crop_shape else shape
 
     def check(self, shape: Shape, place: str) -> None:
-        if self.crop > min(shape[1:]):
-            raise DataError(f"{place}: is {shape[1]} high and {shape[2]} wide, too small for crop_size {self.crop}")
+        if (crop := self.crop_shape) and (crop[0] > shape[1] or crop[1] > shape[2]):
+            setting = f"crop_size {self.crop}" if self.crop else f"crop_h {crop[0]} and crop_w {crop[1]}"
+            raise DataError(f"{place}: is {shape[1]} high and {shape[2]} wide, too small for {setting}")
         if self.mean_file and self.mean.shape != shape:
             raise DataError(f"{place}: has shape {shape}, but the mean in {self.mean_file} has {self.mean.shape}")
         if len(self.mean) not in (1, shape[0]):
@@ -82,6 +96,10 @@ class Transform:
     ) -> None:
         """Fill a slot with the pixels, each image's window (top, left, mirror flag), and the labels."""
         self.check_labels(labels, place)
+        self.store(images, self.choose_windows(images, place, random), np.asarray(labels), slot, workers)
+
+    def choose_windows(self, images: Sequence[Array], place: Callable[[int], str], random: Array) -> Array:
+        """The first half of `pack`, for labels that depend on the windows."""
         shapes = [image.shape for image in images]
         distinct = dict.fromkeys(shapes)
         for shape in distinct:
@@ -92,16 +110,19 @@ class Transform:
                     f"{place(shapes.index(shape))}: has shape {shape}, but {place(0)} in the same batch has "
                     f"{shapes[0]}; {cure}, or use a batch_size of 1"
                 )
-        chosen = self._windows(np.array(list(distinct) if len(distinct) == 1 else shapes)[:, 1:], random)
-        if len(distinct) > 1:
-            corners = zip(images, chosen.tolist())
-            images = [image[:, y : y + self.crop, x : x + self.crop] for image, (y, x, _) in corners]
-            chosen[:, :2] = 0
+        return self._windows(np.array(list(distinct) if len(distinct) == 1 else shapes)[:, 1:], random)
+
+    def store(self, images: Sequence[Array], chosen: Array, labels: Array, slot: Slot, workers: Workers) -> None:
+        """The second half. The labels may have any shape."""
+        if self.crop_shape and len({image.shape for image in images}) > 1:
+            height, width = self.crop_shape
+            images = [image[:, y : y + height, x : x + width] for image, (y, x, _) in zip(images, chosen.tolist())]
+            chosen = chosen * (0, 0, 1)
         if self._rgb:
             images = [self.ordered(image) for image in images]
         dtype = np.result_type(*{image.dtype for image in images})
         pixels, windows, packed_labels = slot.lay_out(
-            ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), ((len(images),), self.element.storage)
+            ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), (labels.shape, self.element.storage)
         )
         windows[...], packed_labels[...] = chosen, labels
         step = -(-len(images) // max(pixels.nbytes // _BYTES_PER_JOB, 1))
@@ -113,22 +134,22 @@ class Transform:
 
     def random_numbers(self, seed: int, first: int, count: int) -> Array:
         """One for each image, if any are needed."""
-        needed = self.mirror or (self.crop and self._training)
+        needed = self.mirror or (self.crop_shape and self._training)
         return draws(seed, Purpose.WINDOW, first, count) if needed else np.zeros(count, np.int64)
 
     def _windows(self, sizes: Array, random: Array) -> Array:
         windows = np.zeros((len(random), 3), np.int32)
-        if self.crop and self._training:
-            windows[:, :2] = (random[:, None] >> np.array([1, 32]) & 0x7FFFFFFF) % (sizes - self.crop + 1)
-        elif self.crop:
-            windows[:, :2] = (sizes - self.crop) // 2
+        if self.crop_shape and self._training:
+            windows[:, :2] = (random[:, None] >> np.array([1, 32]) & 0x7FFFFFFF) % (sizes - self.crop_shape + 1)
+        elif self.crop_shape:
+            windows[:, :2] = (sizes - self.crop_shape) // 2
         if self.mirror:
             windows[:, 2] = random & 1
         return windows
 
     def on_host(self, pixels: Array, windows: Array, out: Array) -> None:
         with np.errstate(all="ignore"):
-            if self.crop or self.mirror:
+            if self.crop_shape or self.mirror:
                 mean, (height, width) = np.broadcast_to(self.mean, pixels.shape[1:]), out.shape[2:]
                 for image, (y, x, mirror), target in zip(pixels, windows.tolist(), out):
                     window = np.s_[:, y : y + height, x : x + width]

@@ -21,12 +21,13 @@ from .prefetching import PrefetchingSource
 class _ImageSource(PrefetchingSource):
     traits = source_traits(1, 2)
     retired: tuple[str, ...] = "scale", "mean_file", "crop_size", "mirror"
+    augments = False  # whether it reads SSD's part of `transform_param`
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         if fault := shape_fault((crop := self.layer_param.transform_param.crop_size, crop)):
             raise ModelError(f"crop_size is {crop}, and {fault}")
-        training = self.phase == caffe_pb2.TRAIN
-        self._transform = Transform(self.layer_param.transform_param, training, self.blobs.element, len(top) > 1)
+        settings, training = self.layer_param.transform_param, self.phase == caffe_pb2.TRAIN
+        self._transform = Transform(settings, training, self.blobs.element, len(top) > 1, self.augments)
         if ignored := [name for name in self.retired if self.settings.HasField(name)]:
             message = "layer %r: %s in %s has no effect, as in Caffe; use transform_param"
             logger.warning(message, self.layer_param.name, ", ".join(ignored), self.settings_field)
@@ -47,18 +48,25 @@ class DataLayer(_ImageSource):
     retired = (*_ImageSource.retired, "force_encoded_color")
 
     def _make_reader(self, top: Blobs) -> Reader:
-        settings, forced = self.settings, self.layer_param.transform_param
+        database, skip = self._database(), self.settings.rand_skip
+        return DatabaseReader(database, self._colours(), self._transform, self._batch, skip, self._shuffles())
+
+    def _database(self) -> Database:
+        return Database(self.settings.source, enum_name(self.settings, "backend").lower())
+
+    def _colours(self) -> Colours:
+        forced = self.layer_param.transform_param
         if forced.force_color and forced.force_gray:
             raise ModelError("give force_color or force_gray, not both")
-        colours: Colours = "colour" if forced.force_color else "grey" if forced.force_gray else "as stored"
-        database = Database(settings.source, enum_name(settings, "backend").lower())
-        shuffle = settings.shuffle and self.phase == caffe_pb2.TRAIN
-        if shuffle and not settings.cache:
+        return "colour" if forced.force_color else "grey" if forced.force_gray else "as stored"
+
+    def _shuffles(self) -> bool:
+        wanted = self.settings.shuffle and self.phase == caffe_pb2.TRAIN
+        if wanted and not self.settings.cache:
             logger.warning(
                 "layer %r: shuffle has no effect without `cache: true`, as in NVCaffe", self.layer_param.name
             )
-            shuffle = False
-        return DatabaseReader(database, colours, self._transform, self._batch, settings.rand_skip, shuffle)
+        return wanted and self.settings.cache
 
 
 @register_layer("ImageData")

@@ -1,0 +1,1 @@
+"""Pictures with boxes: their annotation files, their records, and SSD's augmentation."""
