@@ -24,9 +24,11 @@ from ._arrays import as_matrix, numbers
 class Layer:
     """Has a `name`, a `type` and `blobs`, the weights: reading gives copies, and assigning a list sets them."""
 
-    def __init__(self, model: "Model", name: str, type: str, index: int | None = None) -> None:
+    def __init__(self, model: "Model", name: str, type: str, index: int | None = None, top: int | None = None) -> None:
         self.name, self.type = name, type
         self._model, self._index = model, index
+        if index is not None:
+            model.parts.append((index, top))
 
     @property
     def blobs(self) -> tuple[Array, ...]:
@@ -91,11 +93,9 @@ class Model:
             seen[param.name] += 1
             own_names[name] = len(self.layers)
             if param.type == "Convolution":
-                made: list[tuple[str, int | None]] = [(top, at) for at, top in enumerate(param.top)]
+                self.layers += [Layer(self, top, param.type, index, at) for at, top in enumerate(param.top)]
             else:
-                made = [(name, None)]
-            self.layers += [Layer(self, name, param.type, index) for name, _ in made]
-            self.parts += [(index, top) for _, top in made]
+                self.layers.append(Layer(self, name, param.type, index))
         self.ids = own_names | {layer.name: number for number, layer in reversed(list(enumerate(self.layers)))}
 
     def _find_unconnected(self) -> list[int]:
