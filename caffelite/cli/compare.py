@@ -3,17 +3,17 @@
 import argparse
 from collections.abc import Mapping
 
-from google.protobuf import text_format
 from tqdm import tqdm
 
 from ..checks.comparison import best_ms, compare, fill_blank_parameters, report
 from ..checks.samples import sample
+from ..engines import ENGINES
 from ..net import TRAIN, Net
 from ..plan.node import Node
 from ..plan.rewrite import select_layers
 from ..process.files import write_file
 from ..process.glog import command_log
-from ..proto.text import read_prototxt
+from ..proto.text import as_text, read_prototxt
 from ..proto.upgrade import upgrade
 from .flags import Parser
 from .inspecting import add_model_arguments, load, refuse_to_overwrite
@@ -38,7 +38,8 @@ def run(options: argparse.Namespace) -> None:
     comparisons = list(tqdm(results, total=layers, unit="layer", leave=False, disable=None))
     print(report(net, comparisons))
     if options.write:
-        fastest = {row.node: row.fastest for row in comparisons if row.fastest}
+        # A prototxt can name only the built-in engines.
+        fastest = {row.node: row.fastest for row in comparisons if row.fastest and row.fastest in ENGINES}
         _write(options, net, fastest)
         print(f"Wrote {options.write}")
         _time_whole_net(net, fastest, options.iterations)
@@ -51,7 +52,7 @@ def _write(options: argparse.Namespace, net: Net, engines: Mapping[Node, str]) -
     for spec, node in zip(specs, net.graph.written_nodes(), strict=True):
         if node in engines:
             spec.param.engine = engines[node]
-    write_file(options.write, text_format.MessageToString(prototxt.net, as_utf8=True).encode())
+    write_file(options.write, as_text(prototxt.net).encode())
 
 
 def _time_whole_net(net: Net, engines: Mapping[Node, str], iterations: int) -> None:

@@ -38,6 +38,13 @@ class Traits:
     # "host" runs in NumPy in any mode; "either" looks at `_on_gpu`. Both cut the pass in two.
     placement: Literal["planned", "host", "either"] = "planned"
 
+    def __post_init__(self) -> None:
+        if self.backward_reads not in ("bottom", "top", "both", "neither"):
+            raise ValueError(f"backward_reads is {self.backward_reads!r}; it must be bottom, top, both or neither")
+        for name, counts in ("bottoms", self.bottoms), ("tops", self.tops):
+            if np.shape(counts) != (2,):
+                raise ValueError(f"{name} is {counts!r}; it must be a pair, the fewest and the most")
+
     def is_statistic(self, parameter: int) -> bool:
         return self.statistics != "none" and parameter not in self.learnt
 

@@ -51,6 +51,17 @@ def _fused_operands(fusion: Fusion, workspace: Workspace) -> Operands:
     return replace(io, bottom=fusion.bottom, top=fusion.last.top, propagate_down=fusion.propagate_down, parts=parts)
 
 
+def _check_backward_reads(node: Node, io: Operands) -> None:
+    """Data that the traits disown may have been overwritten, though only in some nets."""
+    allowed = {value.data for value in node.params}
+    for side, values in ("bottom", node.bottom), ("top", node.top):
+        if node.traits.backward_reads in (side, "both"):
+            allowed.update(value.data for value in values)
+    disowned = {value.data for value in node.bottom + node.top} - allowed
+    if any(tensor in disowned for tensor, _ in io.reads):
+        raise ModelError("its kernel reads data that the layer's traits say it does not; see backward_reads")
+
+
 class LayerTask(Task):
     node: Node
 
@@ -77,6 +88,8 @@ class LayerTask(Task):
         with blame(io.place):
             if self.backward:
                 launches = kernel.backward(io)
+                if io.trimmed:
+                    _check_backward_reads(node, io)
             else:
                 launches = kernel.forward(io) if fusion or node.traits.role == "compute" else []
             if not (isinstance(launches, list | tuple) and all(map(callable, launches))):

@@ -9,6 +9,7 @@ import pytest
 
 import caffelite
 from caffelite import EngineError, ModelError
+from caffelite.cli import main
 from caffelite.devices import cuda
 from caffelite.extend import ArrayLayer, Kernel, Op, Traits, Unsupported, register_engine, register_kernel
 
@@ -108,6 +109,35 @@ def test_wrong_traits_fail_loudly():
     net.forward()
     with pytest.raises(ModelError, match=r"'op'.*backward_reads"):
         net.backward()
+
+
+def test_a_kernel_may_not_read_what_the_traits_disown():
+    class Nosy(Both):
+        def backward(self, io):
+            io.read(io.top[0].data, self.plain)
+            return super().backward(io)
+
+    register_kernel("NUMBA", Gain)(Nosy)
+    net = gained()
+    net.forward()
+    with pytest.raises(ModelError, match=r"'op'.*kernel reads.*backward_reads"):
+        net.backward()
+
+
+@pytest.mark.parametrize("fields", [{"backward_reads": "bottoms"}, {"tops": 1}])
+def test_traits_that_mean_nothing_are_refused(fields):
+    with pytest.raises(ValueError, match=f"{next(iter(fields))} is "):
+        Traits(**fields)
+
+
+def test_compare_writes_a_block_and_no_engine_of_a_users(tmp_path, monkeypatch):
+    register_engine("MINE")
+    register_kernel("MINE", Gain)(Both)
+    monkeypatch.setattr("caffelite.checks.comparison._fastest", lambda trials, training: trials[-1].engine)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net").write_text(inputs(x=(2, 3)) + layer("op", "Gain", "x", "y", "gain_param { start: 3 }"))
+    assert not main(["compare", "net", "--write", "fast"])
+    assert caffelite.Net("fast").layers[1].settings == Gain(3) and "engine" not in (tmp_path / "fast").read_text()
 
 
 @pytest.mark.parametrize("keep", [None, ()])
