@@ -1,4 +1,4 @@
-"""The frozen descriptions through which layers ask engines for work. Internal.
+"""The frozen descriptions through which layers ask engines for work. Only `Op` is public.
 
 An op holds settings and shapes, never arrays or protobuf messages. Its operands are its layer's bottoms, tops,
 parameters and saved values, in the layer's order. Every engine fills the saved values alike, so the engine may

@@ -35,7 +35,7 @@ class Traits:
     moves: bool = False  # it only copies or picks values, and counts no FLOPs
     row_axis: int = 0  # in the tops of a layer that is not planned, the axis whose size follows from the data
     # A layer that is not planned gets the blobs themselves, as a user's layer does, and `forward` may reshape its tops.
-    # "host" runs in NumPy in any mode; "either" looks at `_on_gpu`. Both cut the pass in two.
+    # "host" runs in NumPy in any mode; "either" looks at `on_gpu`. Both cut the pass in two.
     placement: Literal["planned", "host", "either"] = "planned"
 
     def __post_init__(self) -> None:

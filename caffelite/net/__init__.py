@@ -42,7 +42,7 @@ class Net(PycaffeMembers):
 
     `precision` is "fp32", "fp64", "tf32", "bf16" or "fp16"; by default the prototxt's, or else "fp32".
     `keep` lists the inner blobs that you will read or write, and lets the others be fused away; None keeps all.
-    `allow_python=False` refuses a net with Python layers, which are the only way for a model to run code.
+    `allow_python=False` refuses Python layers and loads no plugins, which are the only ways for a model to run code.
     `deterministic` gives the same bits on every run on one machine, at some cost in speed on a GPU.
     """
 

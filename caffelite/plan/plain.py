@@ -71,7 +71,7 @@ class PlainKernel(Kernel):
         return None if position in self._layer.traits.shape_only else io.read(io.bottom[position].data, self.plain)
 
     def forward(self, io: Operands) -> list[Launch]:
-        if not any(value.count for value in io.top):
+        if not any(value.count for value in io.top) and (io.top or self._layer.traits.moves):
             return []
         bottom = [_BoundBlob(value, self._bottom_data(io, at)) for at, value in enumerate(io.bottom)]
         top = self._data(io.write, io.top)

@@ -101,6 +101,15 @@ def test_its_flops_and_onnx_form_are_used(tmp_path):
         caffelite.export_onnx(build(inputs(x=(2, 3)), layer("op", "ReLU", "x", "y")), tmp_path / "net.onnx")
 
 
+def test_a_layer_with_no_tops_still_runs(mode):
+    seen = []
+    caffelite.register_layer("Peek")(
+        type("Peek", (ArrayLayer,), {"forward": lambda _, b, t: seen.append(b[0].data.sum())})
+    )
+    build(inputs(x=(3,)), layer("op", "Peek", "x")).forward(x=[1, 2, 3])
+    assert seen == [6]
+
+
 def test_wrong_traits_fail_loudly():
     caffelite.register_layer("Gain", gain_param=Gain)(
         type("Liar", (GainLayer,), {"traits": Traits(backward_reads="top")})
