@@ -99,6 +99,8 @@ def rewritten(original: Prototxt, specs: Sequence[LayerSpec], shapes: Mapping[st
         while layer.param and not layer.param[-1].name:  # only sharing matters here, and OpenCV takes spare blocks
             del layer.param[-1]
         drop_weight_fillers(layer)
+        if layer.HasField("detection_output_param"):  # OpenCV writes no files
+            layer.detection_output_param.ClearField("save_output_param")
         with blame(spec.place):
             keeps_shape = layer.type not in _custom.registered() and _overwrites(spec._replace(param=layer))
         # To OpenCV a top with a bottom's name is a new blob, which may have another shape.
