@@ -9,6 +9,7 @@ from .case import Case, distinct, probabilities
 IMAGE = {"x": (2, 4, 4, 6)}
 SMOOTH = {"x": distinct}
 ROIS = [[0, 0, 0, 11, 7], [1, 3, 1, 9, 6], [1, -4, 2, 3, 20], [0, 5, 5, 5, 5], [0, 40, 40, 50, 50]]
+BOXES = [[0, 1, 0, 0, 0, 0.5, 0.25, 0], [0, 2, 0, 0.25, 0.5, 0.75, 1, 1], [1, 1, 0, 0.25, 0.25, 0.5, 0.75, 0]]
 
 
 class PositiveParameters(Case):
@@ -97,6 +98,22 @@ FORK_CASES = [
         {"x": (2, 48), "scores": (2, 36), "priors": (1, 2, 48)},
         "detection_output_param { num_classes: 3 code_type: CENTER_SIZE keep_top_k: 5 }",
         priors=priors,
+    ),
+    Case(
+        "MultiBoxLoss",
+        "centres",
+        {"x": (2, 48), "scores": (2, 36), "priors": (1, 2, 48), "label": (1, 1, 3, 8)},
+        "multibox_loss_param { num_classes: 3 code_type: CENTER_SIZE neg_pos_ratio: 1 }",
+        values={"priors": priors, "label": given(BOXES)},
+        fixed=("priors", "label"),
+    ),
+    forward_only(
+        "DetectionEvaluate",
+        "two-images",
+        {"x": (1, 1, 3, 7), "label": (1, 1, 3, 8)},
+        "detection_evaluate_param { num_classes: 3 }",
+        x=given([[0, 1, 0.5, *box[3:7]] for box in BOXES]),
+        label=given(BOXES),
     ),
     forward_only(
         "Proposal",
