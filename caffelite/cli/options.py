@@ -11,10 +11,12 @@ from ..devices.formats import PRECISIONS
 from ..devices.mode import set_device, set_mode_cpu, set_mode_gpu
 from ..engines import spelt_engine
 from ..errors import ModelError, did_you_mean, logger
-from ..net import Net
+from ..net import Net, build_net
+from ..net.recipe import Options
 from ..process.alias import install_as_caffe
 from ..process.glog import copy_log_to, init_log
 from ..proto import caffe_pb2
+from ..proto.text import Prototxt, read_prototxt
 from ..solvers.nets import load_weights
 from .flags import Parser
 
@@ -109,13 +111,14 @@ def choose_engines(nets: Sequence[Net], choices: Sequence[str]) -> None:
                 net.plan.prefer(engine)
 
 
-def model(options: argparse.Namespace, phase: int = caffe_pb2.TEST, **more: Any) -> Net:
-    """For the commands that take `--model`, and use one device."""
+def model(options: argparse.Namespace, phase: int = caffe_pb2.TEST, edited: Prototxt | None = None, **more: Any) -> Net:
+    """For the commands that take `--model`, and use one device. `edited` takes the place of that file."""
     start_log(options)
     serve_python_layers(options)
     use_device(next(iter(gpus(options)), None))
     settings = {"precision": options.precision, "allow_python": options.allow_python, "keep": ()} | more
-    net = Net(options.model, phase, options.level, options.stage, **settings)
+    prototxt = edited or read_prototxt(options.model, options.allow_python)
+    net = build_net(prototxt, Options(phase, options.level, options.stage, **settings))
     load_weights([net], options.weights)
     choose_engines([net], options.engine)
     return net
