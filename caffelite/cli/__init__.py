@@ -18,6 +18,7 @@ COMMANDS = {
     "time": "time each layer's passes",
     "summary": "list each layer's shapes, FLOPs, memory and engine",
     "draw": "draw a net, with its shapes and engines",
+    "draw_samples": "draw what a data layer gives, with boxes or label maps",
     "compare": "time and check each layer on every engine",
     "export": "write a model as ONNX",
     "plot": "draw the loss and accuracy in a training log",

@@ -49,9 +49,11 @@ def run(options: argparse.Namespace) -> None:
 def _built(options: argparse.Namespace, phase: str, unbuilt: Sequence[Item]) -> Sequence[Item]:
     """A net whose database or layer types are missing is still worth seeing."""
     try:
-        return items_of(load(options, phase).plan)
+        built = items_of(load(options, phase, needs_data=False).plan)
     except (ModelError, DataError) as error:
         if options.shape or options.engine or options.weights or options.gpu:
             raise
         logger.warning("The %s net cannot be built, so it is drawn without shapes and engines: %s", phase, error)
         return unbuilt
+    # An Input that stands in for a data layer is drawn as that layer.
+    return [item._replace(param=own.param) if item.param.type == "Input" else item for item, own in zip(built, unbuilt)]

@@ -6,8 +6,11 @@ from pathlib import Path
 from ..errors import ModelError
 from ..net import Net
 from ..proto import caffe_pb2
+from ..proto.text import read_prototxt
+from ..proto.upgrade import upgrade
 from .flags import Parser
-from .options import add_net_flags, model, positive_count
+from .options import add_net_flags, model, positive_count, serve_python_layers
+from .stand_ins import stand_in, written_layers
 
 
 def _named_shape(text: str) -> tuple[str, list[int]]:
@@ -42,10 +45,17 @@ def set_shapes(net: Net, options: argparse.Namespace) -> None:
         net.reshape()
 
 
-def load(options: argparse.Namespace, phase: str) -> Net:
+def load(options: argparse.Namespace, phase: str, needs_data: bool = True) -> Net:
+    """Unless it `needs_data`, a data layer is left unopened if `--shape` is for one of its tops."""
     if options.weights_file:
         options.weights, options.weights_file = [*options.weights, options.weights_file], None
-    net = model(options, caffe_pb2.Phase.Value(phase))
+    number, prototxt = caffe_pb2.Phase.Value(phase), None
+    if options.shape and not needs_data:
+        serve_python_layers(options)
+        upgrade(prototxt := read_prototxt(options.model, options.allow_python))
+        shapes = stand_in(written_layers(prototxt, options, number), options.shape)
+        options = argparse.Namespace(**vars(options) | {"shape": shapes})
+    net = model(options, number, prototxt)
     set_shapes(net, options)
     return net
 

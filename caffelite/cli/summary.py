@@ -13,4 +13,4 @@ def configure(parser: Parser) -> None:
 
 @command_log()
 def run(options: argparse.Namespace) -> None:
-    print(load(options, options.phase).summary())
+    print(load(options, options.phase, needs_data=False).summary())

@@ -22,7 +22,7 @@ _BYTES_PER_JOB = 3 << 20  # a smaller copy is not worth another thread
 _SSD_FIELDS = "resize_param", "noise_param", "distort_param", "expand_param", "emit_constraint", "crop_h", "crop_w"
 
 
-def _read_mean(settings: Any) -> Array:
+def read_mean(settings: Any) -> Array:
     """Shaped (channels, height, width); from `mean_value`, with sizes of 1."""
     if not settings.HasField("mean_file"):
         return np.array(list(settings.mean_value) or [0.0]).reshape(-1, 1, 1)
@@ -54,7 +54,7 @@ class Transform:
         self.mirror: bool = settings.mirror
         self.scale: float = settings.scale
         self._rgb = enum_name(settings, "color_order") == "RGB"
-        mean = _read_mean(settings)
+        mean = read_mean(settings)
         self.mean = (self.ordered(mean) if settings.mean_file else mean).astype(element.storage)
         self.mean_file: str = settings.mean_file
         self.element = element
