@@ -33,21 +33,6 @@ def _epoch_orders(seed: int) -> Callable[[int, int], Array]:
     return functools.lru_cache(maxsize=1)(lambda epoch, count: permutation(seed, Purpose.ORDER, epoch * count, count))
 
 
-def record_numbers(seed: int, rand_skip: int, shuffle: bool) -> Callable[[int, int, int | None], Sequence[int]]:
-    """Takes a batch's first sample, its size, and the database's size if that is known."""
-    skip, order = random_skip(seed, rand_skip), _epoch_orders(seed)
-
-    def shuffled(number: int, count: int) -> int:
-        epoch, at = divmod(number, count)
-        return order(epoch, count)[at] if epoch else at
-
-    def numbers(first: int, batch: int, count: int | None) -> Sequence[int]:
-        plain = range(skip + first, skip + first + batch)
-        return [shuffled(number, count) for number in plain] if shuffle and count else plain
-
-    return numbers
-
-
 @dataclass(frozen=True)
 class DatabaseReader:
     database: Database
@@ -80,6 +65,21 @@ class DatabaseReader:
 
         with self.database.cursor(any_order=self.shuffle) as cursor:
             yield fill
+
+
+def record_numbers(seed: int, rand_skip: int, shuffle: bool) -> Callable[[int, int, int | None], Sequence[int]]:
+    """Takes a batch's first sample, its size, and the database's size if that is known."""
+    skip, order = random_skip(seed, rand_skip), _epoch_orders(seed)
+
+    def shuffled(number: int, count: int) -> int:
+        epoch, at = divmod(number, count)
+        return order(epoch, count)[at] if epoch else at
+
+    def numbers(first: int, batch: int, count: int | None) -> Sequence[int]:
+        plain = range(skip + first, skip + first + batch)
+        return [shuffled(number, count) for number in plain] if shuffle and count else plain
+
+    return numbers
 
 
 class ImageList:

@@ -2,7 +2,7 @@
 
 import functools
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,28 @@ from ...errors import DataError, ModelError
 from ...proto.schema import enum_name
 from ..images import MOST_PIXELS, checked_size
 from .noise import Noise
-from .objects import CORNERS, Cropper
 from .settings import UNCHANGED, Distortion, per_channel, sampler_table, within
 
 _LARGEST_EXPANSION = 100
 _PADDINGS: dict[str, Any] = {"MIRRORED": "reflect", "REPEAT_NEAREST": "edge"}
+
+Move = tuple[float, float, float, float]  # of boxes: the factors for x and y, then the shifts
+_STILL: Move = 1, 1, 0, 0
+
+
+class Augmented(NamedTuple):
+    """The boxes are left to the caller, which can move a whole batch's at once."""
+
+    image: Array
+    into_crop: Move = _STILL
+    into_padding: Move = _STILL
+
+
+@functools.cache
+def _compiled() -> Any:
+    from . import compiled
+
+    return compiled
 
 
 class Resizing:
@@ -35,22 +52,23 @@ class Resizing:
         aspect, wanted = np.float32(width) / np.float32(height), np.float32(self.width) / np.float32(self.height)
         if aspect < wanted if self.mode == "FIT_SMALL_SIZE" else aspect > wanted:
             return max(int(np.float32(self.width) / aspect), 1), self.width
-        across = max(int(aspect * np.float32(self.height)), 1)
-        return self.height, across
+        return self.height, max(int(aspect * np.float32(self.height)), 1)
 
-    def pad(self, image: Array, corners: Array, aspect: float) -> tuple[Array, Array]:
+    def move_for_padding(self, aspect: float) -> Move:
         """As in the fork, the boxes take the size and padding before rounding."""
-        share = np.tile(np.minimum([aspect * self.height / self.width, self.width / aspect / self.height], 1), 2)
-        corners = corners * share + (1 - share) / 2
+        across, down = min(aspect * self.height / self.width, 1), min(self.width / aspect / self.height, 1)
+        return across, down, (1 - across) / 2, (1 - down) / 2
+
+    def pad(self, image: Array) -> Array:
         channels, height, width = image.shape
         top, left = (self.height - height) // 2, (self.width - width) // 2
         margins = (0, 0), (top, self.height - height - top), (left, self.width - width - left)
         if self._padding:
-            return np.pad(image, margins, self._padding), corners
+            return np.pad(image, margins, self._padding)
         padded = np.empty((channels, self.height, self.width), np.uint8)
         padded[...] = per_channel(self._pad_values, channels, "pad_value")[:, None, None]
         padded[:, top : top + height, left : left + width] = image
-        return padded, corners
+        return padded
 
 
 class Augmenter:
@@ -64,30 +82,27 @@ class Augmenter:
         self._samplers = sampler_table(samplers)
         self.resizing = Resizing(settings.resize_param) if has("resize_param") else None
         self._noise = Noise(settings.noise_param) if has("noise_param") else None
-        self._crop = Cropper(settings)
         self._filling = functools.cache(lambda channels: per_channel(mean, channels, "mean_value").astype(np.float32))
         self._idle = not (
             self._distortion or self._expansion_chance or len(self._samplers) or self.resizing or self._noise
         )
 
-    def __call__(self, image: Array, objects: Array, key: int) -> tuple[Array, Array]:
-        """The result follows from `key`. Only `Random.random` is used, whose numbers no Python release changes."""
+    def __call__(self, image: Array, objects: Array, key: int) -> Augmented:
+        """The result follows from `key`. Each draw is one of `Random.random`, which no Python release changes."""
         if self._idle:
-            return image, objects
+            return Augmented(image)
         if image.dtype != np.uint8:
             raise DataError("holds float_data, and only pictures of bytes can be resized or augmented")
-        from . import compiled
-
-        random = Random(key)
+        compiled, random = _compiled(), Random(key)
         channels, height, width = image.shape
         x, y, across, down = 0, 0, width, height  # the picture's place on a canvas, and the canvas's size
         if random.random() < self._expansion_chance:
             ratio = random.uniform(1, self._expansion)
             across, down = int(width * ratio), int(height * ratio)
             x, y = int(random.random() * (across - width + 1)), int(random.random() * (down - height + 1))
-        corners = objects[CORNERS] * (width, height, width, height) + (x, y, x, y)
-        left, top, across, down = compiled.sample_window(self._samplers, corners, across, down, key)
-        corners, stay = self._crop((corners - (left, top, left, top)) / (across, down, across, down))
+        left, top, across, down = compiled.sample_window(
+            self._samplers, objects, (x, y, width, height), across, down, key
+        )
         x, y = x - left, y - top
         part = image[:, max(-y, 0) : max(down - y, 0), max(-x, 0) : max(across - x, 0)]
 
@@ -104,8 +119,7 @@ class Augmenter:
         if order:
             out = out[order]
 
+        into_crop, into_padding = (width / across, height / down, x / across, y / down), _STILL
         if resizing and resizing.mode == "FIT_LARGE_SIZE_AND_PAD":
-            out, corners = resizing.pad(out, corners, across / down)
-        objects = objects.copy()
-        objects[CORNERS] = corners
-        return self._noise(out, random) if self._noise else out, objects[stay]
+            out, into_padding = resizing.pad(out), resizing.move_for_padding(across / down)
+        return Augmented(self._noise(out, random) if self._noise else out, into_crop, into_padding)

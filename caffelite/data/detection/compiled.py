@@ -11,6 +11,7 @@ from ...devices.formats import Array
 
 LINEAR, AREA, NEAREST, CUBIC, LANCZOS4 = 1, 2, 3, 4, 5  # as in the schema
 _ONE = 2048  # OpenCV's weights for 8-bit images have 11 bits
+_RECTANGLE = numba.types.UniTuple(numba.int64, 4)  # left, top, width, height
 _f32 = np.float32
 _inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
@@ -19,7 +20,7 @@ def _entry(*types: Any) -> Callable[[Any], Any]:
     def compile(function: Any) -> Any:
         try:
             return numba.njit([types], nogil=True, error_model="numpy", cache=True)(function)
-        except (RuntimeError, OSError):  # there is nowhere to keep the code
+        except Exception:  # there is nowhere to keep the code, or what was kept is damaged
             return numba.njit([types], nogil=True, error_model="numpy")(function)
 
     return compile
@@ -35,9 +36,10 @@ def _uniform(key: int, number: int) -> float:
 
 
 @_inner
-def _satisfied(limits: Array, boxes: Array, left: int, top: int, width: int, height: int) -> bool:
-    for at in range(len(boxes)):
-        x0, y0, x1, y1 = boxes[at, 0], boxes[at, 1], boxes[at, 2], boxes[at, 3]
+def _satisfied(limits: Array, objects: Array, picture: Any, left: int, top: int, width: int, height: int) -> bool:
+    for at in range(len(objects)):
+        x0, x1 = picture[0] + picture[2] * objects[at, 2], picture[0] + picture[2] * objects[at, 4]
+        y0, y1 = picture[1] + picture[3] * objects[at, 3], picture[1] + picture[3] * objects[at, 5]
         shared = max(min(x1, left + width) - max(x0, left), 0.0) * max(min(y1, top + height) - max(y0, top), 0.0)
         own, sample = max((x1 - x0) * (y1 - y0), shared, 1e-12), width * height
         if (
@@ -49,9 +51,9 @@ def _satisfied(limits: Array, boxes: Array, left: int, top: int, width: int, hei
     return False
 
 
-@_entry(numba.float64[:, ::1], numba.float64[:, ::1], numba.int64, numba.int64, numba.int64)
-def sample_window(samplers: Array, boxes: Array, width: int, height: int, key: int) -> tuple[int, int, int, int]:
-    """The left, top, width and height of one of the crops that pass. `boxes` are corners in pixels.
+@_entry(numba.float64[:, ::1], numba.float64[:, ::1], _RECTANGLE, numba.int64, numba.int64, numba.int64)
+def sample_window(samplers: Array, objects: Array, picture: Any, width: int, height: int, key: int) -> Any:
+    """One of the crops that pass, on a canvas of this size that has the rectangle `picture`.
 
     A row of `samplers` has the trials, the most to keep, the ranges of scale and ratio, whether there are constraints,
     and the ranges of overlap, sample coverage and object coverage.
@@ -70,7 +72,7 @@ def sample_window(samplers: Array, boxes: Array, width: int, height: int, key: i
             down = min(max(int(scale / root * height + 0.5), 1), height)
             left = int(_uniform(key, number + 2) * (width - across + 1))
             top = int(_uniform(key, number + 3) * (height - down + 1))
-            if not sampler[6] or _satisfied(sampler[7:], boxes, left, top, across, down):
+            if not sampler[6] or _satisfied(sampler[7:], objects, picture, left, top, across, down):
                 found += 1
                 kept += 1
                 if _uniform(key, number + 4) * kept < 1:  # which leaves each with the same chance
@@ -192,7 +194,7 @@ def _mix_columns(line: Array, places: Array, weights: Array, sums: Array) -> Non
 
 @_entry(
     numba.types.Array(numba.uint8, 3, "A", readonly=True),
-    numba.types.UniTuple(numba.int64, 4),
+    _RECTANGLE,
     numba.float32[::1],
     numba.types.UniTuple(numba.float64, 5),
     numba.int64,

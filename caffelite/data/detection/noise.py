@@ -12,7 +12,7 @@ from ..draws import Purpose, draws
 from ..images import decode_image
 from .settings import per_channel, within
 
-_LUMINANCE = np.array([0.114, 0.587, 0.299], np.float32)
+_LUMINANCE = np.array([1868, 9617, 4899]) / 2**14  # ITU-R 601, as OpenCV rounds it
 _CROSS = np.array([[[0, 1, 0], [1, 1, 1], [0, 1, 0]]], bool)
 
 

@@ -1,5 +1,6 @@
 """A picture's objects, as rows of (class, instance, xmin, ymin, xmax, ymax, difficult), and their records."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from ...proto.schema import enum_name
 from ..images import Colours
 from ..records import image_in
 
-CORNERS = np.s_[:, 2:6]
+_NOTHING = 1e-5  # of a side: records hold float32, so a box that only touches a crop may seem to enter it
 
 
 class Box(NamedTuple):
@@ -56,9 +57,9 @@ def parse_annotated(content: Any, colours: Colours) -> Annotated:
         for group in record.annotation_group
         for each in group.annotation
     ]
+    if broken := [row[2:6] for row in rows if not math.isfinite(sum(row))]:
+        raise DataError(f"has a box with the corners {broken[0]}")
     objects = np.array(rows, np.float64).reshape(-1, 7)
-    if not (finite := np.isfinite(objects)).all():
-        raise DataError(f"has a box with the corners {objects[CORNERS][finite.all(1).argmin()].tolist()}")
     return Annotated(image_in(record.datum, colours), record.datum.label, objects, record.HasField("type"))
 
 
@@ -74,9 +75,9 @@ class Cropper:
         """From corners as fractions of the crop, the clipped corners and which boxes stay."""
         clipped = np.minimum(np.maximum(corners, 0), 1)
         sides = clipped[:, 2:] - clipped[:, :2]
-        stays = sides > 0
+        stays = sides > _NOTHING
         if self._rule == "CENTER":
-            stays &= abs(corners[:, :2] + corners[:, 2:] - 1) <= 1 + 1e-6  # edges count, and records hold float32
+            stays &= abs(corners[:, :2] + corners[:, 2:] - 1) <= 1 + _NOTHING  # the edges count as inside
         elif self._rule == "MIN_OVERLAP":
             stays[:, 0] &= sides.prod(1) > self._overlap * (corners[:, 2:] - corners[:, :2]).prod(1)
         return clipped, stays[:, 0] & stays[:, 1]
