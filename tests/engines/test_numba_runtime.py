@@ -127,7 +127,7 @@ def test_bad_counts_are_refused(monkeypatch):
 
 
 def python(code, cache):
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache), "GLOG_minloglevel": "0", "CAFFELITE_ENGINE": ""}
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache)}
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
@@ -154,11 +154,13 @@ def test_a_cache_that_cannot_be_written_is_only_a_notice(tmp_path, caplog):
     assert "cannot be written" in caplog.text
 
 
-@pytest.mark.parametrize(("lanes", "tile"), [(16, (7, 32)), (8, (6, 16)), (4, (5, 16))], ids=["AVX-512", "AVX", "NEON"])
-def test_the_tiles_of_other_processors(lanes, tile):
+TILES = {"AVX-512": (16, (7, 32)), "AVX": (8, (6, 16)), "NEON": (4, (5, 16))}
+
+
+@pytest.mark.parametrize("processor", [name for name, (_, tile) in TILES.items() if tile != native.machine().tile])
+def test_the_tiles_of_other_processors(processor):
     """LLVM splits or joins their registers to suit this one."""
-    if native.machine().tile == tile:
-        pytest.skip("all the other tests use this tile")
+    lanes, tile = TILES[processor]
     code = f"""
 from caffelite.engines.numba.native import Machine
 Machine.lanes, Machine.tile = {lanes}, {tile}

@@ -20,7 +20,7 @@ from ..nets import ROOT, conv, dense, layer, noise
 CAFFELITE = sys.executable, "-m", "caffelite"
 TRAIN = "train", "-solver", "solver.prototxt", "-engine", "NUMPY"  # which has nothing to compile
 ENVIRONMENT = {  # taken before any test starts MPI, which adds to it
-    **{name: value for name, value in os.environ.items() if not name.startswith("GLOG_")},
+    **os.environ,
     "PYTHONPATH": os.pathsep.join([str(ROOT), ".", *filter(None, [os.environ.get("PYTHONPATH")])]),
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

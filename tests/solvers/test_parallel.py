@@ -17,7 +17,6 @@ from ..nets import assert_close, layer
 from .runs import (
     CAFFELITE,
     ENDLESS,
-    ENVIRONMENT,
     PATIENCE,
     TRAIN,
     finish,
@@ -122,7 +121,7 @@ class Picky(caffe.Layer):
     write_solver(max_iter=ENDLESS)
     mpirun()
     told = finish(sys.executable, "-c", LAUNCH, *TRAIN, status=1).stderr
-    threads = ENVIRONMENT.get("NUMBA_NUM_THREADS", usable_cores(2, 2))
+    threads = usable_cores(2, 2)
     assert "caffelite: rank 1: " in told and f"(Python): unhappy with {threads} threads" in told
     assert "Traceback" not in told
 
