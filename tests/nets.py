@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import caffelite
 
@@ -46,15 +45,6 @@ def noise(*shape, seed=0):
     """Values that every precision holds exactly, so that all engines start from the same numbers."""
     values = np.random.default_rng(seed).standard_normal(shape, np.float32)
     return np.asarray(np.round(values.clip(-3.9, 3.9) * 64) / 64)
-
-
-def set_engine_or_skip(net, name, engine):
-    """A fallback is a skip, never a pass."""
-    try:
-        net.set_engine(name, engine)
-    except caffelite.EngineError as error:
-        pytest.skip(str(error).rpartition(": ")[2])
-    assert net.engines[name] == engine
 
 
 def on_numpy(net):

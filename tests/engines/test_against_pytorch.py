@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from ..nets import assert_close, build, inputs, layer, noise, set_engine_or_skip
+from ..layers.case import Case
+from ..layers.support import each_runnable, net_on
+from ..nets import assert_close, noise
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -57,12 +59,19 @@ FUNCTIONS = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "settings", "targets", "function"), FUNCTIONS, ids=[row[0] for row in FUNCTIONS])
-def test_values_and_gradients(engine, kind, settings, targets, function):
+def as_case(number, kind, settings, targets):
+    shapes = {"x": SHAPE} | ({} if targets is None else {"t": targets.shape})
+    return Case(kind, str(number), shapes, settings, values={"t": lambda _: targets})
+
+
+CASES = [as_case(number, *row[:3]) for number, row in enumerate(FUNCTIONS)]
+
+
+@each_runnable(CASES, precisions=["fp64"])
+def test_values_and_gradients(case, engine, precision):
+    _, _, targets, function = FUNCTIONS[int(case.name)]
     given = {"x": noise(*SHAPE).astype(float)} | ({} if targets is None else {"t": targets})
-    shapes = {name: array.shape for name, array in given.items()}
-    net = build(inputs(**shapes), layer("op", kind, " ".join(given), "y", settings), precision="fp64")
-    set_engine_or_skip(net, "op", engine)
+    net = net_on(case, engine, precision)
     params = net.params.get("op", [])
     for blob in params:
         blob.data[...] = noise(*blob.shape, seed=7)

@@ -14,8 +14,9 @@ from caffelite.engines.cudnn import forms
 
 from ..layers.case import Case
 from ..layers.cases import convolution, deconvolution
+from ..layers.support import each_runnable, net_on
 from ..layers.test_cases import results
-from ..nets import TOLERANCE, assert_close, build, conv, inputs, layer, noise, on_numpy, set_engine_or_skip
+from ..nets import TOLERANCE, assert_close, build, conv, inputs, layer, noise, on_numpy
 from ..plan.blocks import BLOCKS
 from ..plan.test_fusion import assert_same, both_passes
 
@@ -55,18 +56,23 @@ def each_method(monkeypatch):
         yield number
 
 
-@pytest.mark.parametrize("precision, in_pieces", [("fp32", True), ("fp32", False), ("tf32", False), ("bf16", False)])
-@pytest.mark.parametrize("engine", ["CUDNN", "CAFFE"])
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_every_method_matches_float64(gpu, case, engine, precision, in_pieces, monkeypatch):
-    if in_pieces:
-        monkeypatch.setattr(forms, "_PIECE_BYTES", 1)
-        monkeypatch.setattr(winograd, "_PIECE_BYTES", 1500000 if "many" in str(case) else 45000)
+@each_runnable(CASES, ["CUDNN", "CAFFE"], ["fp32", "tf32", "bf16"])
+def test_every_method_matches_float64(case, engine, precision, monkeypatch):
+    check_every_method(case, engine, precision, monkeypatch)
+
+
+@each_runnable(CASES, ["CUDNN", "CAFFE"], ["fp32"])
+def test_every_method_matches_float64_in_pieces(case, engine, precision, monkeypatch):
+    monkeypatch.setattr(forms, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(winograd, "_PIECE_BYTES", 1500000 if "many" in str(case) else 45000)
+    check_every_method(case, engine, precision, monkeypatch)
+
+
+def check_every_method(case, engine, precision, monkeypatch):
     monkeypatch.setattr(winograd, "_SHORTEST_SPLIT", 7)
     want = results(case, on_numpy(case.net("fp64")))
     for number in each_method(monkeypatch):
-        net = case.net(precision)
-        set_engine_or_skip(net, "op", engine)
+        net = net_on(case, engine, precision)
         for name, values in results(case, net, passes=2).items():
             assert_close(values, want[name], 2 * TOLERANCE[precision], f"{name} with method {number}")
 

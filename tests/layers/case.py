@@ -1,6 +1,7 @@
 """A small net around one layer, and makers of its inputs."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -35,6 +36,15 @@ class Case:
         for name, array in self.inputs().items():
             net.blobs[name].data[...] = array
         return net
+
+    @cached_property
+    def node(self):
+        """Its op and traits tell which engines can run it."""
+        return self.net("fp32").graph.nodes[-1]
+
+    @cached_property
+    def op_type(self):
+        return type(self.node.op())
 
     def inputs(self):
         return {

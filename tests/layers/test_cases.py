@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import caffelite
-from caffelite.engines import GPU_ENGINES
 
-from ..nets import TOLERANCE, assert_close, builtin_layer_types, noise, on_numpy, set_engine_or_skip
+from ..nets import TOLERANCE, assert_close, build, builtin_layer_types, inputs, layer, noise, on_numpy
 from .cases import CASES
+from .support import each_runnable, net_on
 
 
 def results(case, net, passes=1):
@@ -31,24 +31,28 @@ def results(case, net, passes=1):
     return found
 
 
-@pytest.mark.parametrize("precision", TOLERANCE)
-@pytest.mark.parametrize("case", CASES, ids=str)
+@each_runnable(CASES)
 def test_engine_matches_plain_maths_in_float64(case, engine, precision):
-    if engine not in GPU_ENGINES and precision not in ("fp32", "fp64"):
-        pytest.skip("narrow types need a GPU engine")
-    net = case.net(precision)
-    set_engine_or_skip(net, "op", engine)
+    net = net_on(case, engine, precision)
     got, want = results(case, net, passes=3), results(case, on_numpy(case.net("fp64")))  # the third is a replay
     for name, values in want.items():
         assert np.isfinite(values).all(), name
         assert_close(got[name], values, TOLERANCE[precision], name)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.differentiable and case.kind != "Accuracy"], ids=str)
-def test_gradients_match_finite_differences(case, engine):
-    net = case.net("fp64")
-    set_engine_or_skip(net, "op", engine)
+@each_runnable([case for case in CASES if case.differentiable and case.kind != "Accuracy"], precisions=["fp64"])
+def test_gradients_match_finite_differences(case, engine, precision):
+    net = net_on(case, engine, precision)
     assert caffelite.check_gradients(net, samples=12, step=1e-5) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["max", "max-padded", "max-global", "ceil-mode"])
+def test_cudnn_pools_by_maximum_where_no_backward_pass_follows(gpu, name):
+    """The cases have a backward pass, so it refuses them."""
+    case = next(case for case in CASES if str(case) == f"Pooling-{name}")
+    net = build(inputs(**case.shapes), layer("op", "Pooling", "x", "y", case.settings), force_backward=False)
+    net.set_engine("op", "CUDNN")
+    assert_close(net.forward(**case.inputs())["y"], on_numpy(case.net("fp64")).forward()["y"])
 
 
 def test_every_layer_type_has_a_case():

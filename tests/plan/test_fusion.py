@@ -72,12 +72,12 @@ def test_pointwise_layers_fuse_and_may_gate_their_input(dry_gpu, phase):
 
 
 @pytest.mark.parametrize("keep", [(), None])
-@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize(
+    ("mode", "precision"), [("cpu", "fp64"), ("cpu", "fp32"), *(("gpu", each) for each in TOLERANCE)], indirect=["mode"]
+)
 @pytest.mark.parametrize("phase", [TRAIN, TEST])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_fused_blocks_match_numpy(mode, name, phase, precision, keep):
-    if mode == "cpu" and precision not in ("fp32", "fp64"):
-        pytest.skip("narrow types need a GPU")
     net, twin = BLOCKS[name].net(phase, keep, precision=precision), BLOCKS[name].twin(phase)
     for seed in range(4):  # the last two are replays
         for each in net, twin:

@@ -1,6 +1,7 @@
 """The settings that forks add to others' layers."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from hypothesis import strategies as st
 
 from caffelite import DataError, ModelError
 
-from ...nets import assert_close, build, inputs, layer, noise, set_engine_or_skip
+from ...nets import assert_close, build, layer, noise
+from ..cases import scored
+from ..support import each_runnable, net_on
 from .running import one_layer, output, zeros
 
 sizes = st.integers(1, 3)
@@ -80,11 +83,12 @@ def test_the_faceboxes_authors_priors_are_recognised(boxes, named):
     assert ("FaceBoxes" in str(caught.value)) == named
 
 
-@pytest.mark.parametrize(("kind", "block"), [("Accuracy", "accuracy_param"), ("SoftmaxWithLoss", "loss_param")])
-def test_a_void_label_suggests_ignore_label(engine, kind, block):
+@each_runnable([scored(kind, "void", (2, 3)) for kind in ("Accuracy", "SoftmaxWithLoss")], precisions=["fp32"])
+def test_a_void_label_suggests_ignore_label(case, engine, precision):
+    block = "accuracy_param" if case.kind == "Accuracy" else "loss_param"
+
     def score(settings):
-        net = build(inputs(x=(2, 3), label=(2,)), layer("op", kind, "x label", "y", settings))
-        set_engine_or_skip(net, "op", engine)
+        net = net_on(replace(case, settings=settings), engine, precision)
         return float(net.forward(x=noise(2, 3), label=np.array([1, 255]))["y"])
 
     advice = f"{block} {{ ignore_label: 255 }}"
