@@ -19,6 +19,7 @@ _SMALL = [0, 1, 2, 3, 4, 5, 7]
 _FLOATS = [0.0, 1.0, -1.0, 0.5, 2.0, 1e-40, 3e38, -3e38, math.inf, -math.inf, math.nan]
 _SCALARS = {
     Field.CPPTYPE_UINT32: [*_SMALL, 2**31, 2**32 - 1],
+    Field.CPPTYPE_UINT64: [*_SMALL, 2**40, 2**64 - 1],
     Field.CPPTYPE_INT32: [*_SMALL, -1, -2, -5, 2**31 - 1, -(2**31)],
     Field.CPPTYPE_INT64: [*_SMALL, -1, -2, 2**40, 2**63 - 1, -(2**63)],
     Field.CPPTYPE_FLOAT: _FLOATS,

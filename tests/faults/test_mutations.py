@@ -11,6 +11,7 @@ from caffelite.proto import blocks, caffe_pb2
 from ..data import sets
 from ..layers.case import Case
 from ..layers.cases import CASES
+from ..layers.support import has_kernel
 from ..nets import build, conv, dense, inputs, layer, noise
 from .mutations import (
     damaged_bytes,
@@ -25,8 +26,10 @@ from .mutations import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*escape sequence:DeprecationWarning")
 
+SMALL_CASES = [case for case in CASES if all(len(shape) < 6 and max(shape) < 100 for shape in case.shapes.values())]
+KERNEL_CASES = [case for case in SMALL_CASES if has_kernel(case, "NUMBA")]
 ALL_CASES = [
-    *(case for case in CASES if all(len(shape) < 6 and max(shape) < 100 for shape in case.shapes.values())),
+    *SMALL_CASES,
     Case("Parameter", "plain", {}, "parameter_param { shape { dim: 2 } }"),
     Case("Input", "plain", {}, "input_param { shape { dim: 2 dim: 3 } }"),
     Case("HDF5Output", "plain", {"x": (2, 3), "z": (2,)}, 'hdf5_output_param { file_name: "out" }', ""),
@@ -68,12 +71,29 @@ def both_passes(net):
         net.backward()
 
 
+@pytest.fixture
+def default_engines(plain_maths_in_a_scratch_folder, monkeypatch, mode):
+    """Their kernels take raw pointers, so a missing check is a crash and not an IndexError."""
+    monkeypatch.delenv("CAFFELITE_ENGINE")
+
+
 @pytest.mark.parametrize("kind", sorted({case.kind for case in ALL_CASES}))
 @examples(6)
 @given(data=st.data())
 def test_settings_and_shapes(kind, data):
-    draw = data.draw
-    case = draw(st.sampled_from([case for case in ALL_CASES if case.kind == kind]))
+    run_mutated(data.draw, [case for case in ALL_CASES if case.kind == kind])
+
+
+@pytest.mark.parametrize("op", sorted({case.op_type.__name__ for case in KERNEL_CASES}))
+@examples(12)
+@given(data=st.data())
+def test_settings_and_shapes_on_the_default_engines(default_engines, op, data):
+    run_mutated(data.draw, [case for case in KERNEL_CASES if case.op_type.__name__ == op])
+
+
+def run_mutated(draw, cases):
+    case = draw(st.sampled_from(cases))
+    kind = case.kind
     tested = layer("op", kind, " ".join(case.shapes), case.tops, case.settings)
     param = text_format.Parse("force_backward: true" + "\n" + tested, blocks.wide_class(caffe_pb2.NetParameter)())
     block = blocks.block_of(kind)
@@ -141,6 +161,16 @@ def test_data_layers_settings(kind):
 def test_prototxts(text, data):
     with only_our_errors():
         both_passes(caffelite.Net.from_string(data.draw(damaged_text(text)), caffelite.TRAIN))
+
+
+@examples(40)
+@given(data=st.data())
+def test_a_net_with_fused_layers_on_the_default_engines(default_engines, data):
+    param = text_format.Parse("".join(LAYERS), caffe_pb2.NetParameter())
+    changed = data.draw(st.sampled_from(param.layer[:5]))
+    mutate_field(data.draw, changed, [caffelite.layer._registry[changed.type].settings_field])
+    with only_our_errors():
+        both_passes(caffelite.Net.from_string(str(param), data.draw(st.sampled_from([0, 1]))))
 
 
 @pytest.mark.parametrize("text", [V1, V0], ids=["V1", "V0"])
