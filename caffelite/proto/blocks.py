@@ -166,7 +166,8 @@ def widened(message: Any) -> Any:
     known = type(message)()
     known.CopyFrom(message)
     known.DiscardUnknownFields()
-    return message if known.ByteSize() == message.ByteSize() else converted(message, wide_class(message))
+    same = len(known.SerializePartialToString()) == len(message.SerializePartialToString())
+    return message if same else converted(message, wide_class(message))
 
 
 def read_block(layer: Any) -> Any:
