@@ -97,8 +97,15 @@ class NetSpec:
         # The SSD fork's methods. They are looked up here so that a top may still be called "update".
         if name in ("keys", "vals", "update") and name not in self.tops:
             tops = self.tops
-            return {"keys": lambda: list(tops), "vals": lambda: list(tops.values()), "update": tops.update}[name]
+            return {"keys": lambda: list(tops), "vals": lambda: list(tops.values()), "update": self._update}[name]
         return self[name]
+
+    def _update(self, /, *given: Any, **tops: Top | Function) -> None:
+        """With a name and a dict, change that layer's settings, as the SSD fork does. Otherwise add tops."""
+        if len(given) == 2:
+            _function_of(self[given[0]], f"the NetSpec's {given[0]!r}").params.update(given[1])
+        else:
+            self.tops.update(*given, **tops)
 
     def __delitem__(self, name: str) -> None:
         del self.tops[name]

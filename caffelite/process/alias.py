@@ -59,6 +59,8 @@ _FINDER = _AliasFinder()
 
 
 def _own_name(alias: str) -> str:
+    if alias == "caffe.model_libs":  # SSD's scripts expect it there; users keep their own copy on the path
+        return "model_libs"
     return f"{_PACKAGE}{alias.removeprefix('caffe')}"
 
 

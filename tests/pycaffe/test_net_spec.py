@@ -86,6 +86,15 @@ def test_the_ssd_forks_methods_yield_to_tops():
     assert n.update is gate
 
 
+def test_the_ssd_forks_update_changes_a_layers_settings():
+    n = NetSpec()
+    n.x = image()
+    n.conv = L.Convolution(n.x, num_output=2, kernel_size=3)
+    n.update("conv", {"dilation": 2, "num_output": 5})
+    settings = n.to_proto().layer[1].convolution_param
+    assert (settings.num_output, settings.dilation, settings.kernel_size) == (5, [2], [3])
+
+
 @pytest.mark.parametrize(
     "mistake, message",
     [

@@ -129,6 +129,13 @@ def test_with_a_gpu_a_script_gets_it_and_a_wrong_number_is_an_error(tmp_path, gp
     assert (status, output) == (1, "True\n") and "there is no GPU 99" in errors
 
 
+def test_a_users_model_libs_is_found_where_ssds_scripts_look(tmp_path):
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts/model_libs.py").write_text("from caffe import params as P")
+    source = "from caffe.model_libs import *\nprint(P.MultiBoxLoss.MAX_NEGATIVE, P.Resize.LANCZOS4)"
+    assert python(tmp_path, source, *RUN, "scripts/main.py")[:2] == (0, "1 5\n")
+
+
 def test_a_missing_script_is_named(tmp_path):
     status, _, errors = python(tmp_path, "", *RUN, "absent.py")
     assert status == 2 and errors.startswith("caffelite: absent.py: cannot be read")
