@@ -2,11 +2,6 @@
 
 # Each row is what the layers are, and their types. After a colon come the fields that only that type uses.
 _LAYERS = {
-    "one of SSD's training layers, which are out of scope for now; the model's deploy prototxt needs none of them": (
-        "AnnotatedData: annotated_data_param resize_param distort_param expand_param emit_constraint",
-        "MultiBoxLoss: multibox_loss_param",
-        "DetectionEvaluate: detection_evaluate_param",
-    ),
     "a training layer of R-FCN's fork": (
         "BoxAnnotatorOHEM: box_annotator_ohem_param",
         "SmoothL1LossOHEM",
@@ -65,7 +60,6 @@ _FIELDS = {
     "the solver of MyCaffe": "custom_trainer custom_trainer_properties output_average_results",
     "the data layers of MyCaffe": "use_imagedb_mean use_image_mean force_positive_range_max",
     "the solver of MobileNet-YOLO, eric612's fork": "stagelr stageiter",
-    "the solver of SSD's fork": "plateau_winsize",
     "the losses of R-FCN's fork": "pre_fixed_normalizer",
 }
 

@@ -127,7 +127,7 @@ def test_warm_up_and_floor(settings, sixteenths):
         ({"rampup_lr": float("nan")}, "rampup_lr is nan"),
         ({"min_lr": 1, "lr_policy": "poly", "max_iter": 5}, "to min_lr 1"),
         ({"momentum_policy": "poly"}, "NVCaffe"),
-        ({"eval_type": "detection"}, "eval_type is 'detection'.*SSD"),
+        ({"eval_type": "detect"}, "eval_type is 'detect'.*did you mean 'detection'"),
         ({"more": "train_state { phase: RUN }"}, "phase RUN"),
     ],
 )

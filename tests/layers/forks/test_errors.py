@@ -111,12 +111,7 @@ def test_the_channels_cannot_change(kind, settings):
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        (
-            "AnnotatedData",
-            "transform_param { resize_param { prob: 1 } }",
-            "AnnotatedData.*SSD's training.*out of scope",
-        ),
-        ("MultiBoxLoss", "", "MultiBoxLoss.*SSD's training.*out of scope"),
+        ("RegionLoss", "", "RegionLoss.*MobileNet-YOLO"),
         ("CenterLoss", "center_loss_param { num_output: 2 }", "CenterLoss.*caffe-face"),
         ("PriorBox", "prior_box_param { denser_prior_boxes: true }", "denser_prior_boxes.*TextBoxes"),
     ],
