@@ -33,6 +33,9 @@ def launch_what_no_case_does(folder):
             net = BLOCKS[name].net(phase, precision="bf16")
             net.forward_pass()
             net.backward_pass()
+    net = next(case for case in CASES if case.kind == "MultiBoxLoss").net("fp32")  # in fp64 it has no kernel
+    net.forward()
+    net.backward()
     net = build(inputs(x=(2, 8, 5, 5)), conv("c", "x", 8))
     net.forward_pass()
     net.backward_pass()

@@ -26,7 +26,7 @@ MORE_CASES = [
 
 
 def trains_only(kind):
-    return "Loss" in kind or kind == "Accuracy"
+    return "Loss" in kind or kind in ("Accuracy", "DetectionEvaluate")
 
 
 @pytest.mark.parametrize("case", CASES + MORE_CASES, ids=str)

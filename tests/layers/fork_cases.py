@@ -107,6 +107,14 @@ FORK_CASES = [
         values={"priors": priors, "label": given(BOXES)},
         fixed=("priors", "label"),
     ),
+    Case(
+        "MultiBoxLoss",
+        "unmined",
+        {"x": (2, 48), "scores": (2, 36), "priors": (1, 2, 48), "label": (1, 1, 3, 8)},
+        "multibox_loss_param { num_classes: 3 mining_type: NONE }",
+        values={"priors": priors, "label": given(BOXES)},
+        fixed=("priors", "label"),
+    ),
     forward_only(
         "DetectionEvaluate",
         "two-images",

@@ -37,6 +37,7 @@ _NO_METHOD = "no kernel for this layer with these settings"
 
 REFUSALS = [
     Refusal("NUMBA", "is for float32", "*", ("fp64",), but="*Softmax* NLLLoss-* KLDivLoss-*"),
+    Refusal("CAFFE", "is for float32", "MultiBoxLoss-centres", ("fp64",)),
     # CAFFE convolves by a 1 x 1 product, depthwise, or by Winograd's 3 x 3 transform in fp32.
     Refusal("CAFFE", _NO_METHOD, "Convolution-3x3 Convolution-dense", _NOT_FP32),
     Refusal("CAFFE", _NO_METHOD, "Convolution-unpadded Convolution-many-tiles", _NOT_FP32),
@@ -59,7 +60,7 @@ def has_kernel(case, engine):
 
 def has_plain_maths(case, engine):
     record = Registry.engines[engine]
-    return record.plain and not (record.gpu and case.node.traits.placement == "host")
+    return record.plain and not (record.gpu and case.node.cuts_pass and case.node.traits.placement != "either")
 
 
 def expected_refusal(case, engine, precision):

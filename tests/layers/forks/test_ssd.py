@@ -123,11 +123,12 @@ def test_a_nan_is_not_taken_for_an_empty_image(mode, name, role):
         net.forward()
 
 
-def test_saving_and_drawing_are_ignored_with_one_notice(tmp_path, caplog):
+def test_drawing_and_saving_without_its_files_are_ignored_with_one_notice_each(tmp_path, caplog):
     settings = f'visualize: true save_output_param {{ output_directory: "{(tmp_path / "out").as_posix()}" }}'
     net = detector(settings, image=noise(2, 3, 4, 4))
     assert net.forward()["y"].shape == net.forward()["y"].shape == (1, 1, 2, 7)
-    assert caplog.text.count("save_output_param and visualize are ignored") == 1 and not list(tmp_path.iterdir())
+    assert caplog.text.count("save_output_param is ignored") == caplog.text.count("visualize is ignored") == 1
+    assert not list(tmp_path.iterdir())
 
 
 def test_label_maps_parse():
