@@ -115,7 +115,7 @@ DEVICE float confidence(const Counts& counts, const float* scores, int label, fl
   return logf(total) + (peak - scores[label]);
 }
 
-// `bests` is scratch for each row, and `matches` and `keys` for each prior of each image. The gradients arrive as zeros.
+// `bests` is scratch for each row, and `matches` and `keys` for each prior of each image. Gradients arrive as zeros.
 // `sums` takes each image's loss and positives.
 template <int THREADS, Code CODE>
 __global__ void __launch_bounds__(THREADS)
@@ -189,7 +189,8 @@ __global__ void __launch_bounds__(THREADS)
       if (amounts.location_weight != 0)
         total += location<CODE>(counts, amounts.location_weight, priors + 4 * at, label + CORNERS, offsets + 4 * at,
                                 offset_gradients + 4 * at);
-      if (counts.scores_count) total += confidence(counts, scores + classes * at, wanted, score_gradients + classes * at);
+      if (counts.scores_count)
+        total += confidence(counts, scores + classes * at, wanted, score_gradients + classes * at);
     } else if (matches[at] == NEGATIVE && counts.scores_count) {
       const float loss = confidence(counts, scores + classes * at, counts.background, nullptr);
       keys[at] = Key((__float_as_uint(loss) & 0x7fffffffu) + 1) << index_bits | Key(count - 1 - at);  // NaN is hardest

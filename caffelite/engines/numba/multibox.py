@@ -10,6 +10,11 @@ from .detection import CODES
 from .kernels.arguments import Matching
 from .threads import launch
 
+_AS_IN_THE_OP = (
+    *("classes", "object_class", "bars_crossing", "match_overlap", "negative_overlap", "negatives_per_positive"),
+    *("variance_in_target", "inside_only", "smooth", "logistic", "location_weight", "scores_count"),
+)
+
 
 class MultiBoxKernel(HostKernel):
     op: ops.MultiBox
@@ -24,14 +29,25 @@ class MultiBoxKernel(HostKernel):
         *gradients, divisor = (io.write(value.data, self.plain) for value in io.saved)
         loss, rows = io.write(io.top[0].data, self.plain), len(labels) // op.labels.COLUMNS
         boxes, starts = np.empty((rows, op.labels.COLUMNS), np.float32), np.empty(images + 1, np.int64)
-        of_boxes, sums = (np.empty(rows, np.float32), np.empty(rows, np.int64)), np.empty((images, 2))
-        of_priors = *(io.scratch(images * op.priors, "int64") for _ in range(2)), scratch(io, images * op.priors)
+        sums = np.empty((images, 2))
         arguments = Matching(
-            *(offsets, scores, priors, boxes, starts, *of_boxes, *of_priors, gradients[0], gradients[1], sums),
-            *(op.priors, op.classes, op.labels.background, op.object_class, op.bars_crossing),
-            *(op.match_overlap, op.negative_overlap, op.negatives_per_positive),
-            *(CODES[op.code], op.variance_in_target, op.inside_only, op.smooth, op.logistic),
-            *(op.location_weight, op.scores_count),
+            offsets=offsets,
+            scores=scores,
+            priors=priors,
+            boxes=boxes,
+            starts=starts,
+            box_overlaps=np.empty(rows, np.float32),
+            box_priors=np.empty(rows, np.int64),
+            matches=io.scratch(images * op.priors, "int64"),
+            marks=io.scratch(images * op.priors, "int64"),
+            hardness=scratch(io, images * op.priors),
+            offset_gradients=gradients[0],
+            score_gradients=gradients[1],
+            sums=sums,
+            prior_count=op.priors,
+            background=op.labels.background,
+            code=CODES[op.code],
+            **{name: getattr(op, name) for name in _AS_IN_THE_OP},
         )
 
         def prepare() -> None:

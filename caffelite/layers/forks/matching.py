@@ -18,7 +18,7 @@ def match(priors: Array, boxes: Array, barred: Array, threshold: float) -> tuple
     box, if their overlap reaches the threshold. Ties go to the first prior, then to the first box.
     """
     matches, highest = np.full(len(priors), UNMATCHED), np.zeros(len(priors), priors.dtype)
-    taken, queue = barred.copy(), []
+    taken, queue = barred.copy(), list[tuple[float, int, int]]()
 
     def look_for_prior(box: int) -> Array:
         shared = overlaps(boxes[box : box + 1], priors)[0]

@@ -172,7 +172,7 @@ class MultiBoxLossLayer(ArrayLayer):
         if self._mining == "MAX_NEGATIVE":
             counted = matches >= 0
             eligible = np.flatnonzero((matches == UNMATCHED) & (highest < settings.neg_overlap))
-            quota = int(min(np.float32(counted.sum()) * np.float32(settings.neg_pos_ratio), self._priors))
+            quota = int(np.minimum(np.float32(counted.sum()) * np.float32(settings.neg_pos_ratio), self._priors))
         else:
             eligible, quota = np.arange(self._priors), settings.sample_size
         if self._suppresses:
