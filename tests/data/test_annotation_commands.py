@@ -126,13 +126,14 @@ def test_a_picture_may_have_no_objects_and_even_no_file(kind, content, caplog):
         ("json", one_image(OBJECTS[0], bbox=[1, 2]), "bbox is [1, 2]"),
         ("json", one_image(*OBJECTS).replace('"annotation"', '"annotations"'), "where 'annotation' is needed"),
         ("json", '{"images": []}', "has 0 images whose file_name fits 'a 1.png'"),
+        ("json", one_image((None, 1, 1, 2, 3)), "annotation 1: category_id is missing"),
         ("json", "[" * 100_000, "is not valid JSON"),
         ("txt", "1 1 1 2 3\n3 1 1 2 3", "line 2: the class '3' is not in map.txt"),
         ("txt", "cat 1 1 2 3", "the class 'cat' is not a whole number"),
         ("txt", "1 1 1 2", "'1 1 1 2' is not `class xmin ymin xmax ymax`"),
         ("txt", "1 0.2 0.2 0.3 0.4", "has fractions of the picture"),
     ],
-    ids=range(24),
+    ids=range(25),
 )
 def test_a_bad_annotation_is_named_and_leaves_no_database(kind, content, message, capsys):
     assert convert(kind, content) == 1

@@ -121,6 +121,9 @@ class _Coco:
             self._images.setdefault(os.path.basename(str(image.get("file_name"))), []).append(image)
         self._annotations: dict[str | None, list[tuple[int, dict[str, Any]]]] = {}
         for number, each in enumerate(_dictionaries(document, key), 1):
+            for field in ("category_id", "image_id") if self._only is None else ("category_id",):
+                if each.get(field) is None:
+                    raise DataError(f"annotation {number}: {field} is missing")
             each.pop("segmentation", None)  # most of the memory
             owner = str(each.get("image_id")) if self._only is None else None
             self._annotations.setdefault(owner, []).append((number, each))
