@@ -29,7 +29,8 @@ def _fields(text: str, delimiters: str) -> list[str]:
 
 def run(options: argparse.Namespace) -> None:
     refuse_to_overwrite(options.out, options.names)
-    label_map, lines, numbered = caffe_pb2.LabelMap(), {}, None
+    label_map, numbered = caffe_pb2.LabelMap(), None
+    lines: dict[str, int] = {}
     if options.include_background:
         label_map.item.add(name="none_of_the_above", label=0, display_name="background")
     for number, text in read_lines(options.names):

@@ -103,7 +103,8 @@ def run(options: argparse.Namespace) -> None:
     samples: list[Sample] = []
     while len(samples) < options.count:
         net.forward_pass()
-        data, labels = [*(np.array(net.blobs[name].data) for name in layer.top[:2]), None][:2]
+        data = net.blobs[layer.top[0]].data
+        labels = np.array(net.blobs[layer.top[1]].data) if len(layer.top) > 1 else None
         pictures = _pictures(data, layer)
         rows = labels is not None and labels.ndim == 4 and labels.shape[:2] + labels.shape[3:] == (1, 1, 8)
         samples += samples_of(pictures, labels, rows and (net.layers[0].type == "AnnotatedData" or len(data) > 1))

@@ -122,7 +122,7 @@ class Transform:
             images = [self.ordered(image) for image in images]
         dtype = np.result_type(*{image.dtype for image in images})
         pixels, windows, packed_labels = slot.lay_out(
-            ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), (labels.shape, self.element.storage)
+            ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), (np.shape(labels), self.element.storage)
         )
         windows[...], packed_labels[...] = chosen, labels
         step = -(-len(images) // max(pixels.nbytes // _BYTES_PER_JOB, 1))

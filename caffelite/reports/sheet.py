@@ -55,7 +55,7 @@ class _Painter:
         factor = side / max(sample.picture.shape[:2])
         height, width = (max(round(length * factor), 1) for length in sample.picture.shape[:2])
         method = Image.Resampling.NEAREST if factor > 1 else Image.Resampling.BOX
-        pixels, classes = np.array(Image.fromarray(sample.picture).resize((width, height), method)), []
+        pixels, classes = np.array(Image.fromarray(sample.picture).resize((width, height), method)), np.empty(0)
         if sample.mask is not None:
             classes, indices = np.unique(sample.mask, return_inverse=True)
             places = (
@@ -76,7 +76,7 @@ class _Painter:
             tags.append((xs[0], max(ys[0] - _LINE + 2, 0), text, _colour(label)))
         for tag in tags:
             self._tag(draw, *tag, width)
-        for label in list(classes)[: side // 8]:
+        for label in classes[: side // 8].tolist():
             x = self._tag(draw, x, height + 2, self._name(label), _colour(label) if label else (150,) * 3, math.inf) + 3
         draw.text((0, height + 2), self._caption(sample), fill=_INK, font=self._font)
         return tile

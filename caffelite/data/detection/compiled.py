@@ -216,7 +216,7 @@ def render(part: Array, window: Any, filling: Array, colour: Any, mode: int, out
     ring = np.empty((taps, channels, new_width), np.float32)  # whole numbers below 2^24, so exact
     totals = np.empty(new_width, np.int32)
     truncates = taps == 2 and not (mode == AREA and shrinks)  # as OpenCV's two taps do
-    newest = -1
+    newest = np.int64(-1)
     for y in range(new_height):
         for tap in range(taps):
             row = np.int64(rows[tap, y])

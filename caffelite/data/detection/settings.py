@@ -43,7 +43,7 @@ def sampler_table(samplers: Sequence[Any]) -> Array:
     rows = []
     for each in (sampler for sampler in samplers if sampler.use_original_image):
         constraint = each.sample_constraint
-        limits = []
+        limits: list[float] = []
         for name in _MEASURES:
             low, high = optional(constraint, f"min_{name}", -math.inf), optional(constraint, f"max_{name}", math.inf)
             if not low <= high:
