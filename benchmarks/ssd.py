@@ -90,8 +90,9 @@ def main():
         times = [seconds_per_step(solver.step, options.steps) for _ in range(options.runs + 1)][1:]  # one warms up
         last_loss = solver.loss
         assert np.isfinite(last_loss)
-        alone = seconds_per_step(lambda: net.forward_pass(end=feed.name), 2 * options.steps)
         [row] = (row for row in net.profile(max(options.steps // 5, 1)).layers if row.name == loss.name)
+        only_feed = caffelite.Net.from_string(f"layer {{ {feed} }}", caffelite.TRAIN, precision=options.precision)
+        alone = [seconds_per_step(only_feed.forward_pass, options.steps) for _ in range(2)][1]
 
     step, loss_ms = statistics.median(times), row.forward_ms + row.backward_ms
     print(f"batch {options.batch}, {options.precision}, JPEGs of {size / 1e3:.0f} kB")
