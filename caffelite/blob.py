@@ -95,6 +95,10 @@ class Blob:
     def gpu_diff(self) -> Array:
         return self._view(self._value.diff, gpu=True)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """`np.asarray(blob)` is its `data`."""
+        return np.array(self.data, dtype, copy=copy)
+
     def reshape(self, *dims: Any) -> None:
         """Take sizes, or one sequence of them. The values stay unless the blob outgrows its largest size so far."""
         if len(dims) == 1 and np.ndim(dims[0]) == 1:

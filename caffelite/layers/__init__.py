@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..layer import layer_type_list
 from . import (  # noqa: F401
     accuracy,
     activations,
@@ -34,6 +35,10 @@ from . import (  # noqa: F401
     softmax_loss,
     split,
 )
+
+
+def __dir__() -> list[str]:
+    return layer_type_list()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,11 @@
 """Net: a prototxt's layers, ready to run forward and backward."""
 
-import os
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from .. import layers as _builtin_layers  # noqa: F401
 from ..devices import cuda
@@ -18,7 +17,7 @@ from ..process.files import FilePath, path_text
 from ..proto import caffe_pb2
 from ..proto.text import Prototxt, parse_prototxt, read_prototxt
 from ..proto.upgrade import upgrade
-from ..proto.weights import read_weights, write_hdf5_weights, write_weights
+from ..proto.weights import write_hdf5_weights, write_weights
 from ..reports.debug_info import log_magnitudes
 from ..reports.explain import explain
 from ..reports.profile import Profile, measure
@@ -28,6 +27,7 @@ from .batches import over_batches
 from .parameters import Params
 from .pycaffe_members import PycaffeMembers
 from .recipe import Options, make_plan
+from .sources import Description, Weights, described, is_path, is_weights, stored_weights
 
 TRAIN: int = caffe_pb2.TRAIN
 TEST: int = caffe_pb2.TEST
@@ -40,6 +40,7 @@ def _is_users(callback: object) -> bool:
 class Net(PycaffeMembers):
     """`Net(prototxt, phase, weights=...)`, or pycaffe's older `Net(prototxt, weights, phase)`.
 
+    The prototxt is a path, a NetParameter or a NetSpec. The weights are a path, a file's bytes, or an open file.
     `precision` is "fp32", "fp64", "tf32", "bf16" or "fp16"; by default the prototxt's, or else "fp32".
     `keep` lists the inner blobs that you will read or write, and lets the others be fused away; None keeps all.
     `allow_python=False` refuses a net with Python layers, which are the only way for a model to run code.
@@ -48,45 +49,51 @@ class Net(PycaffeMembers):
 
     def __init__(
         self,
-        network_file: FilePath,
-        phase: int | FilePath = TEST,
+        network_file: FilePath | bytes | Description,
+        phase: int | Weights = TEST,
         level: int | None = None,
         stages: Sequence[str] | None = None,
-        weights: FilePath | None = None,
+        weights: Weights | None = None,
         *,
         precision: str | None = None,
         keep: Sequence[str] | None = None,
         allow_python: bool = True,
         deterministic: bool = False,
     ) -> None:
-        if isinstance(phase, str | bytes | os.PathLike):
-            weights, phase, level = phase, TEST if level is None else level, None
-        options = Options(phase, level, stages, precision, keep, allow_python, deterministic)
-        self._build(read_prototxt(path_text(network_file), allow_python), options, weights)
+        if is_weights(phase):
+            weights, phase, level = cast(Weights, phase), TEST if level is None else level, None
+        options = Options(cast(int, phase), level, stages, precision, keep, allow_python, deterministic)
+        if is_path(network_file):
+            prototxt = read_prototxt(path_text(cast(FilePath, network_file)), allow_python)
+        else:
+            prototxt = described(network_file, allow_python, "a path")
+        self._build(prototxt, options, weights)
 
     @classmethod
     def from_string(
         cls,
-        text: str,
+        text: str | Description,
         phase: int = TEST,
         level: int = 0,
         stages: Sequence[str] | None = None,
-        weights: FilePath | None = None,
+        weights: Weights | None = None,
         *,
         precision: str | None = None,
         keep: Sequence[str] | None = None,
         allow_python: bool = True,
         deterministic: bool = False,
     ) -> Self:
-        """Build a net from the text of a prototxt."""
-        if not isinstance(text, str):
-            raise ModelError(f"from_string takes text, not a {type(text).__name__}; for a message, pass str(message)")
+        """Build a net from the text of a prototxt, or from a NetParameter or a NetSpec."""
+        if isinstance(text, str):
+            prototxt = parse_prototxt(text, "<string>", allow_python)
+        else:
+            prototxt = described(text, allow_python, "text")
         net = cls.__new__(cls)
         options = Options(phase, level, stages, precision, keep, allow_python, deterministic)
-        net._build(parse_prototxt(text, "<string>", allow_python), options, weights)  # noqa: SLF001
+        net._build(prototxt, options, weights)  # noqa: SLF001
         return net
 
-    def _build(self, prototxt: Prototxt, options: Options, weights: FilePath | None = None, fills: bool = True) -> None:
+    def _build(self, prototxt: Prototxt, options: Options, weights: Weights | None = None, fills: bool = True) -> None:
         options = options.checked(prototxt.net)
         upgrade(prototxt)
         self._recipe = (
@@ -95,7 +102,7 @@ class Net(PycaffeMembers):
             list(prototxt.layer_lines),
             options._asdict(),
         )
-        stored = None if weights is None else read_weights(weights := path_text(weights))
+        stored, source = (None, "") if weights is None else stored_weights(weights)
         self.plan = plan = make_plan(prototxt, options, stored or (), fills)
         self.graph = graph = plan.graph
         # Bound passes refer back to the plan, and would hold their memory until the garbage collector ran.
@@ -117,7 +124,7 @@ class Net(PycaffeMembers):
             log_magnitudes(plan)
         self._built = {*vars(self), "_built"}  # the attributes that a copy makes for itself
         if stored is not None:
-            transfer.load(graph, stored, str(weights))
+            transfer.load(graph, stored, source)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name not in self._built}
@@ -296,14 +303,14 @@ class Net(PycaffeMembers):
         with self.plan.turns.lock:
             return measure(self.plan, iterations, backward)
 
-    def copy_from(self, path: FilePath) -> transfer.CopyReport:
+    def copy_from(self, path: Weights) -> transfer.CopyReport:
         """Load a `.caffemodel` or HDF5 weights by layer name. Other layers keep their values; on a misfit all do.
 
-        The result lists the layers that were `loaded`, those of the file that were `skipped`, and those left at
-        their `initial` values.
+        It takes a path, a file's bytes, or an open file. The result lists the layers that were `loaded`, those of the
+        file that were `skipped`, and those left at their `initial` values.
         """
         with self.plan.turns.lock:
-            return transfer.load(self.graph, read_weights(path := path_text(path)), path)
+            return transfer.load(self.graph, *stored_weights(path))
 
     load_hdf5 = copy_from
 

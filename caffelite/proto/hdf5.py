@@ -14,7 +14,7 @@ from ..errors import ModelError
 from ..process.files import FilePath, write_file
 from .blobs import StoredBlob
 
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SLASH = "%2F"  # a slash in a layer's name would start a subgroup
 _DOT = "%2E"  # and a lone dot would name the parent
 _MOST_BLOBS = 1024  # of one layer
@@ -24,7 +24,7 @@ def is_hdf5(path: FilePath) -> bool:
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
     with open(path, "rb") as file:
-        return file.read(len(_SIGNATURE)) == _SIGNATURE
+        return file.read(len(SIGNATURE)) == SIGNATURE
 
 
 def group_name(layer: str) -> str:
@@ -42,10 +42,11 @@ def _damage_named(path: FilePath) -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: FilePath) -> Iterator[Any]:
+def reading(path: FilePath, content: bytes | None = None) -> Iterator[Any]:
+    """With `content`, the path is only what messages call it."""
     import h5py
 
-    with _damage_named(path), h5py.File(path, "r", locking=False) as file:
+    with _damage_named(path), h5py.File(path if content is None else io.BytesIO(content), "r", locking=False) as file:
         yield file
 
 
@@ -63,7 +64,7 @@ def writing(path: FilePath) -> Iterator[Any]:
     write_file(path, image.getbuffer())
 
 
-def stored_dataset(path: FilePath, dataset: Any) -> StoredBlob:
+def stored_dataset(path: FilePath, dataset: Any, content: bytes | None = None) -> StoredBlob:
     """Its values are read only once the caller has checked the shape, which a small file may claim is huge."""
     import h5py
 
@@ -73,22 +74,23 @@ def stored_dataset(path: FilePath, dataset: Any) -> StoredBlob:
 
     @functools.cache
     def read() -> Any:
-        with reading(path) as file:
+        with reading(path, content) as file:
             return np.asarray(file[name]).reshape(-1)
 
     return StoredBlob(dataset.shape, False, read)
 
 
-def read_layers(path: FilePath) -> list[tuple[str, list[StoredBlob | None]]]:
+def read_layers(path: FilePath, content: bytes | None = None) -> list[tuple[str, list[StoredBlob | None]]]:
     """From the data sets `data/<layer>/<number>`."""
     layers: dict[str, dict[int, StoredBlob]] = defaultdict(dict)
 
     def visit(name: str, item: Any) -> None:
         layer, _, number = name.rpartition("/")
         if hasattr(item, "dtype") and number.isdecimal() and int(number) < _MOST_BLOBS:
-            layers["." if layer == _DOT else layer.replace(_SLASH, "/")][int(number)] = stored_dataset(path, item)
+            layer = "." if layer == _DOT else layer.replace(_SLASH, "/")
+            layers[layer][int(number)] = stored_dataset(path, item, content)
 
-    with reading(path) as file:
+    with reading(path, content) as file:
         is_link = hasattr(file.get("data", getlink=True), "path")  # it could lead to any other file
         if is_link or not hasattr(file.get("data"), "visititems"):
             raise ModelError(f"{path}: is an HDF5 file with no group `data` of weights, only {list(file)[:5]}")

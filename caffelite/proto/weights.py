@@ -36,7 +36,13 @@ def read_weights(path: FilePath) -> list[StoredLayer]:
     """The layers that have any blobs. The format is told by the content."""
     if hdf5.is_hdf5(path):
         return [StoredLayer(*layer) for layer in hdf5.read_layers(path)]
-    content = read_file(path)
+    return parse_weights(read_file(path), str(path))
+
+
+def parse_weights(content: bytes, path: str) -> list[StoredLayer]:
+    """The same, from a file's content. `path` is only what messages call it."""
+    if content.startswith(hdf5.SIGNATURE):
+        return [StoredLayer(*layer) for layer in hdf5.read_layers(path, content)]
     try:
         _, net = split(memoryview(content), _Net, "layer", "layers")
         layers = [*(split(layer, _Layer, "blobs") for layer in net["layer"]), *map(_old_layer, net["layers"])]
