@@ -5,11 +5,13 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
+from google.protobuf.message import Message
+
 from ..errors import ModelError, did_you_mean
 from ..ops import Rates
-from ..process.files import FilePath
+from ..process.files import FilePath, path_text
 from ..proto import caffe_pb2
-from ..proto.text import parse_message, read_text
+from ..proto.text import as_text, parse_message, read_text
 from ..proto.unsupported import explain_type
 from ..proto.upgrade import SOLVER_TYPES, upgrade_solver
 
@@ -45,12 +47,18 @@ _CHOICES: dict[str, Collection[str]] = {
 }
 
 
-def read_solver(path: FilePath, allow_python: bool = True) -> Any:
-    param = caffe_pb2.SolverParameter()
-    parse_message(read_text(path), str(path), param, allow_python)
+def source_name(source: FilePath | Message) -> str:
+    """What errors call it, and the stem of its snapshots unless it has a snapshot_prefix."""
+    is_message = isinstance(source, Message) and source.DESCRIPTOR.name == "SolverParameter"
+    return "SolverParameter" if is_message else path_text(source)  # type: ignore[arg-type]
+
+
+def read_solver(source: FilePath | Message, allow_python: bool = True) -> Any:
+    param, path = caffe_pb2.SolverParameter(), source_name(source)
+    parse_message(as_text(source) if isinstance(source, Message) else read_text(path), path, param, allow_python)
     if not param.ListFields():
         raise ModelError(f"{path}: is empty; a solver file needs at least a net, a base_lr and an lr_policy")
-    upgrade_solver(param, str(path))
+    upgrade_solver(param, path)
     return param
 
 

@@ -1,10 +1,13 @@
 """Solver: training as a solver file describes it, with tests, log lines and snapshots."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
+
+from google.protobuf.message import Message
 
 from .. import ops
 from ..devices.interrupts import Gate
@@ -24,7 +27,7 @@ from .trainer import Trainer
 
 
 class Solver:
-    """`Solver(path)` follows the file's `type`; its subclasses each have their own.
+    """`Solver(path)` follows the file's `type`; its subclasses each have their own. A SolverParameter will do too.
 
     `precision`, `keep` and `allow_python` are as in Net. With an mpi4py communicator as `comm`, its ranks train
     together: all must make the same calls, and rank 0 tests, logs and writes the snapshots.
@@ -34,15 +37,15 @@ class Solver:
 
     def __init__(
         self,
-        solver_file: FilePath,
+        solver_file: FilePath | Message,
         *,
         precision: str | None = None,
         keep: Sequence[str] | None = None,
         allow_python: bool = True,
         comm: Any = None,
     ) -> None:
-        path = path_text(solver_file)
-        self._start(settings.read_solver(path, allow_python), path, comm, precision, keep, allow_python)
+        path = settings.source_name(solver_file)
+        self._start(settings.read_solver(solver_file, allow_python), path, comm, precision, keep, allow_python)
 
     def _start(
         self, param: Any, path: str, comm: Any, precision: str | None, keep: Sequence[str] | None, allow_python: bool
@@ -66,6 +69,8 @@ class Solver:
         self._fixed_lr: float | None = None
         self._on_start: list[Callable[[], object]] = []
         self._on_gradients: list[Callable[[], object]] = [self._team.average_gradients] if self._team else []
+        self._on_display: list[Callable[[Display], object]] = []
+        self._on_test: list[Callable[[TestResult], object]] = []
         self._requests: Requests | None = None
         self._stopped, self._snapshot_at = False, -1
         self.displays: list[Display] = []
@@ -127,6 +132,14 @@ class Solver:
         self._on_start.append(on_start)
         self._on_gradients += [on_gradients_ready] if on_gradients_ready else []
 
+    def after_display(self, callback: Callable[[Display], object]) -> None:
+        """Call this with each new entry of `displays`, on every rank, once its iteration is done."""
+        self._on_display.append(callback)
+
+    def after_test(self, callback: Callable[[TestResult], object]) -> None:
+        """Call this with each new entry of `test_results`, which only rank 0 has."""
+        self._on_test.append(callback)
+
     def share_weights(self, net: Net) -> None:
         net.share_with(self.net)
 
@@ -159,10 +172,13 @@ class Solver:
                     break
             for callback in self._on_start:
                 callback()
+            shown = len(self.displays)
             with self.net.plan.turns.lock, gate.closed():
                 self._iterate()
             if self._due(param.snapshot):
                 self.snapshot()
+            for display, listener in itertools.product(self.displays[shown:], self._on_display):
+                listener(display)
             self._obey_requests()
 
     def _iterate(self) -> None:
@@ -206,6 +222,8 @@ class Solver:
         after_batch = self._requests.interrupt_if_stopping if self._requests else None
         results = self._report.test(self._iter, self.param, self.test_nets, after_batch)
         self.test_results += results
+        for result, listener in itertools.product(results, self._on_test):
+            listener(result)
         return results
 
     def snapshot(self) -> None:
@@ -298,9 +316,9 @@ class AdamSolver(Solver):
     _type = "Adam"
 
 
-def get_solver(solver_file: FilePath, **options: Any) -> Solver:
+def get_solver(solver_file: FilePath | Message, **options: Any) -> Solver:
     """The solver of the file's `type`. The options are Solver's."""
-    kind = settings.read_solver(path_text(solver_file), options.get("allow_python", True)).type
+    kind = settings.read_solver(solver_file, options.get("allow_python", True)).type
     named = (
         each for each in Solver.__subclasses__() if each.__name__ == f"{kind}Solver" and each.__module__ == __name__
     )
