@@ -13,6 +13,7 @@ from ..errors import EngineError, ModelError, logger
 from ..process.glog import command_log
 from ..proto.schema import enum_name
 from ..solvers.parallel import mpi
+from ..solvers.records import CsvRecord, EventRecord
 from ..solvers.requests import Requests
 from ..solvers.settings import read_solver
 from ..solvers.solver import Solver, solver_for_command
@@ -35,6 +36,8 @@ def configure(parser: Parser) -> None:
     parser.flag("snapshot", default="", metavar="FILE", help="a .solverstate to resume from")
     parser.flag("sigint_effect", choices=list(EFFECTS), default="stop", help="stop by default, which snapshots too")
     parser.flag("sighup_effect", choices=list(EFFECTS), default="snapshot", help="snapshot by default")
+    parser.flag("csv", default="", metavar="FILE", help="write each display and test result there")
+    parser.flag("tensorboard", default="", metavar="FOLDER", help="the same as events; needs the tensorboard extra")
     add_net_flags(parser)
     accept_other_caffe_flags(parser)
 
@@ -95,8 +98,15 @@ def _train(options: argparse.Namespace, param: Any, cards: list[int], requests: 
     if options.snapshot:
         logger.info("Resuming from %s", options.snapshot)
         solver.restore(options.snapshot)
-    logger.info("Starting Optimization")
-    with contextlib.nullcontext() if follows else _progress_bar(solver, requests):
+    with contextlib.ExitStack() as stack:
+        for kind, path in () if follows else ((EventRecord, options.tensorboard), (CsvRecord, options.csv)):
+            if path:
+                record = stack.enter_context(contextlib.closing(kind(path, solver.iter)))
+                solver.after_display(record.display)
+                solver.after_test(record.test)
+        logger.info("Starting Optimization")
+        if not follows:
+            stack.enter_context(_progress_bar(solver, requests))
         solver.solve()
 
 
