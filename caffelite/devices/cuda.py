@@ -85,6 +85,10 @@ def card_identity() -> tuple[str, str]:
     return socket.gethostname(), cupy().cuda.runtime.deviceGetPCIBusId(_device_index)
 
 
+def device_index() -> int:
+    return _device_index
+
+
 def select_device(index: int) -> None:
     global _device_index
     describe(index)

@@ -1,7 +1,8 @@
 """Flat storage with lazily made copies by device, number type and layout."""
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from . import cuda, faults
 from .convert import converter
 from .formats import Array, Element, Format
+from .guests import Guest
 from .memory import allocate
 from .reuse import SharedMemory
 
@@ -22,10 +24,16 @@ def _slot(format: Format) -> tuple[bool, Element, bool]:
 class _Lease:
     """Every view given to a user refers to one of these, so a weak reference tells whether any is left."""
 
+    pinned = False
+
     def __init__(self, buffer: Array, format: Format) -> None:
         self.buffer = buffer
         if not format.gpu:
             self.__array_interface__ = buffer.__array_interface__
+
+
+def _view(lease: _Lease, format: Format) -> Array:
+    return cuda.view_owned_by(lease, lease.buffer) if format.gpu else np.asarray(lease)
 
 
 def is_leased(array: Array) -> bool:
@@ -56,6 +64,7 @@ class Tensor:
         self._buffers: dict[tuple[bool, Element, bool], Array] = {}
         self.lease: weakref.ref[_Lease] | None = None
         self._leased_format = self.plain(gpu=False)
+        self._guests: list[Callable[[], None]] = []  # each takes back one's edits
 
     def plain(self, gpu: bool) -> Format:
         """The format that users see."""
@@ -177,27 +186,69 @@ class Tensor:
         format = self.plain(gpu)
         self.notice_edits()
         downloads = not gpu and bool(self.current) and format not in self.current
-        buffer = self.read(format)
+        self.read(format)
         if downloads:
             faults.raise_reported()
+        if self.is_pinned(not gpu):
+            return self._guest_view(format)
+        return self._leased_view(format)
+
+    def _leased_view(self, format: Format) -> Array:
+        buffer = self.buffer(format)
         self.written(format)
         lease = self.lease() if self.lease else None
         if lease is None or lease.buffer is not buffer:
             lease = _Lease(buffer, format)
             self.lease, self._leased_format = weakref.ref(lease), format
-        return cuda.view_owned_by(lease, buffer) if gpu else np.asarray(lease)
+        return _view(lease, format)
+
+    def pin(self, gpu: bool) -> Array:
+        """As `expose`, but while the view lives it holds the true values, even if the other device is used."""
+        self.notice_edits()
+        self.read(self.plain(gpu))
+        view = self._leased_view(self.plain(gpu))
+        lease = self.lease() if self.lease else None
+        assert lease
+        lease.pinned = True
+        return view
+
+    def is_pinned(self, gpu: bool) -> bool:
+        lease = self.lease() if self.lease else None
+        return lease is not None and lease.pinned and self._leased_format.gpu == gpu
+
+    def _guest_view(self, format: Format) -> Array:
+        def write(changed: Array, values: Array) -> None:
+            self._notice_lease()
+            self.read(format)[: self.count][changed] = values[changed]
+            self.written(format)
+            self.read(self._leased_format)
+
+        def leave() -> None:
+            self._guests.remove(hand_back)
+            hand_back()
+
+        guest = Guest(self.buffer(format)[: self.count])
+        lease, hand_back = _Lease(guest.values, format), functools.partial(guest.hand_back, write)
+        self._guests.append(hand_back)
+        weakref.finalize(lease, leave).atexit = False
+        return _view(lease, format)
 
     def notice_edits(self) -> None:
         """A view that was alive at any time since the last call may have been written through."""
+        for hand_back in tuple(self._guests):
+            hand_back()
+        self._notice_lease()
+
+    def _notice_lease(self) -> None:
         if self.lease:
             if self._leased_format in self.current:
                 self.written(self._leased_format)
             if self.lease() is None:
                 self.lease = None
 
-    def refresh_view(self) -> None:
-        """On the host a view stays live, even if a kernel has written another layout."""
-        if self.lease and not self._leased_format.gpu:
+    def refresh_view(self, after_gpu: bool = False) -> None:
+        """On the host a view stays live, even if a kernel has written another layout. A pinned one always does."""
+        if self.is_pinned(self._leased_format.gpu) or (self.lease and not (after_gpu or self._leased_format.gpu)):
             self.read(self._leased_format)
 
     def move_into(self, arena: "Arena", offset: int) -> None:
