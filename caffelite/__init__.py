@@ -1,7 +1,7 @@
 """Caffe's layer engine in Python, with an engine per layer.
 
-The public API is the names in `__all__`, and those in the `__all__` of each module among them. Other submodules are
-internal and may change.
+The public API is the names in `__all__`, and those in the `__all__` of each module among them. So is `caffelite.torch`,
+which needs PyTorch. Other submodules are internal and may change.
 """
 
 import importlib
@@ -116,7 +116,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("dnn", "draw"):  # few programs need them, and draw loads pydot
+    if name in ("dnn", "draw", "torch"):  # few programs need them; draw loads pydot, and torch needs PyTorch
         return importlib.import_module(f"{__name__}.{name}")
     if name in _LAZY:
         return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -23,7 +23,7 @@ plan
 reports
 net
 solvers | checks
-export io dnn classifier detector coord_map draw net_spec pycaffe _caffe extend
+export io dnn classifier detector coord_map draw net_spec pycaffe _caffe extend torch
 __init__ __main__ cli
 """
 PLACES = {

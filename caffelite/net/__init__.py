@@ -100,7 +100,7 @@ class Net(PycaffeMembers):
             prototxt.net.SerializePartialToString(),
             prototxt.source,
             list(prototxt.layer_lines),
-            options._asdict(),
+            {name: value for name, value in options._asdict().items() if name != "ends"},  # pickles hold this
         )
         stored, source = (None, "") if weights is None else stored_weights(weights)
         self.plan = plan = make_plan(prototxt, options, stored or (), fills)

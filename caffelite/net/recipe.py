@@ -8,6 +8,7 @@ import numpy as np
 from ..devices.formats import PRECISIONS
 from ..errors import ModelError
 from ..plan import transfer
+from ..plan.analysis import Ends
 from ..plan.graph import Graph
 from ..plan.plan import Plan
 from ..plan.rewrite import select_layers
@@ -29,6 +30,7 @@ class Options(NamedTuple):
     keep: Sequence[str] | None = None
     allow_python: bool = True
     deterministic: bool = False
+    ends: Ends | None = None
 
     def checked(self, net: Any) -> "Options":
         """With the NetParameter's own defaults filled in."""
@@ -43,7 +45,7 @@ class Options(NamedTuple):
             )
         keep = None if self.keep is None or net.debug_info else names(self.keep)
         where = int(self.phase), int(self.level or 0), names(self.stages or ())
-        return Options(*where, precision, keep, self.allow_python, self.deterministic or net.deterministic)
+        return Options(*where, precision, keep, self.allow_python, self.deterministic or net.deterministic, self.ends)
 
 
 def make_plan(prototxt: Prototxt, options: Options, stored: Sequence[StoredLayer] = (), fills: bool = True) -> Plan:
@@ -53,5 +55,7 @@ def make_plan(prototxt: Prototxt, options: Options, stored: Sequence[StoredLayer
         raise ModelError(f"{prototxt.source}: has no layers for this phase, level and stage")
     specs = transfer.without_fillers(specs, stored) if fills else [spec._replace(fills=False) for spec in specs]
     net, precision = prototxt.net, options.precision or "fp32"
-    graph = Graph(specs, net.name, options.phase, precision, net.force_backward, options.keep, options.allow_python)
+    graph = Graph(
+        specs, net.name, options.phase, precision, net.force_backward, options.keep, options.allow_python, options.ends
+    )
     return Plan(graph, options.deterministic)

@@ -7,6 +7,7 @@ from typing import Any
 from ..blob import Blob, Value, blob_of
 from ..devices.formats import Shape
 from ..errors import ModelError
+from ..plan.analysis import Ends
 from ..plan.graph import Graph
 from ..plan.node import Node
 from ..proto import caffe_pb2
@@ -55,6 +56,9 @@ class Subnet:
 
     The `wanted` values can be read after a pass, even if a later layer works in place. `rewrite` may edit the copy of
     each node's LayerParameter. Inputs start at `shapes`, or else at the source's. The methods take the source's values.
+
+    With `sources`, a backward pass runs from the diffs of the wanted values' `end`s, and from no loss, to those inputs
+    and to what is learnt. `options` replace fields of the copy's Options.
     """
 
     def __init__(
@@ -66,6 +70,8 @@ class Subnet:
         backward: bool = False,
         rewrite: Callable[[Node, Any], None] | None = None,
         shapes: Mapping[Value, Shape] | None = None,
+        sources: Collection[Value] | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         self._graph = graph = source.graph
         kept = dict.fromkeys(graph.origin(value) for value in wanted)
@@ -88,25 +94,46 @@ class Subnet:
             _copy_settings(node.param, layer)
             layer.bottom[:] = [self._names[graph.origin(value)] for value in node.bottom]
             layer.top[:] = [self._names[value] for value in node.top]
+            if sources is not None:
+                layer.loss_weight[:] = [0] * len(node.top)
             if rewrite:
                 rewrite(node, layer)
 
         places = [node.place for node in (*(graph.producer[value] for value in self.inputs), *nodes)]
+        self._ends = {value: self._names[value] for value in kept}
+        ends = None
+        if sources is not None:
+            # A layer that reads a value would overwrite its diff, so what comes from outside needs a branch of its own.
+            for value in (value for value in kept if _is_read(graph, value, nodes) or value in self.inputs):
+                name = self._ends[value] = names.fresh(graph.name_of[value])
+                param.layer.add(name=name, type="Split", bottom=[self._names[value]], top=[name])
+                places.append(graph.producer[value].place)
+            ends = Ends({self._names[value] for value in sources}, set(self._ends.values()))
         prototxt = Rewritten(param, source.graph.name or "the net", [0] * len(places), places)
         keep = [self._names[value] for value in kept]
-        self.net = build_net(prototxt, Options(source.graph.phase, precision=precision, keep=keep))
+        chosen = Options(source.graph.phase, precision=precision, keep=keep, ends=ends)
+        self.net = build_net(prototxt, chosen._replace(**options or {}))
         self.nodes = dict(zip(nodes, self.net.graph.written_nodes()[len(self.inputs) :]))
         for node, copy in self.nodes.items():
+            if ends and not copy.array_layer and any(value.data.lease and value.data.lease() for value in copy.params):
+                raise ModelError(f"{node.place}: keeps a view of a parameter; it must read self.blobs in each pass")
             _take_parameters(node, copy)
         self.net.plan.forget()
 
     def blob(self, value: Value) -> Blob:
         return self.net.blobs[self._names[self._graph.origin(value)]]
 
+    def end(self, value: Value) -> Blob:
+        return self.net.blobs[self._ends[self._graph.origin(value)]]
+
     def set_input(self, value: Value, array: Any) -> None:
         blob = self.blob(value)
         blob.reshape(array.shape)
         blob.data[...] = array
+
+
+def _is_read(graph: Graph, value: Value, nodes: Sequence[Node]) -> bool:
+    return any(graph.origin(bottom) is value for node in nodes for bottom in node.bottom)
 
 
 def drop_weight_fillers(layer: Any) -> None:

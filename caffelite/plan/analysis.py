@@ -1,6 +1,7 @@
 """What follows from the graph alone: who needs gradients, which values are labels, and what may be overwritten."""
 
 from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
 
 from ..blob import Value
 from ..engines.kernel import Operands
@@ -9,9 +10,17 @@ from .fusion import Fusion
 from .node import Node
 
 
-def find_gradients(nodes: Sequence[Node], force_backward: bool) -> None:
+class Ends(NamedTuple):
+    """Names of blobs, for a caller that starts the backward pass with gradients of its own."""
+
+    sources: Set[str]  # these need a gradient, as if they were learnt
+    targets: Set[str]  # and these are given one, as if they were losses
+
+
+def find_gradients(nodes: Sequence[Node], force_backward: bool, ends: Ends | None = None) -> None:
     """Caffe's rule: a layer runs backward if it lies between something learnt and a loss."""
-    after_learning: set[Value] = set()
+    named = {name: value for node in nodes for name, value in zip(node.top_names, node.top)}
+    after_learning, under_loss = ({named[name] for name in names} for names in ends or ((), ()))
     for node in nodes:
         varies = [value in after_learning for value in node.bottom]
         node.propagate_down = list(node.param.propagate_down) or varies
@@ -21,7 +30,6 @@ def find_gradients(nodes: Sequence[Node], force_backward: bool) -> None:
         if any(node.param.propagate_down[at] for at in node.traits.labels if at < len(node.param.propagate_down)):
             raise ModelError(f"{node.place}: propagate_down is true for its labels, which have no gradient")
 
-    under_loss: set[Value] = set()
     cut_off: set[Value] = set()
     for node in reversed(nodes):
         feeds_loss = any(weight or value in under_loss for value, weight in zip(node.top, node.loss_weights))

@@ -32,7 +32,9 @@ class Graph:
         force_backward: bool,
         keep: Sequence[str] | None,
         allow_python: bool,
+        ends: analysis.Ends | None = None,
     ) -> None:
+        self.force_backward = force_backward
         self.name, self.phase, self.precision, self.allow_python = name, phase, precision, allow_python
         self.has_fp16 = precision == "fp16"  # in any layer
         self.nodes: list[Node] = []
@@ -46,7 +48,7 @@ class Graph:
         self._log_shapes()
         warn_of_shifted_crops(self.nodes)
         self.parameters.gather(PRECISIONS[precision].wide)
-        analysis.find_gradients(self.nodes, force_backward)
+        analysis.find_gradients(self.nodes, force_backward, ends)
         # Only a layer that runs backward can leave a gradient in a value.
         backward = (pair for node in self.nodes if node.runs_backward for pair in zip(node.bottom, node.propagate_down))
         self.fed = {value for value, wanted in backward if wanted}

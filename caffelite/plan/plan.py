@@ -34,7 +34,7 @@ class _Pass(NamedTuple):
 
 class Plan:
     def __init__(self, graph: Graph, deterministic: bool = False) -> None:
-        self.graph = graph
+        self.graph, self.deterministic = graph, deterministic
         self.selector = Selector(graph.fusions, graph.joints, deterministic)
         self.timer: Timer | None = None
         self._workspace = Workspace()

@@ -124,5 +124,5 @@ class Program:
         else:
             for part in self._parts:
                 part.run()
-        for tensor in () if self._gpu else leased:
-            tensor.refresh_view()
+        for tensor in leased:
+            tensor.refresh_view(self._gpu)

@@ -122,4 +122,6 @@ def _event(**fields: Any) -> bytes:
     from tensorboardX.record_writer import masked_crc32c
 
     content = Event(wall_time=time.time(), **fields).SerializeToString()
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(content)), content))
+    return b"".join(
+        part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(content)), content)
+    )
