@@ -19,6 +19,7 @@ def configure(parser: Parser) -> None:
         "outputs", type=commas, metavar="BLOB[,BLOB]", help="the blobs to compute; by default the net's outputs"
     )
     add_shape_flag(parser)
+    parser.switch("dynamic_size", "leave the height and width of images dynamic")
     parser.flag("level", type=int, help="the net's level")
     parser.flag("stage", type=commas, default=[], metavar="A[,B]", help="the net's stages")
     parser.switch("check", "--nocheck does not run the result in ONNX Runtime", default=True)
@@ -36,7 +37,9 @@ def run(options: argparse.Namespace) -> None:
             "%s has no weights for %s: their initial values are exported", options.weights, ", ".join(initial)
         )
     set_shapes(net, options)
-    error = export_onnx(net, options.onnx, outputs=options.outputs, check=options.check)
+    error = export_onnx(
+        net, options.onnx, outputs=options.outputs, check=options.check, dynamic_size=options.dynamic_size
+    )
     print(f"Wrote {options.onnx}")
     if error is not None:
         print(f"Largest error in ONNX Runtime: {error:.1e} (relative to an output's largest value)")

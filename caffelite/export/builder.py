@@ -19,7 +19,7 @@ FLOAT, DOUBLE, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.Ten
 _END = 2**62
 _SMALL = 16  # constants up to this size are stored once
 
-Dims = tuple[int | None, ...]  # None: the size depends on the batch or on the data
+Dims = tuple[int | None, ...]  # None: the size depends on the batch, the images' size or the data
 
 
 class Unexportable(ModelError):
@@ -174,7 +174,8 @@ class ExportStep:
         """Some of a bottom's sizes, which the exported layer is made for."""
         sizes = self.bottom_dims[bottom][first:end]
         if None in sizes:
-            raise Unexportable(f"it needs fixed sizes where its bottom's, {self.bottom_dims[bottom]}, vary")
+            shown = ", ".join("?" if size is None else str(size) for size in self.bottom_dims[bottom])
+            raise Unexportable(f"it needs fixed sizes where its bottom's, ({shown}), vary")
         return [size for size in sizes if size is not None]
 
     def as_top(self, y: Term) -> Term:

@@ -43,12 +43,12 @@ def largest_error(export: Export, content: bytes) -> float:
 
 
 def _batches(export: Export) -> Iterator[dict[Value, Array]]:
-    """What the net's inputs hold, unless that is all zeros; then made-up values at another batch size."""
-    graph, other = export.graph, export.batching.other
+    """What the net's inputs hold, unless that is all zeros; then made-up values at another batch size and size."""
+    graph = export.graph
     held = {value: peek(export.net.blobs[graph.name_of[value]]).astype(np.float32) for value in export.inputs}
     first = {value: array if array.any() else sample(graph, value, value.shape) for value, array in held.items()}
     yield first
-    if other:
+    for other in filter(None, (export.batching.other, export.batching.resized)):
         yield first | {value: sample(graph, value, shape) for value, shape in other.items()}
 
 

@@ -158,7 +158,8 @@ def _proposal(step: ExportStep) -> list[Term]:
 
 
 def _prior_box(step: ExportStep) -> Term:
-    step.fixed(2)
+    for bottom in range(len(step.bottom)):
+        step.fixed(2, bottom=bottom)
     return step.builder.constant(step.evaluate())
 
 

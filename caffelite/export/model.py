@@ -21,7 +21,7 @@ from ..net.subnet import Names, Subnet, needed_nodes
 from ..plan.node import Node, blame
 from ..process.files import LARGEST_MESSAGE
 from . import detection, moves, norms, pointwise, pooling, products
-from .batching import find_batching
+from .batching import find_batching, with_dynamic_size
 from .builder import FLOAT, IR_VERSION, OPSET, Builder, Converter, ExportStep, Term, Unexportable
 
 CONVERTERS: dict[str, Converter] = {
@@ -86,7 +86,7 @@ def _refuse(problems: Sequence[str]) -> None:
 class Export:
     """The part of a net that its outputs need. `names` holds the ONNX name of each value."""
 
-    def __init__(self, net: Net, outputs: Sequence[str] | None) -> None:
+    def __init__(self, net: Net, outputs: Sequence[str] | None, dynamic_size: bool = False) -> None:
         if not isinstance(net, Net):
             raise ModelError(f"exporting takes a caffelite.Net, not a {type(net).__name__}")
         self.net, self.graph = net, net.graph
@@ -106,6 +106,8 @@ class Export:
         }
         self.inputs = [value for value in self.copy().inputs if value not in self._constants]
         self.batching = find_batching(self.copy, self.inputs)
+        if dynamic_size:
+            self.batching = with_dynamic_size(self.batching, self.copy, self.inputs)
         if self.inputs and not self.batching.other:
             logger.warning("The net's layers allow only one batch size, so the ONNX model's is fixed too")
         self._builder = Builder(Names(self.graph.named))
@@ -201,5 +203,8 @@ class Export:
             {0: "batch" if value is next(iter(batching.other)) else f"{name}_batch"} if value in batching.other else {}
         )
         symbols |= {axis: "batch" for axis in range(len(value.shape)) if (value, axis) in batching.batch_axes}
+        if value in batching.resized:
+            prefix = "" if value is next(iter(batching.resized)) else f"{name}_"
+            symbols |= {2: f"{prefix}height", 3: f"{prefix}width"}
         dims = [symbols.get(axis, size) for axis, size in enumerate(batching.dims[value])]
         return helper.make_tensor_value_info(name, FLOAT, dims)

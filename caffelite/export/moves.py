@@ -1,6 +1,9 @@
 """Converters for layers that move values and change none."""
 
 import itertools
+from collections.abc import Sequence
+
+import numpy as np
 
 from ..layers.base import canonical_axis
 from .builder import INT64, Converter, ExportStep, Term
@@ -37,8 +40,36 @@ def _permute(step: ExportStep) -> Term:
     return step.x.transpose(*order, *(axis for axis in range(step.rank) if axis not in order))
 
 
-def _regroup(step: ExportStep) -> Term:
-    """ShuffleChannel and Reorg: a transposition of the bottom seen in another shape."""
+def _respanned(step: ExportStep, first: int, end: int, sizes: Sequence[int]) -> Term:
+    """With those sizes, as in Caffe's Reshape, in place of the axes from `first` to `end`."""
+    if step.top_dims[0].count(None) < 2:
+        return step.as_top(step.x)
+    rest = [step.x.op("Shape", start=end)] if end < step.rank else []
+    return step.x.op("Reshape", step.builder.concat([np.array([0] * first + list(sizes), np.int64), *rest], 0))
+
+
+def _flatten(step: ExportStep) -> Term:
+    return _respanned(step, _axis(step), canonical_axis(step.settings.end_axis, step.node.bottom[0].shape) + 1, [-1])
+
+
+def _reshape(step: ExportStep) -> Term:
+    settings = step.settings
+    if settings.pixelshuffler != 1:
+        return step.x.op("DepthToSpace", blocksize=settings.pixelshuffler, mode="CRD")
+    first = settings.axis if settings.axis >= 0 else step.rank + settings.axis + 1
+    return _respanned(
+        step, first, step.rank if settings.num_axes == -1 else first + settings.num_axes, settings.shape.dim
+    )
+
+
+def _shuffle_channel(step: ExportStep) -> Term:
+    groups = step.x.reshape(0, step.settings.group, step.fixed(1, 2)[0] // step.settings.group, -1)
+    return groups.transpose(0, 2, 1, 3).op("Reshape", step.x.op("Shape"))
+
+
+def _reorg(step: ExportStep) -> Term:
+    if step.settings.reverse:
+        return step.x.op("DepthToSpace", blocksize=step.settings.stride, mode="DCR")
     step.fixed(1)
     view, order = step.node.layer.view, step.node.layer.order  # type: ignore[attr-defined]
     return step.as_top(step.x.reshape(-1, *view[1:]).transpose(*order))
@@ -56,12 +87,12 @@ CONVERTERS: dict[str, Converter] = {
     "Crop": _crop,
     "CropCenter": _crop_center,
     "Filter": _filter,
-    "Flatten": lambda step: step.as_top(step.x),
+    "Flatten": _flatten,
     "Permute": _permute,
-    "Reorg": _regroup,
-    "Reshape": lambda step: step.as_top(step.x) if step.settings.pixelshuffler == 1 else _regroup(step),
+    "Reorg": _reorg,
+    "Reshape": _reshape,
     "Reverse": lambda step: step.x.op("Slice", [-1], [-(2**62)], [_axis(step)], [-1]),
-    "ShuffleChannel": _regroup,
+    "ShuffleChannel": _shuffle_channel,
     "Slice": _slice,
     "Split": lambda step: [step.x] * len(step.top_dims),
     "Tile": _tile,

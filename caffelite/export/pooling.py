@@ -7,89 +7,134 @@ import numpy as np
 
 from ..layers.pool_maths import Pooler
 from ..ops import Window
+from ..proto.schema import enum_name
 from .builder import DOUBLE, INT64, Converter, ExportStep, Term, Unexportable
 
 
-def _windows(window: Window) -> tuple[dict[str, Any], list[int]]:
-    """The attributes for the windows that touch the bottom, and the axes whose last window lies wholly outside it.
+def _varies(step: ExportStep) -> bool:
+    return None in step.bottom_dims[0][2:]
+
+
+def _sides(x: Term) -> Term:
+    return x.op("Shape", start=2)
+
+
+def _windows(step: ExportStep, window: Window) -> tuple[dict[str, Any], list[int]]:
+    """The attributes for the windows that touch the bottom, and the axes whose last window may lie wholly outside it.
 
     Runtimes differ on `ceil_mode`, so the padding at the end is spelt out to give Caffe's number of windows.
     """
-    axes = zip(window.input, window.output, window.kernel, window.pad, window.stride)
-    ends = [max((count - 1) * stride + kernel - size - pad, 0) for size, count, kernel, pad, stride in axes]
-    outside = [axis for axis, kernel in enumerate(window.kernel) if ends[axis] >= kernel]
-    pads = [*window.pad, *(0 if axis in outside else end for axis, end in enumerate(ends))]
-    return {"kernel_shape": window.kernel, "strides": window.stride, "pads": pads}, [2 + axis for axis in outside]
+    if _varies(step):
+        # A stride more, less one, rounds up at any size. Where there is padding, Caffe has no window outside.
+        rounds_up = enum_name(step.settings, "round_mode") == "CEIL" and step.settings.ceil_mode
+        wanted = [pad + (stride - 1) * rounds_up for pad, stride in zip(window.pad, window.stride)]
+        ends = [min(end, kernel - 1) for end, kernel in zip(wanted, window.kernel)]
+        outside = [axis for axis, end in enumerate(ends) if end < wanted[axis] and not any(window.pad)]
+    else:
+        axes = zip(window.input, window.output, window.kernel, window.pad, window.stride)
+        ends = [max((count - 1) * stride + kernel - size - pad, 0) for size, count, kernel, pad, stride in axes]
+        outside = [axis for axis, kernel in enumerate(window.kernel) if ends[axis] >= kernel]
+        ends = [0 if axis in outside else end for axis, end in enumerate(ends)]
+    attributes = {"kernel_shape": window.kernel, "strides": window.stride, "pads": [*window.pad, *ends]}
+    return attributes, [2 + axis for axis in outside]
 
 
-def _pooled(x: Term, window: Window, kind: str, filler: float, **more: int) -> Term:
-    """Not by Pad: ONNX Runtime before 1.32 merges that into a pool, and then refuses so much padding."""
-    attributes, outside = _windows(window)
-    y = x.op(kind, **attributes, **more)
-    for axis in outside:
-        y = y.builder.concat([y, y.builder.full(y.cut(axis, 0, 1).op("Shape"), filler)], axis)
+def _completed(step: ExportStep, y: Term, window: Window, filler: float) -> Term:
+    """With the windows outside. Not by Pad: ONNX Runtime before 1.32 merges that into a pool, and then refuses it."""
+    for axis in _windows(step, window)[1]:
+        shape = y.cut(axis, 0, 1).op("Shape")
+        if _varies(step):
+            kernel, stride = window.kernel[axis - 2], window.stride[axis - 2]
+            lacking = (step.x.size(axis) + (2 * stride - 1 - kernel)) / stride - y.size(axis)
+            shape = step.builder.concat([shape.cut(0, 0, axis), lacking, shape.cut(0, axis + 1)], 0)
+        y = y.builder.concat([y, y.builder.full(shape, filler)], axis)
     return y
 
 
-def _means(x: Term, window: Window) -> Term:
-    """Each divided by the whole kernel's area."""
-    return _pooled(x, window, "AveragePool", 0.0, count_include_pad=1)
+def _average(step: ExportStep, window: Window, attributes: dict[str, Any]) -> Term:
+    """Caffe's divisor counts the padding, but not what hangs over its end."""
+    y = step.x.op("AveragePool", **attributes, count_include_pad=1)
+    if not _varies(step):
+        y, factors = _completed(step, y, window, 0.0), math.prod(window.kernel) / Pooler(np, "AVE", window).areas()
+        return y if (factors == 1).all() else y * factors
+    if any(overhang := [end - pad for end, pad in zip(attributes["pads"][2:], window.pad)]):
+        padded = step.builder.concat([[1, 1], _sides(step.x) + [2 * pad for pad in window.pad]], 0)
+        shares = attributes | {"pads": [0, 0, *overhang]}
+        y /= step.builder.full(padded, 1.0).op("AveragePool", **shares, count_include_pad=1)
+    return _completed(step, y, window, 0.0)
 
 
-def _pool(step: ExportStep, window: Window) -> Term:
+def _pool(step: ExportStep, window: Window, whole: bool) -> Term:
     x, method = step.x, step.node.layer.method  # type: ignore[attr-defined]
-    step.fixed(2)  # the padding and the divisors are for these sizes
+    attributes = _windows(step, window)[0]
     if method == "STOCHASTIC":
         raise Unexportable("it picks values at random here; build the net in the TEST phase")
+
+    def means(x: Term) -> Term:
+        return x.op("GlobalAveragePool") if whole else x.op("AveragePool", **attributes, count_include_pad=1)
+
     if method == "WEIGHTED":
-        totals = _means(x, window)
-        return (totals > 0.0).op("Where", _means(x * x, window) / totals, 0.0)
-    if window.kernel == window.input and window.output == (1, 1) and not any(window.pad):
+        totals = means(x)
+        return _completed(step, (totals > 0.0).op("Where", means(x * x) / totals, 0.0), window, 0.0)
+    if whole:
         return x.op("GlobalMaxPool" if method == "MAX" else "GlobalAveragePool")
     if method == "MAX":
-        return _pooled(x, window, "MaxPool", float(np.finfo(np.float32).min))
-    # Caffe's divisor counts the padding, but not what hangs over its end.
-    factors = math.prod(window.kernel) / Pooler(np, method, window).areas()
-    return _means(x, window) if (factors == 1).all() else _means(x, window) * factors
+        return _completed(step, x.op("MaxPool", **attributes), window, float(np.finfo(np.float32).min))
+    return _average(step, window, attributes)
+
+
+def _covers_plane(window: Window) -> bool:
+    return window.kernel == window.input and window.output == (1, 1) and not any(window.pad)
 
 
 def _pooling(step: ExportStep) -> list[Term]:
-    window = step.node.layer.window  # type: ignore[attr-defined]
+    window, whole = step.node.layer.window, step.settings.global_pooling  # type: ignore[attr-defined]
     if len(step.top_dims) == 1:
-        return [_pool(step, window)]
-    attributes, outside = _windows(window)
+        return [_pool(step, window, whole or (_covers_plane(window) and not _varies(step)))]
+    if whole:
+        step.fixed(2)
+    attributes, outside = _windows(step, window)
     if outside:
         raise Unexportable("its mask has no place for the windows that lie wholly outside the bottom")
     y, places = step.builder.several(2, "MaxPool", step.x, **attributes)
-    return [y, places.op("Mod", math.prod(step.fixed(2))).cast()]
+    area = step.x.size(2) * step.x.size(3) if _varies(step) else math.prod(window.input)
+    return [y, places.op("Mod", area).cast()]
 
 
 def _spp(step: ExportStep) -> Term:
-    levels = [_pool(step, window) for window in step.node.layer.windows]  # type: ignore[attr-defined]
+    windows = step.node.layer.windows  # type: ignore[attr-defined]
+    step.fixed(2)  # its kernels follow from them
+    levels = [_pool(step, window, _covers_plane(window)) for window in windows]
     return levels[0] if len(levels) == 1 else step.builder.concat([level.op("Flatten") for level in levels], 1)
 
 
-def _resize(step: ExportStep, x: Term, **attributes: str) -> Term:
-    sizes = step.builder.concat([x.op("Shape", end=2), step.node.top[0].shape[2:]], 0)
+def _resize(step: ExportStep, x: Term, sides: Any, **attributes: str) -> Term:
     nothing = Term(step.builder, "")
-    return x.op("Resize", nothing, nothing, sizes, **attributes)
+    return x.op("Resize", nothing, nothing, step.builder.concat([x.op("Shape", end=2), sides], 0), **attributes)
 
 
 def _interp(step: ExportStep) -> Term:
-    x, begin, end = step.x, step.settings.pad_beg, step.settings.pad_end
-    if begin or end:
-        x = x.op("Slice", [-begin] * 2, [size + end for size in step.fixed(2)], [2, 3])
-    return _resize(step, x, mode="linear", coordinate_transformation_mode="align_corners")
+    x, settings = step.x, step.settings
+    if settings.pad_beg or settings.pad_end:
+        x = x.op("Slice", [-settings.pad_beg] * 2, _sides(x) + settings.pad_end, [2, 3])
+    sides: Any = step.top_dims[0][2:]
+    if None in sides and (settings.HasField("shrink_factor") or settings.HasField("zoom_factor")):
+        sides = (_sides(x) - 1) / settings.shrink_factor * settings.zoom_factor + 1
+    elif None in sides:
+        sides = _sides(step.bottom[1])
+    return _resize(step, x, sides, mode="linear", coordinate_transformation_mode="align_corners")
 
 
 def _upsample(step: ExportStep) -> Term:
-    step.fixed(2)
+    sides: Any = step.top_dims[0][2:]
+    if None in sides:
+        trims = np.array([step.settings.pad_out_h, step.settings.pad_out_w], np.int64)
+        sides = _sides(step.x) * ((step.node.top[0].shape[2:] + trims) // step.node.bottom[0].shape[2:]) - trims
     if len(step.bottom) == 1:  # pixels' centres never lie on an edge, where rounding could tip them over
-        return _resize(step, step.x, mode="nearest", coordinate_transformation_mode="half_pixel")
-    sides = step.node.top[0].shape[2:]
-    planes = step.builder.concat([step.x.op("Shape", end=2), [math.prod(sides)]], 0).op("ConstantOfShape")
-    values, places = (x.reshape(0, 0, -1) for x in step.bottom)
-    return planes.op("ScatterElements", places.cast(INT64), values, axis=2).reshape(0, 0, *sides)
+        return _resize(step, step.x, sides, mode="nearest", coordinate_transformation_mode="half_pixel")
+    shape = step.builder.concat([step.x.op("Shape", end=2), sides], 0)
+    planes, values, places = (x.reshape(0, 0, -1) for x in (shape.op("ConstantOfShape"), *step.bottom))
+    return planes.op("ScatterElements", places.cast(INT64), values, axis=2).op("Reshape", shape)
 
 
 def _roi_pooling(step: ExportStep) -> Term:
