@@ -27,8 +27,9 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
             runner, ticket = runners.take(kind)
             outputs = runner.forward(inputs, weights)
         ctx.call = runners, turns, kind
-        # Saved so that autograd refuses a backward pass after they were written.
-        ctx.save_for_backward(ticket, *(each for at, each in enumerate(weights) if at not in runner.statistics_updated))
+        # Backward reads these in place. They are saved so that autograd refuses it after they were written.
+        read = (each for at, each in enumerate(weights) if kind.shared[at] and at not in runner.statistics_updated)
+        ctx.save_for_backward(ticket, *read)
         ctx.mark_non_differentiable(*(each for each, has in zip(outputs, runner.differentiable) if not has))
         return outputs
 
@@ -154,13 +155,15 @@ class Module(torch.nn.Module):  # type: ignore[misc]
         weights = [getattr(self, weight.name) for weight in self._part.weights]
         for name, given in zip(self.inputs, inputs):
             self._check_tensor(f"input {name!r}", given)
-        tracks = torch.is_grad_enabled()
+        tracks = torch.is_grad_enabled() and any(each.requires_grad for each in (*inputs, *weights))
+        # A call in training mode may update the statistics before this one's backward pass.
+        copied = [tracks and not self.training and weight.is_statistic for weight in self._part.weights]
         kind = Kind(
             TRAIN if self.training else TEST,
             self._device,
             tuple(tracks and each.requires_grad for each in inputs),
             tuple(tracks and each.requires_grad for each in weights),
-            self._sharing(weights),
+            tuple(shares and not copies for shares, copies in zip(self._sharing(weights), copied)),
             tuple((node.engine, node.strict, node.precision) for node in self._part.nodes),
         )
         outputs = _Call.apply(self._runners, self.net.plan.turns, kind, *inputs, *weights)

@@ -42,7 +42,7 @@ class Kind(NamedTuple):
     device: Any
     input_gradients: tuple[bool, ...]
     weight_gradients: tuple[bool, ...]
-    shared: tuple[bool, ...]  # the other weights are not in the net's memory, and are copied in
+    shared: tuple[bool, ...]  # whether it runs on the net's memory for each weight, or on a copy
     choices: tuple[tuple[str, bool, str], ...]  # each layer's engine, whether that is strict, and its precision
 
 

@@ -10,6 +10,7 @@ import pytest
 import caffelite
 from caffelite import TEST, TRAIN, ModelError
 
+from ..layers.cases import CASES
 from ..nets import ROOT, assert_close, build, conv, dense, inputs, layer, noise
 
 torch = pytest.importorskip("torch")
@@ -121,10 +122,9 @@ def test_eval_reads_the_statistics_that_training_left(random):
         agree(module(x).square().sum(), reference(module, x)[1].square().sum(), [x, *module.parameters()])
         assert torch.equal(module.bn_0, before)
         close(torch.from_numpy(module.net.forward(x=noise(2, 3, 6, 6))["fc"]), module(random(2, 3, 6, 6)))
-    stale = module(x)
-    module.train()(x)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        stale.sum().backward()
+    got, want = module(x), reference(copy.deepcopy(module), x)[1]
+    module.train()(x * 5)
+    agree(got.square().sum(), want.square().sum(), [x])
 
 
 def test_parameters_are_the_nets_memory(device):
@@ -390,3 +390,25 @@ def test_resnet50_trains_with_a_pytorch_optimiser(gpu, precision):
         optimiser.step()
     assert losses[-1].item() < 0.6 * losses[0].item(), [loss.item() for loss in losses]
     assert module.conv1_0.grad.any() and module.conv1_0.data_ptr() == module.net.params["conv1"][0].gpu_data.data.ptr
+
+
+def is_repeatable_with_a_gradient(case):
+    is_random = "stochastic" in case.name or (case.kind == "Dropout" and case.phase == TRAIN)
+    return case.differentiable and case.shapes and case.tops and case.kind != "Accuracy" and not is_random
+
+
+@pytest.mark.parametrize("case", [*filter(is_repeatable_with_a_gradient, CASES)], ids=str)
+def test_a_layer_gives_the_gradients_that_it_gives_in_a_net(case):
+    net, arrays, top = case.net("fp64"), case.inputs(), case.tops.split()[0]
+    module = Module(copy.deepcopy(net), top)
+    xs = {name: torch.tensor(arrays[name], dtype=torch.float64, requires_grad=True) for name in module.inputs}
+    y = module(**xs)
+    net.forward()
+    assert_close(y.detach(), net.blobs[top].data, 1e-12)
+    net.blobs[top].diff[...] = dy = noise(*y.shape, seed=5)
+    net.backward()
+    y.backward(torch.tensor(dy))
+    for name, x in xs.items():
+        assert_close(x.grad, net.blobs[name].diff, 1e-12, name)
+    for name, each in module.named_parameters():
+        assert_close(each.grad, net.params["op"][int(name.removeprefix("op_"))].diff, 1e-12, name)
