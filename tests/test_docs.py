@@ -23,6 +23,8 @@ def prose(page):
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(mode, page, monkeypatch, tmp_path):
+    if any("import torch" in code for code in blocks(page)):
+        pytest.importorskip("torch")
     shutil.copytree(ROOT / "models", tmp_path / "models", ignore=shutil.ignore_patterns("snapshot_*"))
     monkeypatch.chdir(tmp_path)
     for folder in re.findall(r"^python examples/toy.py (\S+)", page.read_text(encoding="utf-8"), re.MULTILINE):
