@@ -333,3 +333,12 @@ def test_other_layers_do_not_ignore_ssds_settings():
     write_database(pictures(1))
     with pytest.raises(ModelError, match="resize_param, which only AnnotatedData reads"):
         reader("Data", 1, transform=resizing(4, 4))
+
+
+def test_a_batch_with_any_number_of_boxes_costs_one_upload(dry_gpu):
+    write_scenes()
+    net, heights = annotated(4, EVERYTHING, SAMPLERS), set()
+    for _ in range(12):
+        net.forward_pass()
+        heights.add(net.blobs["label"].shape[2])
+    assert len(heights) > 2 and dry_gpu.counts["uploads ahead"] == 12 and not dry_gpu.counts["downloads"]
