@@ -7,11 +7,6 @@ _LAYERS = {
         "MultiBoxLoss: multibox_loss_param",
         "DetectionEvaluate: detection_evaluate_param",
     ),
-    "a training layer of R-FCN's fork": (
-        "BoxAnnotatorOHEM: box_annotator_ohem_param",
-        "SmoothL1LossOHEM",
-        "SoftmaxWithLossOHEM",
-    ),
     "a training layer of MobileNet-YOLO, eric612's fork": (
         "Yolov3: yolov3_param",
         "RegionLoss: region_loss_param",
@@ -21,23 +16,16 @@ _LAYERS = {
         "SegmentationEvaluate",
     ),
     "a layer of DeepLab's and PSPNet's forks": (
-        "ImageSegData: label_type scale_factors",
-        "SegAccuracy: seg_accuracy_param",
         "MatWrite: mat_write_param",
         "MatRead: mat_read_param",
         "DenseCRF: dense_crf_param",
     ),
     "a layer of NVCaffe, NVIDIA's fork": (
         "DetectNetTransformation: detectnet_groundtruth_param detectnet_augmentation_param",
-        "L1Loss",
         "TRT: trt_param",
     ),
-    "a data layer of SegNet's fork": ("DenseImageData: dense_image_data_param",),
     "a data layer of yjxiong's and SSD's forks": ("VideoData: video_data_param",),
-    "a data layer of HED's fork": ("ImageLabelmapData",),
     "a data layer of OpenPose's training fork": ("CPMData: cpm_transform_param",),
-    "a loss of the caffe-face fork": ("CenterLoss: center_loss_param",),
-    "a training layer of SphereFace's fork": ("MarginInnerProduct: margin_inner_product_param",),
     "a layer of CRF-RNN's fork": ("MultiStageMeanfield: multi_stage_meanfield_param", "MULTI_STAGE_MEANFIELD"),
     "a layer of CTPN's fork, whose weights do not fit BVLC's LSTM": ("Lstm: lstm_param",),
     "the locally connected layer of a patch that BVLC never merged": ("Local: local_param", "LOCAL"),
@@ -66,7 +54,6 @@ _FIELDS = {
     "the data layers of MyCaffe": "use_imagedb_mean use_image_mean force_positive_range_max",
     "the solver of MobileNet-YOLO, eric612's fork": "stagelr stageiter",
     "the solver of SSD's fork": "plateau_winsize",
-    "the losses of R-FCN's fork": "pre_fixed_normalizer",
 }
 
 _ENTRIES = [(what, *entry.partition(":")[::2]) for what, entries in _LAYERS.items() for entry in entries]
