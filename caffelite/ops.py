@@ -61,7 +61,7 @@ class SoftmaxLoss(AxisOp):
     """
 
     targets: Labels | Literal["dense", "divergence"]
-    divisor: int | None  # None: the number of labels that are not ignored, or 1
+    divisor: float | None  # None: the number of labels that are not ignored, or 1
     from_logits: bool = True  # log p is log_softmax(x); otherwise it is x itself
 
 
@@ -188,7 +188,7 @@ class ProjectedLoss(Op):
 
     gemm: Gemm
     labels: Labels
-    divisor: int | None
+    divisor: float | None
 
     def chunks(self, most_logits: int) -> list[range]:
         """Chunks are tall enough for an efficient product, and start at multiples of 8 to stay aligned."""

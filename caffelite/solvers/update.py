@@ -152,7 +152,10 @@ class ScaleLosses(Task):
     def bind(self, binding: Binding) -> Step:
         io, tensor = Operands(binding.workspace, "loss scaling"), self._state.status.data
         status = io.read(tensor, tensor.plain(gpu=True))
-        diffs = (value.diff for value, _ in self._state.graph.losses if value.count)
+        diffs = [value.diff for value, _ in self._state.graph.losses if value.count]
+        for node in self._state.graph.nodes:
+            if node.runs_backward and not self._undo:  # each forward pass writes these anew
+                diffs += [value.data for value in getattr(node.array_layer, "scaled_with_losses", ())]
         launches = [
             kernels.scale_loss_weights(
                 io.update(diff, diff.plain(True))[: diff.count], diff.element, status, self._undo
