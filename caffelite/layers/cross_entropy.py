@@ -26,8 +26,11 @@ class CrossEntropy:
     def _log_ratio(self) -> Array:
         return (self.xp.log(self._t) if self._divergence else 0) - self.log_p
 
+    def terms(self) -> Array:
+        return self.xp.where(self._t == 0, 0, self._t * self._log_ratio())
+
     def loss(self) -> Array:
-        return self.xp.where(self._t == 0, 0, self._t * self._log_ratio()).sum(dtype=float)
+        return self.terms().sum(dtype=float)
 
     def input_gradient(self) -> Array:
         if not self._from_logits:

@@ -42,7 +42,7 @@ def labels_for_loss(settings: Any, classes: int) -> Labels:
     return Labels(classes, optional(settings, "ignore_label"), settings.label_smoothing, weights, settings="loss_param")
 
 
-def loss_divisor(settings: Any, extent: Extent, default: str = "VALID") -> int | None:
+def loss_divisor(settings: Any, extent: Extent, default: str = "VALID") -> float | None:
     """What a LossParameter divides by; None if that is the number of labels that are not ignored."""
     if settings.HasField("normalization"):
         mode = enum_name(settings, "normalization")
@@ -50,6 +50,10 @@ def loss_divisor(settings: Any, extent: Extent, default: str = "VALID") -> int |
         mode = "VALID" if settings.normalize else "BATCH_SIZE"
     else:
         mode = default
+    if mode == "PRE_FIXED":
+        if not 0 <= settings.pre_fixed_normalizer < math.inf:
+            raise ModelError(f"pre_fixed_normalizer {settings.pre_fixed_normalizer:g} must be finite and not negative")
+        return max(1, settings.pre_fixed_normalizer)
     if mode == "VALID" and settings.HasField("ignore_label"):
         return None
     return max(1, {"BATCH_SIZE": extent.outer, "NONE": 1}.get(mode, extent.outer * extent.inner))

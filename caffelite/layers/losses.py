@@ -7,7 +7,7 @@ from dataclasses import replace
 from .. import ops
 from ..blob import Blob
 from ..devices.formats import Array, Extent
-from ..errors import ModelError
+from ..errors import DataError, ModelError
 from ..layer import Blobs, register_layer
 from ..proto.schema import enum_name, optional
 from ..proto.weights import read_blob_file
@@ -145,7 +145,10 @@ class MultinomialLogisticLossLayer(_LabelledLoss):
 
 @register_layer("SigmoidCrossEntropyLoss")
 class SigmoidCrossEntropyLossLayer(_Loss):
-    """loss = -sum(t * log p + (1 - t) * log(1 - p)) / divisor, for p = sigmoid(x). The divisor defaults to num."""
+    """loss = -sum(t * log p + (1 - t) * log(1 - p)) / divisor, for p = sigmoid(x). The divisor defaults to num.
+
+    With `class_balanced`, t is 0 or 1, and each term is weighted by the other class's share of its item, as in HED.
+    """
 
     traits = replace(_Loss.traits, labels=(1,))
 
@@ -156,7 +159,20 @@ class SigmoidCrossEntropyLossLayer(_Loss):
         self._ignored = optional(settings, "ignore_label")
         self._divisor = loss_divisor(settings, Extent(self._rows[0], 1, self._rows[1]), default="BATCH_SIZE")
 
+    def _balance(self, targets: Array) -> Array:
+        xp, t = self.xp, targets.reshape(self._rows)
+        counted = xp.ones(t.shape, bool) if self._ignored is None else xp.trunc(t) != self._ignored
+        if (bad := counted & (t != 0) & (t != 1)).any():
+            raise DataError(
+                f"class_balanced needs targets of 0 and 1, not {float(t[bad][0]):g}; "
+                "pass edge maps of 0 to 255 through a Threshold layer with `threshold: 127.5`"
+            )
+        ones = (counted & (t == 1)).sum(axis=1, keepdims=True) / xp.maximum(counted.sum(axis=1, keepdims=True), 1)
+        return xp.where(t == 1, 1 - ones, ones).astype(t.dtype).reshape(targets.shape)
+
     def _counted_share(self, terms: Array, targets: Array) -> Array:
+        if self.layer_param.loss_param.class_balanced:
+            terms = terms * self._balance(targets)
         if self._ignored is None:
             return terms / self._divisor
         counted = self.xp.trunc(targets) != self._ignored

@@ -19,7 +19,7 @@ class DistributionLoss(ArrayLayer):
     _from_logits = True
     _dense_targets: Literal["dense", "divergence"] = "dense"  # what the second bottom is, unless it holds labels
 
-    def _divisor(self, extent: Extent) -> int | None:
+    def _divisor(self, extent: Extent) -> float | None:
         return loss_divisor(self.layer_param.loss_param, extent)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
@@ -59,7 +59,7 @@ class DistributionLoss(ArrayLayer):
             if wanted:
                 blob.diff.reshape(self._loss.extent)[...] = factor * gradient()
 
-    def op(self) -> ops.Op:
+    def op(self) -> ops.Op | None:
         return self._loss
 
 
@@ -92,7 +92,7 @@ class SoftmaxCrossEntropyLossLayer(DistributionLoss):
         if channels > 1 and bottom[1].shape != shape and bottom[1].count == outer * inner:
             self.traits = replace(self.traits, labels=(1,))
 
-    def _divisor(self, extent: Extent) -> int | None:
+    def _divisor(self, extent: Extent) -> float | None:
         return loss_divisor(self.layer_param.loss_param, extent, default="BATCH_SIZE")
 
 
@@ -102,7 +102,7 @@ class SoftmaxCrossEntropy2LossLayer(DistributionLoss):
 
     traits = replace(DistributionLoss.traits, labels=(1,))
 
-    def _divisor(self, extent: Extent) -> int | None:
+    def _divisor(self, extent: Extent) -> float | None:
         default = "VALID" if self.layer_param.HasField("loss_param") else "BATCH_SIZE"
         return loss_divisor(self.layer_param.loss_param, extent, default)
 
@@ -115,7 +115,7 @@ class KLDivLossLayer(DistributionLoss):
     _from_logits = False
     _dense_targets = "divergence"
 
-    def _divisor(self, extent: Extent) -> int | None:
+    def _divisor(self, extent: Extent) -> float | None:
         if self.settings.HasField("size_average"):
             return max(extent.size, 1) if self.settings.size_average else 1
         return super()._divisor(extent)

@@ -27,7 +27,9 @@ class _Bins(NamedTuple):
     right: Array
 
 
-class _RegionPooling(ArrayLayer):
+class RegionLayer(ArrayLayer):
+    """Takes maps and ROIs."""
+
     traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", labels=(1,))
     _grid: Shape
 
@@ -45,16 +47,8 @@ class _RegionPooling(ArrayLayer):
             raise ModelError(f"needs ROIs of shape (count, 5), each (image, x1, y1, x2, y2), not {shape}")
         return shape[0]
 
-    def _edges(self, first: Array, last: Array, steps: Array) -> tuple[Array, Array]:
-        """On one axis, the first cell of each bin and the one after its last. `steps` counts 0, 1, ..., bins."""
-        raise NotImplementedError
-
-    def _round(self, values: Array) -> Array:
-        """As in C: halves go away from zero."""
-        return self.xp.copysign(self.xp.floor(abs(values).astype(float) + 0.5), values).astype(np.float32)
-
-    def _bins(self, bottom: Blobs) -> _Bins:
-        xp, rois, (images, _, *sizes) = self.xp, bottom[1].data.reshape(-1, 5).astype(np.float32), bottom[0].shape
+    def _rois(self, bottom: Blobs) -> Array:
+        xp, rois, images = self.xp, bottom[1].data.reshape(-1, 5).astype(np.float32), bottom[0].shape[0]
         index = rois[:, 0]
         good = (index >= 0) & (index < images) & (index == xp.floor(index))
         good &= (abs(rois[:, 1:]) * max(self._scale, 1) < _FARTHEST).all(axis=1)
@@ -64,12 +58,26 @@ class _RegionPooling(ArrayLayer):
                 f"ROI {at} is ({', '.join(f'{value:g}' for value in rois[at].tolist())}); it needs the index of one of "
                 f"the {images} images, then four finite corners below {_FARTHEST}"
             )
+        return rois
+
+
+class _RegionPooling(RegionLayer):
+    def _edges(self, first: Array, last: Array, steps: Array) -> tuple[Array, Array]:
+        """On one axis, the first cell of each bin and the one after its last. `steps` counts 0, 1, ..., bins."""
+        raise NotImplementedError
+
+    def _round(self, values: Array) -> Array:
+        """As in C: halves go away from zero."""
+        return self.xp.copysign(self.xp.floor(abs(values).astype(float) + 0.5), values).astype(np.float32)
+
+    def _bins(self, bottom: Blobs) -> _Bins:
+        xp, rois, sizes = self.xp, self._rois(bottom), bottom[0].shape[2:]
         edges = []
         for column, size, bins, spread in zip((2, 1), sizes, self._grid, (np.s_[:, :, None], np.s_[:, None, :])):
             steps = xp.arange(bins + 1, dtype=np.float32)
             pair = self._edges(rois[:, column, None], rois[:, column + 2, None], steps)
             edges += [edge.clip(0, size).astype(int)[spread] for edge in pair]
-        return _Bins(*xp.broadcast_arrays(index.astype(int)[:, None, None], *edges))
+        return _Bins(*xp.broadcast_arrays(rois[:, 0].astype(int)[:, None, None], *edges))
 
 
 @register_layer("ROIPooling")

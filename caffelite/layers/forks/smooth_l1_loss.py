@@ -18,6 +18,7 @@ class SmoothL1LossLayer(ArrayLayer):
 
     traits = Traits(bottoms=(2, 4), tops=(1, 1), backward_reads="bottom", labels=(2, 3), is_loss=True)
     settings_field = "smooth_l1_loss_param"
+    _normalization = "BATCH_SIZE"  # unless loss_param sets one
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         self._steepness = all_positive("sigma", [self.settings.sigma])[0] ** 2
@@ -30,7 +31,7 @@ class SmoothL1LossLayer(ArrayLayer):
         axes = max(len(shape) for shape in shapes)
         if len({shape + (1,) * (axes - len(shape)) for shape in shapes}) > 1:  # (R, 84) goes with (R, 84, 1, 1)
             raise ModelError(f"all bottoms must have one shape, not {', '.join(map(str, shapes))}")
-        self._divisor = loss_divisor(self.layer_param.loss_param, Extent.around(shapes[0], 1), default="BATCH_SIZE")
+        self._divisor = loss_divisor(self.layer_param.loss_param, Extent.around(shapes[0], 1), self._normalization)
         top[0].reshape(())
 
     def _terms(self, bottom: Blobs) -> tuple[Array, list[Array]]:
@@ -38,11 +39,14 @@ class SmoothL1LossLayer(ArrayLayer):
         x, target, *weights = (blob.data.ravel() for blob in bottom)
         return math.prod(weights[:1], start=x - target), weights
 
-    def forward(self, bottom: Blobs, top: Blobs) -> None:
+    def _errors(self, bottom: Blobs) -> Array:
         difference, weights = self._terms(bottom)
         size, knee = abs(difference), 1 / self._steepness
         errors = self.xp.where(size < knee, size * size * (self._steepness / 2), size - knee / 2)
-        top[0].data[...] = math.prod(weights[1:], start=errors).sum(dtype=float) / self._divisor
+        return math.prod(weights[1:], start=errors)
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].data[...] = self._errors(bottom).sum(dtype=float) / self._divisor
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         difference, weights = self._terms(bottom)

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,28 @@ from ...errors import DataError, ModelError
 from ...layer import Blobs, register_layer
 from ...proto.schema import optional
 from ..base import ArrayLayer, Traits, image_shape, positive, same_shapes
+
+
+def mask_places(xp: Any, mask: Array, shape: Shape, size_settings: str) -> Array:
+    """Pooling's mask, as indices into a whole blob of this shape."""
+    num, channels, height, width = shape
+    bad = ~((mask >= 0) & (mask < height * width) & (mask == xp.floor(mask)))
+    if bad.any():
+        raise DataError(
+            f"the mask holds {float(mask[bad][0]):.9g}, which is no place in a plane of {height} x {width}; "
+            f"the top must have the size of the Pooling layer's bottom (see {size_settings})"
+        )
+    return mask.astype(int) + xp.arange(num * channels).reshape(num, channels, 1, 1) * (height * width)
+
+
+def put_last(xp: Any, x: Array, places: Array, y: Array) -> None:
+    """y[places] = x, and 0 elsewhere. The GPU has no defined winner for a place named twice, so pick the last."""
+    places, sources = places.ravel(), xp.full(y.size, -1, np.int32)
+    order = xp.tile(xp.arange(x.shape[2] * x.shape[3], dtype=np.int32), x.shape[0] * x.shape[1])
+    xp.maximum.at(sources, places, order)
+    last = sources[places] == order
+    y[...] = 0
+    y.reshape(-1)[places[last]] = x.ravel()[last]
 
 
 @register_layer("Upsample")
@@ -61,19 +84,11 @@ class UpsampleLayer(ArrayLayer):
         return scales
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        xp, x, planes = self.xp, bottom[0].data, self._blocks[0]
-        if not self._unpools:
-            wide = xp.repeat(x, self._scales[1], axis=3)  # so that the second copy moves whole rows
-            top[0].data.reshape(*self._blocks[:3], -1)[...] = wide.reshape(*self._blocks[:2], 1, -1)
+        if self._unpools:
+            put_last(self.xp, bottom[0].data, self._places(bottom, top), top[0].data)
             return
-        # Assigning twice to one place has no defined winner on the GPU, so find each place's last source first.
-        places, area = self._places(bottom, top).ravel(), x.size // planes
-        sources = xp.full(top[0].count, -1, np.int32)
-        order = xp.tile(xp.arange(area, dtype=np.int32), planes)
-        xp.maximum.at(sources, places, order)
-        last = sources[places] == order
-        top[0].data[...] = 0
-        top[0].data.reshape(-1)[places[last]] = x.ravel()[last]
+        wide = self.xp.repeat(bottom[0].data, self._scales[1], axis=3)  # so that the second copy moves whole rows
+        top[0].data.reshape(*self._blocks[:3], -1)[...] = wide.reshape(*self._blocks[:2], 1, -1)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         dy = top[0].diff
@@ -81,12 +96,4 @@ class UpsampleLayer(ArrayLayer):
         bottom[0].diff[...] = dx.reshape(bottom[0].shape)
 
     def _places(self, bottom: Blobs, top: Blobs) -> Array:
-        """The mask, as indices into the whole top."""
-        xp, mask, (num, channels, height, width) = self.xp, bottom[1].data, top[0].shape
-        bad = ~((mask >= 0) & (mask < height * width) & (mask == xp.floor(mask)))
-        if bad.any():
-            raise DataError(
-                f"the mask holds {float(mask[bad][0]):.9g}, which is no place in a plane of {height} x {width}; "
-                "the top must have the size of the Pooling layer's bottom (see upsample_h and upsample_w)"
-            )
-        return mask.astype(int) + xp.arange(num * channels).reshape(num, channels, 1, 1) * (height * width)
+        return mask_places(self.xp, bottom[1].data, top[0].shape, "upsample_h and upsample_w")
