@@ -11,14 +11,19 @@ from ..devices.formats import Array, Shape
 from ..errors import DataError
 from ..proto import caffe_pb2
 from .images import Colours, decode_image
+from .lists import Label
 
 _LONGEST_TAIL = 16  # a label and `encoded: false`
 
 
-def record_of(image: Array, label: int | None = None) -> bytes:
+def _label_fields(label: Label | None) -> dict[str, Any]:
+    return {"labels" if isinstance(label, tuple) else "label": label}
+
+
+def record_of(image: Array, label: Label | None = None) -> bytes:
     """Bytes are stored as they are, and other numbers as float32."""
     channels, height, width = image.shape
-    datum = caffe_pb2.Datum(channels=channels, height=height, width=width, label=label)
+    datum = caffe_pb2.Datum(channels=channels, height=height, width=width, **_label_fields(label))
     if image.dtype == np.uint8:
         datum.data = image.tobytes()
     else:
@@ -26,8 +31,8 @@ def record_of(image: Array, label: int | None = None) -> bytes:
     return datum.SerializeToString()
 
 
-def encoded_record_of(content: bytes, label: int) -> bytes:
-    return caffe_pb2.Datum(data=content, label=label, encoded=True).SerializeToString()
+def encoded_record_of(content: bytes, label: Label) -> bytes:
+    return caffe_pb2.Datum(data=content, encoded=True, **_label_fields(label)).SerializeToString()
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -57,22 +62,22 @@ class RecordParser:
                 return None if label is None else (np.ndarray(shape, np.uint8, record, len(head)), label)
         return None
 
-    def parse(self, record: Any) -> tuple[Array, int]:
+    def parse(self, record: Any) -> tuple[Array, Label]:
         try:
             datum = caffe_pb2.Datum.FromString(bytes(record))
         except DecodeError:
             raise DataError("is damaged, or is not a Datum") from None
-        data = datum.data
+        data, label = datum.data, tuple(datum.labels) or datum.label
         if datum.encoded:
-            return decode_image(data, self._colours), datum.label
+            return decode_image(data, self._colours), label
         shape = datum.channels, datum.height, datum.width
         count = len(data) or len(datum.float_data)
         if min(shape) < 1 or count != math.prod(shape):
             raise DataError(f"is damaged, or is not a Datum: it holds {count} values for the shape {shape}")
         if not data:
-            return np.array(datum.float_data, np.float32).reshape(shape), datum.label
+            return np.array(datum.float_data, np.float32).reshape(shape), label
         image = np.frombuffer(data, np.uint8).reshape(shape)
         if self._layout is None:
             head = record_of(image)[:-count]
             self._layout = head, shape, len(head) + count
-        return image, datum.label
+        return image, label

@@ -13,7 +13,7 @@ from ..errors import DataError, ModelError
 from ..proto import weights
 from ..proto.schema import enum_name
 from .draws import Purpose, draws
-from .lists import check_labels
+from .lists import Label, check_labels
 from .slot import Slot
 from .workers import Workers
 
@@ -62,19 +62,22 @@ class Transform:
     def check(self, shape: Shape, place: str) -> None:
         if self.crop > min(shape[1:]):
             raise DataError(f"{place}: is {shape[1]} high and {shape[2]} wide, too small for crop_size {self.crop}")
+        self.check_mean(shape, place)
+
+    def check_mean(self, shape: Shape, place: str) -> None:
         if self.mean_file and self.mean.shape != shape:
             raise DataError(f"{place}: has shape {shape}, but the mean in {self.mean_file} has {self.mean.shape}")
         if len(self.mean) not in (1, shape[0]):
             raise DataError(f"{place}: has {shape[0]} channels, but there are {len(self.mean)} of mean_value")
 
-    def check_labels(self, labels: Sequence[int] | Array, place: Callable[[int], str]) -> None:
+    def check_labels(self, labels: Sequence[Label] | Array, place: Callable[[int], str]) -> None:
         if self._labelled:
             check_labels(labels, self.element.storage, place)
 
     def pack(
         self,
         images: Sequence[Array],
-        labels: Sequence[int],
+        labels: Sequence[Label],
         place: Callable[[int], str],
         random: Array,
         slot: Slot,
@@ -99,9 +102,10 @@ class Transform:
             chosen[:, :2] = 0
         if self._rgb:
             images = [self.ordered(image) for image in images]
+        labels = labels if self._labelled else [0] * len(images)  # unchecked, so their lengths may differ
         dtype = np.result_type(*{image.dtype for image in images})
         pixels, windows, packed_labels = slot.lay_out(
-            ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), ((len(images),), self.element.storage)
+            ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), (np.shape(labels), self.element.storage)
         )
         windows[...], packed_labels[...] = chosen, labels
         step = -(-len(images) // max(pixels.nbytes // _BYTES_PER_JOB, 1))
