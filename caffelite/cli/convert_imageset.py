@@ -34,6 +34,7 @@ def configure(parser: Parser) -> None:
     parser.flag("encode_type", type=_extension, choices=kinds, default="", help="implies --encoded (each file's own)")
     parser.flag("resize_height", type=int, default=0, metavar="N", help="resize every image to this height")
     parser.flag("resize_width", type=int, default=0, metavar="N", help="and to this width")
+    parser.flag("label_size", type=int, default=0, metavar="N", help="each line ends in this many real-valued labels")
     add_backend(parser)
 
 
@@ -70,7 +71,9 @@ def _convert_all(images: ImageList, options: argparse.Namespace, workers: Worker
 
 def run(options: argparse.Namespace) -> None:
     size = checked_size(options.resize_height, options.resize_width, "--resize_height and --resize_width")
-    images = ImageList(options.list, options.root, "grey" if options.gray else "colour", size)
+    if not 0 <= options.label_size < 2**32:
+        raise DataError(f"--label_size is {options.label_size}; it must count the labels on a line")
+    images = ImageList(options.list, options.root, "grey" if options.gray else "colour", size, options.label_size)
     entries, first_shape = images.entries, None
     if options.shuffle:
         entries[:] = [entries[at] for at in generator().permutation(len(entries))]

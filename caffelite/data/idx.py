@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import DataError
+from ..errors import DataError, logger
 from .lists import reason
 
 _GZIP_MARK = b"\x1f\x8b"
@@ -53,3 +53,13 @@ def open_idx(path: str, axes: int) -> Iterator[IdxFile]:
         except OSError as error:
             raise DataError(f"{path}: cannot be read: {reason(error)}") from None
         yield IdxFile(path, stack.enter_context(gzip.open(file)) if packed else file, axes)
+
+
+@contextlib.contextmanager
+def open_labelled(images_path: str, labels_path: str) -> Iterator[tuple[IdxFile, IdxFile]]:
+    with open_idx(images_path, axes=3) as images, open_idx(labels_path, axes=1) as labels:
+        if images.count != labels.count:
+            raise DataError(f"{images_path} has {images.count} images, but {labels_path} {labels.count} labels")
+        logger.info("A total of %d items.", images.count)
+        logger.info("Rows: %d Cols: %d", *images.shape)
+        yield images, labels

@@ -5,14 +5,16 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from ..devices.formats import Array, Shape
 from ..errors import DataError
 from .databases import Database
 from .draws import Purpose, permutation, random_skip
 from .images import Colours, load_image
-from .lists import ListedImage, folder_prefix, pinned_path, read_image_list
+from .lists import Label, ListedImage, ends_in_number, folder_prefix, pinned_path, read_image_list
 from .lmdb_file import Record
 from .prefetch import Fill
 from .records import RecordParser
@@ -20,8 +22,10 @@ from .slot import Slot
 from .transform import Transform
 from .workers import Workers
 
+Entry = TypeVar("Entry")
 
-def parse_record(database: Database, parser: RecordParser, record: Record) -> tuple[Array, int]:
+
+def parse_record(database: Database, parser: RecordParser, record: Record) -> tuple[Array, Label]:
     try:
         return parser.parse(record[1])
     except DataError as error:
@@ -31,6 +35,17 @@ def parse_record(database: Database, parser: RecordParser, record: Record) -> tu
 def _epoch_orders(seed: int) -> Callable[[int, int], Array]:
     """Takes an epoch's number and its length, and remembers the last answer."""
     return functools.lru_cache(maxsize=1)(lambda epoch, count: permutation(seed, Purpose.ORDER, epoch * count, count))
+
+
+def list_sampler(entries: Sequence[Entry], seed: int, rand_skip: int, shuffle: bool) -> Callable[[int], Entry]:
+    """Gives the entry for a sample's number."""
+    skip, order = random_skip(seed, rand_skip), _epoch_orders(seed)
+
+    def entry(number: int) -> Entry:
+        epoch, at = divmod(skip + number, len(entries))
+        return entries[order(epoch, len(entries))[at] if shuffle else at]
+
+    return entry
 
 
 @dataclass(frozen=True)
@@ -45,9 +60,9 @@ class DatabaseReader:
     def shapes(self, seed: int) -> list[Shape]:
         with self.database.cursor() as cursor:
             [(key, value)] = cursor.records([random_skip(seed, self.rand_skip)])
-        image, _ = parse_record(self.database, RecordParser(self.colours), (key, value))
+        image, label = parse_record(self.database, RecordParser(self.colours), (key, value))
         self.transform.check(image.shape, self.database.place(key))
-        return [self.transform.cropped((self.batch, *image.shape)), (self.batch,)]
+        return [self.transform.cropped((self.batch, *image.shape)), (self.batch, *np.shape(label))]
 
     @contextlib.contextmanager
     def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
@@ -78,8 +93,10 @@ class DatabaseReader:
 class ImageList:
     """A list file's images, all loaded in one way."""
 
-    def __init__(self, source: str, root: str, colours: Colours, size: tuple[int, int] | None) -> None:
-        self.entries = read_image_list(source)
+    def __init__(
+        self, source: str, root: str, colours: Colours, size: tuple[int, int] | None, label_size: int = 0
+    ) -> None:
+        self.entries = read_image_list(source, label_size)
         self._source, self._root, self._colours, self._size = source, folder_prefix(root), colours, size
         self._folder = pinned_path("")
 
@@ -94,7 +111,9 @@ class ImageList:
         try:
             yield
         except DataError as error:
-            raise DataError(f"{self.place(entry)}: {error}") from None
+            doubt = ends_in_number(entry.name) and not os.path.exists(self.path(entry))
+            hint = "; if the numbers that end this name are labels too, count them in label_size" * doubt
+            raise DataError(f"{self.place(entry)}: {error}{hint}") from None
 
     def load(self, entry: ListedImage) -> Array:
         with self.blame(entry):
@@ -110,21 +129,14 @@ class ListReader:
     shuffle: bool
 
     def _sampler(self, seed: int) -> Callable[[int], ListedImage]:
-        entries, skip = self.images.entries, random_skip(seed, self.rand_skip)
-        order = _epoch_orders(seed)
-
-        def entry(number: int) -> ListedImage:
-            epoch, at = divmod(skip + number, len(entries))
-            return entries[order(epoch, len(entries))[at] if self.shuffle else at]
-
-        return entry
+        return list_sampler(self.images.entries, seed, self.rand_skip, self.shuffle)
 
     def shapes(self, seed: int) -> list[Shape]:
         entries, entry = self.images.entries, self._sampler(seed)(0)
         self.transform.check_labels([each.label for each in entries], lambda at: self.images.place(entries[at]))
         shape = self.images.load(entry).shape
         self.transform.check(shape, self.images.place(entry))
-        return [self.transform.cropped((self.batch, *shape)), (self.batch,)]
+        return [self.transform.cropped((self.batch, *shape)), (self.batch, *np.shape(entry.label))]
 
     @contextlib.contextmanager
     def open(self, seed: int, workers: Workers) -> Iterator[Fill]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -51,11 +52,23 @@ def load_image(path: str, colours: Colours, size: tuple[int, int] | None = None)
     return resize(image, *size) if size else image
 
 
-def decode_image(content: bytes, colours: Colours) -> Array:
-    """The result may be a strided view. Only "as stored" keeps an alpha channel, and it ignores EXIF orientation."""
-    from PIL import Image, UnidentifiedImageError
+@contextlib.contextmanager
+def _decoding(content: bytes) -> Iterator[None]:
+    from PIL import UnidentifiedImageError
 
     try:
+        yield
+    except UnidentifiedImageError:
+        raise DataError(f"is not an image in a known format; it starts with {content[:24]!r}") from None
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        raise DataError(f"the image is damaged or truncated: {reason(error)}") from None
+
+
+def decode_image(content: bytes, colours: Colours) -> Array:
+    """The result may be a strided view. Only "as stored" keeps an alpha channel, and it ignores EXIF orientation."""
+    from PIL import Image
+
+    with _decoding(content):
         if colours != "grey" and (quick := decode_plain_jpeg(content)) is not None:
             return quick
         if (pnm := decode_pnm(content)) is not None:
@@ -64,11 +77,36 @@ def decode_image(content: bytes, colours: Colours) -> Array:
             return np.broadcast_to(pnm, (3 if colours == "colour" else 1, *pnm.shape[1:]))
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
         pixels = _pixels(image, colours)
-    except UnidentifiedImageError:
-        raise DataError(f"is not an image in a known format; it starts with {content[:24]!r}") from None
-    except Exception as error:  # each of Pillow's decoders fails in its own way
-        raise DataError(f"the image is damaged or truncated: {reason(error)}") from None
     return pixels if colours == "as stored" else _upright(pixels, image)
+
+
+def decode_label_map(content: bytes) -> Array:
+    """The numbers as they are stored, shaped (1, height, width): a palette's indices, and all of 16 or 32 bits."""
+    from PIL import Image
+
+    with _decoding(content):
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        stretch = _stretch(image)
+        planes = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    if planes.dtype == bool:
+        planes = planes.astype(np.uint8)
+    colours = planes[: 1 if image.mode in ("LA", "PA") else 3]
+    if len(colours) > 1 and (coloured := (colours != colours[0]).any(axis=0)).any():
+        y, x = np.argwhere(coloured)[0]
+        raise DataError(
+            f"holds the colour {tuple(colours[:, y, x].tolist())} at row {y}, column {x}; "
+            "a label map holds class numbers, in grey or as a palette's indices"
+        )
+    return _upright(planes[:1] if stretch == 1 else np.rint(planes[:1] / stretch).astype(np.int32), image)
+
+
+def _stretch(image: Any) -> float:
+    """The factor by which Pillow will bring the samples to the full range of 8 or 16 bits."""
+    decoder, _, _, arguments = image.tile[0] if image.tile else (None,) * 4
+    if decoder in ("ppm", "ppm_plain") and image.mode != "1":
+        return (65535 if image.mode == "I" else 255) / arguments[-1]
+    packing = arguments[0] if isinstance(arguments, tuple) and arguments else arguments
+    return {"L;2": 85, "L;4": 17}.get(str(packing)[:3], 1)
 
 
 def encode_image(image: Array, extension: str) -> bytes:

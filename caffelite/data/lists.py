@@ -1,5 +1,6 @@
 """Text files that list images or other files."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -21,9 +22,12 @@ class Line(NamedTuple):
     text: str
 
 
+Label = int | tuple[float, ...]
+
+
 class ListedImage(NamedTuple):
     name: str
-    label: int
+    label: Label
     line: int
 
 
@@ -59,8 +63,20 @@ def whole_number(word: str) -> int | None:
     return whole if whole == exact and abs(whole) < 2**31 else None
 
 
-def check_labels(labels: Sequence[int] | Array, dtype: str, place: Callable[[int], str]) -> None:
-    """Labels that serve as identifiers would otherwise reach the net as their neighbours."""
+def _label_kind(label: Label) -> str:
+    return f"{len(label)} real-valued labels" if isinstance(label, tuple) else "one whole label"
+
+
+def check_labels(labels: Sequence[Label] | Array, dtype: str, place: Callable[[int], str]) -> None:
+    """Labels that serve as identifiers would otherwise reach the net as their neighbours. Real ones may be rounded."""
+    if tuple in map(type, labels):
+        for at, label in enumerate(labels):
+            if _label_kind(label) != _label_kind(labels[0]):
+                raise DataError(f"{place(at)}: has {_label_kind(label)}, but {place(0)} has {_label_kind(labels[0])}")
+        if (bad := ~(abs(np.asarray(labels)) <= np.finfo(dtype).max)).any():
+            at = int(bad.any(axis=1).argmax())
+            raise DataError(f"{place(at)}: the label {np.asarray(labels[at])[bad[at]][0]} is not finite in {dtype}")
+        return
     given = np.asarray(labels)
     if (changed := given.astype(dtype) != given).any():
         at = int(changed.argmax())
@@ -70,15 +86,37 @@ def check_labels(labels: Sequence[int] | Array, dtype: str, place: Callable[[int
         )
 
 
-def read_image_list(path: str) -> list[ListedImage]:
-    """Lines of `name label`, split at the last space or tab."""
+def _with_real_labels(path: str, line: Line, count: int) -> ListedImage:
+    name, *words = line.text.rsplit(None, count)
+    place = f"{path}: line {line.number}"
+    if len(words) < count:
+        raise DataError(f"{place}: {line.text[:200]!r} needs a name, then {count} labels, with spaces between")
+    for word in words:
+        if not (_NUMBER.fullmatch(word) and math.isfinite(float(word))):
+            raise DataError(f"{place}: the label {word[:200]!r}, one of the last {count} words, is not a finite number")
+    return ListedImage(name, tuple(map(float, words)), line.number)
+
+
+def ends_in_number(name: str) -> bool:
+    return bool(_NUMBER.fullmatch(name.rsplit(None, 1)[-1])) and len(name.split()) > 1
+
+
+def read_image_list(path: str, label_size: int = 0) -> list[ListedImage]:
+    """Lines of `name label`, split at the last space or tab; or of a name and `label_size` real numbers.
+
+    The count is never guessed, because a name may end in numbers too.
+    """
+    if label_size:
+        return [_with_real_labels(path, line, label_size) for line in read_lines(path)]
     images = []
     for number, text in read_lines(path):
         *name, word = text.rsplit(None, 1)
         if not name:
             raise DataError(f"{path}: line {number}: {text[:200]!r} needs a name, then a space, then a label")
         if (label := whole_number(word)) is None:
-            raise DataError(f"{path}: line {number}: the label {word[:200]!r} is not a whole number of 32 bits")
+            problem = f"the label {word[:200]!r} is not a whole number of 32 bits"
+            hint = "; for real-valued labels, set label_size" * bool(_NUMBER.fullmatch(word))
+            raise DataError(f"{path}: line {number}: {problem}{hint}")
         images.append(ListedImage(name[0], label, number))
     return images
 

@@ -1,3 +1,3 @@
 """The layers that bring data into a net, and take it out. Importing this registers them."""
 
-from . import dummy, hdf5, images, memory  # noqa: F401
+from . import dummy, hdf5, images, label_maps, memory  # noqa: F401

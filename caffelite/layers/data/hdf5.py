@@ -1,11 +1,14 @@
 import os
 
+from ...data.crops import TransformedRows
 from ...data.hdf5 import Hdf5Reader
 from ...data.hdf5_files import append_rows, write_rows
 from ...data.lists import pinned_path
 from ...data.prefetch import Reader
+from ...data.transform import Transform
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
+from ...proto import caffe_pb2
 from ..base import ANY, ArrayLayer, Traits, peek
 from .base import source_traits
 from .prefetching import PrefetchingSource
@@ -13,17 +16,23 @@ from .prefetching import PrefetchingSource
 
 @register_layer("HDF5Data")
 class HDF5DataLayer(PrefetchingSource):
-    """Each top is a batch of rows from the data set of its name, in the files that a list names."""
+    """Each top is a batch of rows from the data set of its name, in the files that a list names.
+
+    A `transform_param` is for the first top. Others of its height and width are cropped and mirrored with it.
+    """
 
     traits = source_traits(1, ANY)
     settings_field = "hdf5_data_param"
     _tries = 2  # the first may have read ahead while the script was writing the file again
 
     def _make_reader(self, top: Blobs) -> Reader:
-        if self.layer_param.HasField("transform_param"):
-            raise ModelError("takes no transform_param: store the values as the net needs them, or add a Power layer")
-        settings, dtype = self.settings, self.blobs.element.storage
-        return Hdf5Reader(settings.source, self.layer_param.top, self._batch, settings.shuffle, dtype)
+        settings, names, element = self.settings, list(self.layer_param.top), self.blobs.element
+        rows = Hdf5Reader(settings.source, names, self._batch, settings.shuffle, element.storage)
+        if not self.layer_param.HasField("transform_param"):
+            return rows
+        training = self.phase == caffe_pb2.TRAIN
+        transform = Transform(self.layer_param.transform_param, training, element, labelled=False)
+        return TransformedRows(rows, [f"{settings.source}: data set {name!r}" for name in names], transform, training)
 
 
 @register_layer("HDF5Output")

@@ -70,7 +70,8 @@ class ImageDataLayer(_ImageSource):
     def _make_reader(self, top: Blobs) -> Reader:
         settings = self.settings
         size = checked_size(settings.new_height, settings.new_width, "new_height and new_width")
-        images = ImageList(settings.source, settings.root_folder, "colour" if settings.is_color else "grey", size)
+        colours: Colours = "colour" if settings.is_color else "grey"
+        images = ImageList(settings.source, settings.root_folder, colours, size, settings.label_size)
         return ListReader(images, self._transform, self._batch, settings.rand_skip, settings.shuffle)
 
 
