@@ -24,6 +24,8 @@ COMMANDS = {
     "run": "run a pycaffe script, with `import caffe` giving caffelite",
     "convert_imageset": "make a database from a list of images",
     "convert_mnist_data": "make a database from IDX files",
+    "convert_mnist_siamese_data": "make a database of random pairs from IDX files",
+    "convert_cifar_data": "make databases from CIFAR-10's binary files",
     "compute_image_mean": "average a database's images",
     "extract_features": "save blobs of a net to databases",
     "upgrade_net_proto_text": "rewrite an old prototxt",

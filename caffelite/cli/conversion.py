@@ -9,8 +9,8 @@ from ..data.databases import BACKENDS
 from .flags import Parser
 
 
-def add_backend(parser: Parser) -> None:
-    parser.flag("backend", type=str.lower, choices=BACKENDS, default="lmdb", help="the kind of database (lmdb)")
+def add_backend(parser: Parser, default: str = "lmdb") -> None:
+    parser.flag("backend", type=str.lower, choices=BACKENDS, default=default, help=f"the kind of database ({default})")
 
 
 def progress(items: Iterable[Any], total: int | None, unit: str = " images") -> Any:
