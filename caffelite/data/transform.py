@@ -84,6 +84,7 @@ class Transform:
         workers: Workers,
     ) -> None:
         """Fill a slot with the pixels, each image's window (top, left, mirror flag), and the labels."""
+        labels = labels if self._labelled else [0] * len(images)  # unchecked, so their lengths may differ
         self.check_labels(labels, place)
         shapes = [image.shape for image in images]
         distinct = dict.fromkeys(shapes)
@@ -102,7 +103,6 @@ class Transform:
             chosen[:, :2] = 0
         if self._rgb:
             images = [self.ordered(image) for image in images]
-        labels = labels if self._labelled else [0] * len(images)  # unchecked, so their lengths may differ
         dtype = np.result_type(*{image.dtype for image in images})
         pixels, windows, packed_labels = slot.lay_out(
             ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), (np.shape(labels), self.element.storage)
