@@ -46,7 +46,7 @@ class LossTotal:
         self._blocks += blocks
         return _bind(self._io, self._job, extent, regime, blocks, fields)
 
-    def finish(self, fixed_divisor: int | None, loss: Array, divisor: Array) -> Launch:
+    def finish(self, fixed_divisor: float | None, loss: Array, divisor: Array) -> Launch:
         function = Function(__file__, "finish_loss", self._job.element.wide)
         return function.bind(1, 1024, self._block_losses, self._blocks, float(fixed_divisor or 0), loss, divisor)
 
