@@ -26,7 +26,7 @@ MORE_CASES = [
 
 
 def trains_only(kind):
-    return "Loss" in kind or kind == "Accuracy"
+    return "Loss" in kind or kind in ("Accuracy", "SegAccuracy", "MarginInnerProduct", "BoxAnnotatorOHEM")
 
 
 @pytest.mark.parametrize("case", CASES + MORE_CASES, ids=str)
@@ -46,7 +46,8 @@ def test_every_type_that_infers_has_a_converter():
     from caffelite.export.model import CONVERTERS
 
     left = {kind for kind in builtin_layer_types() - set(CONVERTERS) if not trains_only(kind) and "Data" not in kind}
-    assert left == {"Input", "Python", "Silence", "HDF5Output", "LayerNorm"}  # the last has its own
+    own_method = {"LayerNorm", "ROIAlign", "Unpooling"}
+    assert left == {"Input", "Python", "Silence", "HDF5Output"} | own_method
 
 
 sizes = st.integers(1, 4)

@@ -117,7 +117,7 @@ def test_the_channels_cannot_change(kind, settings):
             "AnnotatedData.*SSD's training.*out of scope",
         ),
         ("MultiBoxLoss", "", "MultiBoxLoss.*SSD's training.*out of scope"),
-        ("CenterLoss", "center_loss_param { num_output: 2 }", "CenterLoss.*caffe-face"),
+        ("CPMData", "cpm_transform_param { stride: 8 }", "CPMData.*OpenPose"),
         ("PriorBox", "prior_box_param { denser_prior_boxes: true }", "denser_prior_boxes.*TextBoxes"),
     ],
 )
