@@ -4,10 +4,11 @@ import numpy as np
 
 import caffelite
 
-from .case import Case, distinct, probabilities
+from .case import Case, distinct, labels, probabilities
 
 IMAGE = {"x": (2, 4, 4, 6)}
 SMOOTH = {"x": distinct}
+INEXACT = {"differentiable": False}  # no gradient, or a fork's that is not the true one
 ROIS = [[0, 0, 0, 11, 7], [1, 3, 1, 9, 6], [1, -4, 2, 3, 20], [0, 5, 5, 5, 5], [0, 40, 40, 50, 50]]
 
 
@@ -39,6 +40,11 @@ def priors(shape):
 def regions(kind, settings):
     shapes = IMAGE | {"rois": (len(ROIS), 5)}
     return Case(kind, "regions", shapes, settings, values=SMOOTH | {"rois": given(ROIS)}, fixed=("rois",))
+
+
+def labelled(kind, name, settings, tops="y", scores=(6, 4), shape=(6,), classes=4, **options):
+    shapes, values = {"x": scores, "label": shape}, {"label": labels(classes)}
+    return Case(kind, name, shapes, settings, tops, values=values, fixed=("label",), **options)
 
 
 def forward_only(kind, name, shapes, settings, tops="y", **values):
@@ -83,6 +89,72 @@ FORK_CASES = [
         "smooth_l1_loss_param { sigma: 1.5 } loss_weight: 2",
         values={"outside": probabilities},
         fixed=("inside", "outside"),
+    ),
+    regions("ROIAlign", "roi_align_param { pooled_h: 2 pooled_w: 3 spatial_scale: 0.5 }"),
+    Case("L1Loss", "plain", {"x": (5, 8), "t": (5, 8)}, "loss_weight: 2", values=SMOOTH),
+    Case(
+        "Unpooling",
+        "mask",
+        IMAGE | {"mask": IMAGE["x"]},
+        "unpooling_param { kernel_size: 2 stride: 2 }",
+        values={"mask": one_place_a_window},
+        fixed=("mask",),
+    ),
+    Case("Unpooling", "corner", IMAGE, "unpooling_param { kernel_size: 2 stride: 2 unpool_size: 12 }"),
+    Case(
+        "Unpooling",
+        "shares",
+        IMAGE,
+        "unpooling_param { unpool: AVE kernel_size: 3 stride: 2 unpool_h: 8 unpool_w: 12 }",
+    ),
+    Case("Unpooling", "tile", IMAGE, "unpooling_param { unpool: TILE kernel_h: 3 kernel_w: 1 stride: 2 }"),
+    labelled(
+        "SegAccuracy",
+        "maps",
+        "seg_accuracy_param { ignore_label: [1, 4] }",
+        "y",
+        IMAGE["x"],
+        (2, 1, 4, 6),
+        5,
+        **INEXACT,
+    ),
+    labelled("SegAccuracy", "totals", "seg_accuracy_param { reset: false }", "y", IMAGE["x"], (2, 1, 4, 6), **INEXACT),
+    labelled(
+        "SigmoidCrossEntropyLoss",
+        "balanced",
+        "loss_param { class_balanced: true ignore_label: 2 }",
+        "y",
+        (3, 8),
+        (3, 8),
+        3,
+    ),
+    labelled("CenterLoss", "centres", "center_loss_param { num_output: 5 } loss_weight: 0.5", **INEXACT),
+    labelled("MarginInnerProduct", "single", "margin_inner_product_param { num_output: 5 }", **INEXACT),
+    labelled(
+        "MarginInnerProduct",
+        "quadruple",
+        "margin_inner_product_param { num_output: 5 type: QUADRUPLE base: 2 }",
+        "y lambda",
+        **INEXACT,
+    ),
+    labelled("SoftmaxWithLossOHEM", "fixed", "loss_param { normalization: PRE_FIXED pre_fixed_normalizer: 2.5 }"),
+    labelled("SoftmaxWithLossOHEM", "each", "loss_param { ignore_label: 1 }", "y p each"),
+    Case(
+        "SmoothL1LossOHEM",
+        "each",
+        dict.fromkeys(["x", "t", "inside"], (5, 8)),
+        tops="y each",
+        values=SMOOTH | {"inside": labels(2)},
+        fixed=("inside",),
+    ),
+    forward_only(
+        "BoxAnnotatorOHEM",
+        "hardest",
+        {"rois": (len(ROIS), 5), "x": (len(ROIS), 1), "label": (len(ROIS),), "weights": (len(ROIS), 8)},
+        "box_annotator_ohem_param { roi_per_img: 2 }",
+        "y kept",
+        rois=given(ROIS),
+        label=labels(3),
     ),
     forward_only(
         "PriorBox", "ratios", IMAGE | {"image": (2, 3, 32, 48)}, "prior_box_param { min_size: 8 aspect_ratio: 2 }"
