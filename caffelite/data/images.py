@@ -102,7 +102,9 @@ def decode_label_map(content: bytes) -> Array:
 
 def _stretch(image: Any) -> float:
     """The factor by which Pillow will bring the samples to the full range of 8 or 16 bits."""
-    decoder, _, _, arguments = image.tile[0] if image.tile else ("", None, 0, "")
+    if not image.tile:
+        return 1
+    decoder, _, _, arguments = image.tile[0]
     if decoder in ("ppm", "ppm_plain") and image.mode != "1":
         return (65535 if image.mode == "I" else 255) / arguments[-1]
     packing = arguments[0] if isinstance(arguments, tuple) and arguments else arguments
