@@ -13,7 +13,7 @@ from ..errors import DataError, ModelError
 from ..proto import weights
 from ..proto.schema import enum_name
 from .draws import Purpose, draws
-from .lists import check_labels
+from .lists import Label, check_labels
 from .slot import Slot
 from .workers import Workers
 
@@ -76,25 +76,29 @@ class Transform:
         if (crop := self.crop_shape) and (crop[0] > shape[1] or crop[1] > shape[2]):
             setting = f"crop_size {self.crop}" if self.crop else f"crop_h {crop[0]} and crop_w {crop[1]}"
             raise DataError(f"{place}: is {shape[1]} high and {shape[2]} wide, too small for {setting}")
+        self.check_mean(shape, place)
+
+    def check_mean(self, shape: Shape, place: str) -> None:
         if self.mean_file and self.mean.shape != shape:
             raise DataError(f"{place}: has shape {shape}, but the mean in {self.mean_file} has {self.mean.shape}")
         if len(self.mean) not in (1, shape[0]):
             raise DataError(f"{place}: has {shape[0]} channels, but there are {len(self.mean)} of mean_value")
 
-    def check_labels(self, labels: Sequence[int] | Array, place: Callable[[int], str]) -> None:
+    def check_labels(self, labels: Sequence[Label] | Array, place: Callable[[int], str]) -> None:
         if self._labelled:
             check_labels(labels, self.element.storage, place)
 
     def pack(
         self,
         images: Sequence[Array],
-        labels: Sequence[int],
+        labels: Sequence[Label],
         place: Callable[[int], str],
         random: Array,
         slot: Slot,
         workers: Workers,
     ) -> None:
         """Fill a slot with the pixels, each image's window (top, left, mirror flag), and the labels."""
+        labels = labels if self._labelled else [0] * len(images)  # unchecked, so their lengths may differ
         self.check_labels(labels, place)
         self.store(images, self.choose_windows(images, place, random), np.asarray(labels), slot, workers)
 

@@ -81,6 +81,8 @@ class MultiBoxLossLayer(ArrayLayer):
         mode = enum_name(settings, "normalization")
         if settings.HasField("normalize") and not settings.HasField("normalization"):
             mode = "VALID" if settings.normalize else "BATCH_SIZE"
+        if mode == "PRE_FIXED":
+            raise ModelError("normalization PRE_FIXED is for R-FCN's losses; use NONE and a loss_weight")
         return None if mode == "VALID" else max({"FULL": images * self._priors, "BATCH_SIZE": images}.get(mode, 1), 1)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
