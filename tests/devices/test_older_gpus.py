@@ -89,14 +89,14 @@ def test_an_engine_whose_methods_all_fail_is_refused(dry_gpu, monkeypatch):
     assert "plain maths" in build(inputs(x=(2, 8)), dense("fc", "x", 8)).explain()
 
 
-@pytest.mark.parametrize("shape", [(2, 40000), (2, 1000, 8)])
+@pytest.mark.parametrize("shape", [(2, 40000), (2, 1000, 40)])
 def test_a_gpu_that_cannot_place_a_cluster_takes_another_traversal(dry_gpu, monkeypatch, shape):
     monkeypatch.setattr(libraries, "fits_cluster", lambda *_: False)
     build(inputs(x=shape), layer("op", "Softmax", "x", "y")).forward()
     assert dry_gpu.launched and not any(name.startswith("cluster") for name in dry_gpu.launched)
 
 
-@pytest.mark.parametrize("shape", [(2, 40000), (2, 262144), (2, 1000, 8)])
+@pytest.mark.parametrize("shape", [(2, 40000), (2, 262144), (2, 1000, 40)])
 def test_hopper_says_that_it_can_place_them(gpu, monkeypatch, shape):
     if cuda.chip().capability < (9, 0):
         pytest.skip("clusters need Hopper")

@@ -27,4 +27,14 @@ REGIME_SHAPES = [
     (2, 5000, 12),  # more channels than a block holds
     (1, 9000, 3),
     (700, 5, 2),
+    (300, 21, 3),  # several slabs to a block, which start inside a pack
+    (5, 411, 3),
+    (3, 1023, 4),  # the largest slab
+    (3, 1365, 5),
+    (2, 2049, 77),
+    (3, 2051, 131),
+    (2, 2050, 261),  # several strips to a slab
+    (1, 2100, 392),
+    (1, 12_001, 259),
+    (1, 300_001, 7),  # parts that merge over two levels
 ]

@@ -21,10 +21,12 @@ pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 ex
 
 MORE_REGIMES = [
     Case("Softmax", "team", {"x": (2, 50257)}),
-    Case("Softmax", "tiled", {"x": (1, 9000, 3)}),
+    Case("Softmax", "strips", {"x": (1, 9000, 3)}),
+    Case("Softmax", "tiled", {"x": (1, 2000, 40)}),
+    scored("SoftmaxWithLoss", "strips", (1, 9000, 3)),
     scored("SoftmaxWithLoss", "team", (2, 50257)),
 ]
-CLUSTERS = [Case("Softmax", "rows", {"x": (2, 40000)}), Case("Softmax", "columns", {"x": (2, 1000, 8)})]
+CLUSTERS = [Case("Softmax", "rows", {"x": (2, 40000)}), Case("Softmax", "columns", {"x": (2, 1000, 40)})]
 
 
 def launch_what_no_case_does(folder):

@@ -20,7 +20,7 @@ def sizes(most_bits):
 )
 def test_regime_covers_the_shape(job, extent, chip):
     regime, pack = choose(job, extent, chip), job.element.per_pack
-    worst_lead = max(row * extent.channels % regime.alignment for row in range(64))
+    worst_lead = max(row * extent.channels % max(regime.alignment, 1) for row in range(64))
     assert regime.blocks >= 1 and regime.threads in (128, 256, 512, 1024)
     assert chip.capability >= (9, 0) or not regime.kernel.startswith("cluster")
     if regime.kernel == "rows":
@@ -33,6 +33,28 @@ def test_regime_covers_the_shape(job, extent, chip):
         assert stretches * regime.span >= extent.channels + worst_lead
         assert regime.parts == 1 or regime.blocks <= chip.multiprocessors * regime.sizes[0]
         assert regime.blocks % regime.parts == 0
+    elif regime.kernel == "slabs":
+        packs, group, each = regime.sizes
+        assert (each - 1) * group < extent.channels <= each * group and group <= regime.threads
+        assert regime.span * extent.channels * extent.inner + pack - 1 <= packs * regime.threads * pack
+        assert regime.blocks * regime.span >= extent.outer and job.inputs * packs * regime.threads * 16 <= 32 << 10
+    elif regime.kernel == "strips":
+        pack, whole = 4 // job.words, regime.alignment > 0
+        lead = regime.alignment - 1 if whole else 0
+        assert regime.parts * regime.tiles * regime.sizes[1] * regime.step * extent.inner >= (
+            extent.channels * extent.inner + lead
+        )
+        assert (regime.strips - 1) * regime.width < extent.inner <= regime.strips * regime.width
+        assert regime.step * extent.inner % pack == 0 and regime.width <= regime.threads
+        assert regime.step * regime.width <= regime.threads * pack  # the table in shared memory
+        if whole:
+            assert regime.lanes * pack == regime.step * extent.inner >= regime.alignment
+            assert regime.lanes <= regime.threads
+        else:
+            assert regime.lanes * pack >= regime.width + (pack - 1) * (extent.inner % pack > 0)
+            assert 0 < regime.step * regime.lanes <= regime.threads
+        assert regime.blocks == extent.outer * regime.strips * regime.parts + regime.lag
+        assert regime.lag >= regime.parts if job.writes else regime.parts == 1 or regime.blocks <= 3 * 132
     elif regime.kernel != "tiny_rows":
         blocks, (lanes, width, depth) = (1, regime.sizes[1:4]) if regime.kernel == "columns" else (8, regime.sizes[2:])
         down = blocks * regime.threads // lanes

@@ -85,6 +85,7 @@ def test_gpus_before_hopper_need_no_clusters(gpu, monkeypatch, shape):
 
 
 AWKWARD = [(6, 10), (6, 1001), (4, 40000), (4, 19, 7), (4, 300, 8), (4, 50001), (4, 900, 8)]
+AWKWARD += [(4, 19, 1089), (4, 300, 36), (4, 900, 36), (4, 2100, 9), (4, 2100, 261)]
 
 
 @pytest.mark.parametrize("shape", AWKWARD, ids=str)

@@ -10,7 +10,9 @@ struct Arguments {
   const void *labels, *class_weights, *loss_weight, *divisor;
   double *block_losses, *fault;
   unsigned long long* mailboxes;
-  Index outer, channels, inner, parts, tiles, span, alignment, prefetch;
+  void* nodes;
+  unsigned* counters;
+  Index outer, channels, inner, parts, tiles, span, alignment, prefetch, strips, width, lanes, step, lag;
   double ignored, smoothing;
 };
 

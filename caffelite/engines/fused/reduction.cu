@@ -26,12 +26,12 @@ struct LossTotal {
     }
   }
 
-  template <class Job, int BLOCK> DEVICE void publish(const Arguments& given) const {
+  template <class Job, int BLOCK> DEVICE void publish(const Arguments& given, Index place = blockIdx.x) const {
     if constexpr (!Job::WRITES) {
       Summary<double, false, 2> total = {{loss, double(counted)}};
       total.merge_group<BLOCK>();
       if (threadIdx.x == 0)
-        store(given.block_losses + 2 * blockIdx.x, Pack<double, 2>{{total.field[0], total.field[1]}});
+        store(given.block_losses + 2 * place, Pack<double, 2>{{total.field[0], total.field[1]}});
     }
   }
 };
@@ -71,3 +71,5 @@ template <class Job, int N, int COUNT> struct Held {
 
 #include "rows.cuh"
 #include "columns.cuh"
+#include "slabs.cuh"
+#include "strips.cuh"

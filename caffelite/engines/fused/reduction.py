@@ -1,5 +1,6 @@
 """Binding a job of the softmax family to the traversal that suits its shape."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from .regimes import Job, Regime
 MOST_CHANNELS = 2**30  # the kernels count channels in an int, and look some way past the last one
 
 # The same fields, in the same order, as Arguments in jobs.cuh.
-_POINTERS = "first second output labels class_weights loss_weight divisor block_losses fault mailboxes"
-_SIZES = "outer channels inner parts tiles span alignment prefetch"
+_POINTERS = "first second output labels class_weights loss_weight divisor block_losses fault mailboxes nodes counters"
+_SIZES = "outer channels inner parts tiles span alignment prefetch strips width lanes step lag"
 _ARGUMENTS = np.dtype(
     [(name, np.int64) for name in f"{_POINTERS} {_SIZES}".split()] + [("ignored", float), ("smoothing", float)]
 )
+_SUMMARY_FIELDS = 4  # at most
 _MAILBOX_WORDS = 16  # Team::MAILBOX
 _MOST_RESIDENT_BLOCKS = 4  # of a team kernel, on one multiprocessor
 _LOSS_BLOCKS_PER_MULTIPROCESSOR = 64  # few enough for one block to add up their losses in microseconds
@@ -56,7 +58,13 @@ def _function(job: Job, regime: Regime) -> Function:
 
 
 def _bind(io: Operands, job: Job, extent: Extent, regime: Regime, blocks: int, fields: dict[str, Any]) -> Launch:
-    if regime.parts > 1:
+    team, clear = regime.kernel == "long_rows" and regime.parts > 1, None
+    if regime.kernel == "strips" and regime.span:
+        nodes = extent.outer * regime.strips * regime.span
+        fields["nodes"] = io.scratch(nodes * regime.width * _SUMMARY_FIELDS, job.element.wide.storage)
+        fields["counters"] = io.scratch(nodes, "uint32")[:nodes]
+        clear = functools.partial(cuda.clear, fields["counters"])
+    if team:
         words = (1 + _MOST_RESIDENT_BLOCKS * cuda.chip().multiprocessors) * _MAILBOX_WORDS
         fields["mailboxes"] = io.workspace.block(("mailboxes", io.lane), words, "uint64")
     io.owned.append(fields)
@@ -66,4 +74,5 @@ def _bind(io: Operands, job: Job, extent: Extent, regime: Regime, blocks: int, f
     for name, value in (fields | sizes).items():
         if value is not None:
             arguments[name] = value if isinstance(value, int | float) else cuda.address(value)
-    return _function(job, regime).bind(blocks, regime.threads, arguments, cooperative=regime.parts > 1)
+    launch = _function(job, regime).bind(blocks, regime.threads, arguments, cooperative=team)
+    return (lambda: (clear(), launch())) if clear else launch

@@ -1,6 +1,6 @@
-"""Which traversal of rows.cuh or columns.cuh suits a shape, and with what sizes.
+"""Which traversal suits a shape, and with what sizes.
 
-The constants are the winners of sweeps on an H100 over the shapes in benchmarks/shapes.py.
+The constants are the winners of sweeps on Hopper, over benchmarks/shapes.py and seed 1 of benchmarks/random_shapes.py.
 """
 
 import math
@@ -13,6 +13,8 @@ from ...devices.launch import blocks_for, power_of_two
 _CACHE_LINE = 128  # bytes
 _LARGEST_CLUSTER = 8  # blocks; larger ones are not portable
 _RESIDENT_THREADS = 1024  # on a multiprocessor, at 64 registers each
+_BLOCK = 256  # threads, for slabs and strips
+_CHILDREN = 32  # Tree::CHILDREN
 
 
 class Job(NamedTuple):
@@ -49,11 +51,20 @@ class Regime(NamedTuple):
     tiles: int = 1
     span: int = 0
     prefetch: int = 0
+    strips: int = 1  # this and the rest are as in strips.cuh
+    width: int = 0
+    lanes: int = 0
+    step: int = 0
+    lag: int = 0
 
 
 def choose(job: Job, extent: Extent, chip: Chip) -> Regime:
     pack, channels = job.element.per_pack, extent.channels
+    if slabs := _slabs(job, extent):
+        return slabs
     if extent.inner > 1:
+        if channels > (2048 if extent.inner >= 8 else 512):
+            return _strips(job, extent, chip)
         return _shallow_columns(job, extent) if channels <= 32 else _deep_columns(job, extent, chip)
     if channels < 16 or (channels <= 32 and channels % pack and job.words == 1):
         each = max(1, min(4, 16 // channels))
@@ -158,3 +169,65 @@ def _columns(
     tiles = blocks_for(extent.channels, down * most_depth)
     sizes = each, lanes, width, blocks_for(extent.channels, down * tiles), tiles > 1, realign
     return Regime("columns", threads, sizes, blocks_for(extent.outer * extent.inner, lanes * width), tiles=tiles)
+
+
+def _slabs(job: Job, extent: Extent) -> Regime | None:
+    """For small slabs that the other traversals would move in part packs or part cache lines."""
+    pack, (outer, channels, inner) = job.element.per_pack, extent
+    few_bytes = job.inputs * job.element.size <= 4
+    if inner == 1:
+        suits = few_bytes and 32 < channels < 128 and channels % pack > 0
+    else:
+        suits = inner < 32 or (few_bytes and inner % 4 > 0)
+    fitting = [packs for packs in (4, 8 // job.inputs) if channels * inner <= (_BLOCK * packs - 1) * pack]
+    if not (job.writes and suits and fitting):
+        return None
+    group, span = power_of_two(blocks_for(channels, 16)), (_BLOCK * fitting[0] - 1) * pack // (channels * inner)
+    if group > _BLOCK:
+        return None
+    return Regime("slabs", _BLOCK, (fitting[0], group, blocks_for(channels, group)), blocks_for(outer, span), span=span)
+
+
+def _strip_layout(job: Job, extent: Extent) -> Regime:
+    """Only the fields that say how a block's threads lie over a strip."""
+    pack, inner = 4 // job.words, extent.inner
+    layout = Regime("strips", _BLOCK, (), 0)
+    if inner <= (_BLOCK if job.writes else _BLOCK // 2):
+        # A multiple of `period` threads ends on a whole channel. A multiple of 8 also ends on a cache line.
+        period = inner // math.gcd(inner, pack)
+        counts = [_BLOCK // (period * multiple) * period * multiple for multiple in (8, 4, 2, 1)]
+        lanes = next(count for count in counts if count >= 0.8 * counts[-1])
+        return layout._replace(
+            alignment=pack * math.gcd(lanes, 8), width=inner, lanes=lanes, step=lanes * pack // inner
+        )
+    overhang = pack - 1 if inner % pack else 0
+    strips = blocks_for(inner, (64 if job.writes and extent.channels > 12_000 else 32) * pack - overhang)
+    width = blocks_for(inner, strips) if overhang else blocks_for(inner, strips * pack) * pack
+    lanes = blocks_for(width + overhang, pack)
+    step = _BLOCK // lanes // pack * pack
+    return layout._replace(alignment=0, strips=blocks_for(inner, width), width=width, lanes=lanes, step=step)
+
+
+def _strips(job: Job, extent: Extent, chip: Chip) -> Regime:
+    layout, narrow = _strip_layout(job, extent), job.element.size < 4
+    channels = extent.channels + blocks_for(max(layout.alignment - 1, 0), extent.inner)
+    count, strips = blocks_for(channels, layout.step * (8 // job.inputs)), extent.outer * layout.strips
+    each = 4 if narrow and job.writes else 3
+    if job.writes:  # small parts keep what is read twice within L2; once that cannot be, large ones cost less
+        strip_bytes = extent.channels * layout.width * job.element.size * job.inputs
+        tiles = 8 if strip_bytes > 6 << 20 else 4 if narrow or strip_bytes > 2 << 20 else 2
+    else:
+        tiles = blocks_for(count, max(1, chip.multiprocessors * each // strips))
+    parts = blocks_for(count, tiles)
+    lag = min(parts + max(200, 64 * tiles), strips * parts) * job.writes
+    nodes, level = parts, parts
+    while level > 1:
+        nodes += (level := blocks_for(level, _CHILDREN))
+    return layout._replace(
+        sizes=(each, blocks_for(channels, layout.step * count)),
+        blocks=strips * parts + lag,
+        parts=parts,
+        tiles=blocks_for(count, parts),
+        span=nodes if job.writes or parts > 1 else 0,
+        lag=lag,
+    )
