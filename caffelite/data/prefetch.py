@@ -1,5 +1,6 @@
 """Reading batches ahead of the net, on a thread that knows nothing of the net and so cannot keep it alive."""
 
+import collections
 import contextlib
 import itertools
 import os
@@ -30,54 +31,73 @@ class Reader(Protocol):
         """All handles and caches belong to the result, which one thread uses."""
 
 
-class Prefetcher:
-    """The batches that start at samples `first`, `first + stride` and so on."""
+class _Lane:
+    def __init__(self, depth: int, gpu: bool) -> None:
+        self.slots = [Slot(gpu) for _ in range(depth)]
+        self.free: queue.SimpleQueue[Slot | None] = queue.SimpleQueue()
+        self.ready: queue.SimpleQueue[tuple[Slot, BaseException | None]] = queue.SimpleQueue()
+        for slot in self.slots:
+            self.free.put(slot)
 
-    def __init__(self, reader: Reader, seed: int, first: int, stride: int, depth: int, gpu: bool) -> None:
+
+class Prefetcher:
+    """The batches that start at samples `first`, `first + stride` and so on.
+
+    Several lanes take turns, each with its own thread, workers and slots, so that one's workers are busy while
+    another waits for its slowest picture and packs its batch.
+    """
+
+    def __init__(self, reader: Reader, seed: int, first: int, stride: int, depth: int, gpu: bool, lanes: int) -> None:
         self._gpu, self._process = gpu, os.getpid()
         self._closed = False
-        self._slots = [Slot(gpu) for _ in range(depth)]
-        self._free: queue.SimpleQueue[Slot | None] = queue.SimpleQueue()
-        self._ready: queue.SimpleQueue[tuple[Slot, BaseException | None]] = queue.SimpleQueue()
-        for slot in self._slots:
-            self._free.put(slot)
-        arguments = reader, seed, first, stride
-        self._thread = threading.Thread(target=self._run, args=arguments, name=THREAD_NAME, daemon=True)
-        self._thread.start()
+        self._lanes = collections.deque(_Lane(-(-depth // lanes), gpu) for _ in range(lanes))
+        self._threads = [
+            threading.Thread(
+                target=self._run,
+                args=(lane, reader, seed, first + at * stride, lanes * stride),
+                name=THREAD_NAME,
+                daemon=True,
+            )
+            for at, lane in enumerate(self._lanes)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def serves(self, gpu: bool) -> bool:
-        """A forked child has this object, but not its thread."""
+        """A forked child has this object, but not its threads."""
         return gpu == self._gpu and self._process == os.getpid() and not self._closed
 
     def take(self) -> tuple[Slot, BaseException | None]:
-        """The next batch, or the error met in reading it. Either way the slot must be given back."""
-        return self._ready.get()
+        """The next batch, or the error met in reading it. Either way the slot must be given back before the next."""
+        return self._lanes[0].ready.get()
 
     def give_back(self, slot: Slot) -> None:
-        self._free.put(slot)
+        self._lanes[0].free.put(slot)
+        self._lanes.rotate(-1)
 
     def close(self) -> None:
         """The garbage collector may call this on any thread, even one that the reader is waiting for."""
         self._closed = True
         if self._process == os.getpid():
-            self._free.put(None)
-            if threading.current_thread().name != THREAD_NAME:
-                self._thread.join(_PATIENCE)
+            for lane in list(self._lanes):
+                lane.free.put(None)
+            for thread in self._threads * (threading.current_thread().name != THREAD_NAME):
+                thread.join(_PATIENCE)
 
-    def _run(self, reader: Reader, seed: int, first: int, stride: int) -> None:
+    def _run(self, lane: _Lane, reader: Reader, seed: int, first: int, stride: int) -> None:
         with contextlib.ExitStack() as stack:
             workers, fill = stack.enter_context(Workers()), None
             for start in itertools.count(first, stride):
-                if (slot := self._free.get()) is None or self._closed:
+                if (slot := lane.free.get()) is None or self._closed:
                     break
                 try:
                     fill = fill or stack.enter_context(reader.open(seed, workers))
                     fill(start, slot)
                 except BaseException as error:
-                    self._ready.put((slot, _detached(error)))
+                    lane.ready.put((slot, _detached(error)))
                 else:
-                    self._ready.put((slot, None))
-        for slot in self._slots:
+                    lane.ready.put((slot, None))
+        for slot in lane.slots:
             slot.wait()  # pinned memory must not be reused while it is still being uploaded
 
 

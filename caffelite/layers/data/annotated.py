@@ -17,6 +17,7 @@ class AnnotatedDataLayer(DataLayer):
     """The AnnotatedDatums of a database, with SSD's augmentation. The label has a row for each box in the batch."""
 
     augments = True
+    _most_lanes = 2
 
     def _make_reader(self, top: Blobs) -> Reader:
         own, settings = self.layer_param.annotated_data_param, self.layer_param.transform_param

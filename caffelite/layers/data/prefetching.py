@@ -4,17 +4,20 @@ import weakref
 from collections.abc import Callable, Mapping
 
 from ...data.prefetch import Prefetcher, Reader
+from ...devices.cores import usable_cores
 from ...errors import ModelError
 from ...layer import Blobs
 from .base import DataSource
 
 _DEEPEST_PREFETCH = 64
+_CORES_PER_LANE = 4
 
 
 class PrefetchingSource(DataSource):
     """A batch that cannot be read raises at its own turn and counts as consumed, so the next pass gets the next one."""
 
     _tries = 1  # at reading a batch
+    _most_lanes = 1  # more suit only batches whose work releases the GIL
 
     def _make_reader(self, top: Blobs) -> Reader:
         raise NotImplementedError
@@ -39,7 +42,8 @@ class PrefetchingSource(DataSource):
             self._stop()
             first, stride = self._consumed + self._rank * self._batch, self._batch * self._ranks
             depth = min(max(self.layer_param.data_param.prefetch, 1), _DEEPEST_PREFETCH)  # Caffe's, for every type
-            self._prefetcher = Prefetcher(self._reader, self._seed, first, stride, depth, self.on_gpu)
+            lanes = max(1, min(self._most_lanes, depth, usable_cores() // _CORES_PER_LANE))
+            self._prefetcher = Prefetcher(self._reader, self._seed, first, stride, depth, self.on_gpu, lanes)
             self._stop = weakref.finalize(self, self._prefetcher.close)  # which runs at exit too
         return self._prefetcher
 
