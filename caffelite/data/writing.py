@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
+from ..process.files import rename_patiently
 from .databases import complaint, library
 from .lists import reason
 
@@ -65,7 +66,8 @@ def new_database(name: str, backend: str) -> Iterator[Writer]:
     try:
         partial.mkdir()
         if backend == "lmdb":
-            handle = module.open(str(partial), map_size=_FIRST_MAP_SIZE, lock=False)
+            # On Windows its own `mkdir` fails for a path that is not ASCII.
+            handle = module.open(str(partial), map_size=_FIRST_MAP_SIZE, lock=False, create=False)
         else:
             handle = module.DB(str(partial), create_if_missing=True)
         with contextlib.closing(handle):
@@ -74,7 +76,7 @@ def new_database(name: str, backend: str) -> Iterator[Writer]:
         if not writer.count:
             raise DataError(f"{name}: was not made, because nothing could be converted")
         _refuse_existing(name)
-        partial.rename(name)
+        rename_patiently(partial, Path(name))
     except OSError as error:
         raise DataError(f"{name}: cannot be written: {reason(error)}") from None
     except module.Error as error:

@@ -3,15 +3,24 @@
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from ..devices.interrupts import uninterrupted
 from ..errors import ModelError
 
 FilePath = str | os.PathLike[str]
 LARGEST_MESSAGE = 2**31 - 1  # protobuf writes a larger one without complaint, and then cannot read it
+_RENAME_WAITS = 0.02, 0.05, 0.1, 0.3, 0.5, 1, 1  # seconds
+
+
+class KeptAside(ModelError):
+    """The new file is whole, but it is under the name `kept`."""
+
+    kept: Path
 
 
 def path_text(path: FilePath | bytes) -> str:
@@ -39,6 +48,28 @@ def read_file(path: FilePath, limit: int = LARGEST_MESSAGE, hint: str = "protobu
     return content
 
 
+def rename_patiently(source: Path, target: Path) -> None:
+    """Windows refuses while any program, such as a virus scanner, has either one open."""
+    for wait in _RENAME_WAITS:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(wait)
+    source.replace(target)
+
+
+def _keep_aside(partial: Path, target: Path, reason: str | None) -> KeptAside:
+    kept = target.with_name(f"new-{secrets.token_hex(3)}-{target.name}")
+    try:
+        partial.rename(kept)
+    except OSError:  # it is the one that is open
+        kept = partial
+    error = KeptAside(f"{target}: cannot be replaced: {reason}. Is it open in a program? The new file is {kept}")
+    error.kept = kept
+    return error
+
+
 @contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
     """A file that takes the path's place in one step, so that a full disk or a kill leaves the old one whole."""
@@ -50,6 +81,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
             return
         target = target.resolve()
         partial = target.parent / f".partial-{secrets.token_hex(8)}"
+        kept = False
         try:
             with partial.open("x+b") as file:
                 yield file
@@ -57,9 +89,15 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
             if target.exists():
                 shutil.copymode(target, partial)
-            partial.replace(target)
+            with uninterrupted():
+                try:
+                    rename_patiently(partial, target)
+                except PermissionError as error:
+                    kept = True
+                    raise _keep_aside(partial, target, error.strerror) from None
         finally:
-            partial.unlink(missing_ok=True)
+            if not kept:
+                partial.unlink(missing_ok=True)
 
 
 def write_file(path: FilePath, content: bytes | memoryview) -> None:
