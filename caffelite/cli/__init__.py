@@ -5,6 +5,7 @@ Each command is the module of its name, with `configure(parser)` and `run(option
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -29,6 +30,7 @@ COMMANDS = {
     "upgrade_net_proto_text": "rewrite an old prototxt",
     "upgrade_net_proto_binary": "rewrite an old weight file",
     "upgrade_solver_proto_text": "rewrite an old solver file",
+    "prepare": "compile the CPU's kernels for some models ahead of time",
     "device_query": "show the processors and libraries found",
     "demo": "train a small net, then time softmax on each engine",
 }
@@ -73,6 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # What follows a script's name is the script's own.
     options = parser.parse_args(rest) if name == "run" else parser.parse(rest)
     options.arguments = [name, *rest]
+    if name != "run" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has only the letters of one code page
     try:
         return command.run(options) or 0
     except CaffeliteError as error:

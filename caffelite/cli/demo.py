@@ -13,7 +13,7 @@ from tqdm import tqdm
 from .. import SGD, TRAIN, EngineError, Net, set_mode_cpu, set_mode_gpu, set_random_seed, synchronize
 from ..devices import cuda
 from ..devices.formats import Array
-from ..engines import CPU_ENGINES, ENGINES
+from ..engines import CPU_ENGINES, ENGINES, Registry
 from .flags import Parser
 
 _STEPS = 400
@@ -34,7 +34,8 @@ def run(options: argparse.Namespace) -> None:
     print("A first run also compiles kernels, which later runs find in a cache.\n")
     random = np.random.default_rng(0)
     _train(random)
-    _compare_softmax(random, ENGINES if gpu else CPU_ENGINES)
+    engines = ENGINES if gpu else CPU_ENGINES
+    _compare_softmax(random, [name for name in engines if not Registry.engines[name].why_absent()])
 
 
 def _try_gpu() -> bool:
@@ -90,7 +91,7 @@ def _milliseconds(run: Callable[[], None], calls: int) -> float:
     return statistics.median(times)
 
 
-def _compare_softmax(random: np.random.Generator, engines: tuple[str, ...]) -> None:
+def _compare_softmax(random: np.random.Generator, engines: list[str]) -> None:
     x, dy = (random.standard_normal((_ROWS, _CLASSES), np.float32) * scale for scale in (3, 1))
     y = np.exp(x.astype(np.float64))
     y /= y.sum(axis=1, keepdims=True)

@@ -3,11 +3,11 @@
 import argparse
 import platform
 from collections.abc import Callable
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 from ..devices import cuda, libraries
 from ..devices.cores import thread_count
-from ..engines import CPU_ENGINES, ENGINES
+from ..engines import CPU_ENGINES, ENGINES, Registry
 from ..errors import EngineError
 from .flags import Parser
 
@@ -40,6 +40,8 @@ def run(options: argparse.Namespace) -> None:
     for name, query in queries.items():
         try:
             print(f"{name:8} {query()}")
+        except PackageNotFoundError:
+            print(f"{name:8} not found")
         except EngineError as error:
             print(f"{name:8} not found")
             problem = problem or (None if name == "cuDNN" else error)
@@ -47,7 +49,8 @@ def run(options: argparse.Namespace) -> None:
         no_cudnn = "" if problem else libraries.why_no_cudnn()
     except EngineError as error:
         problem, no_cudnn = error, ""
-    engines = [name for name in (CPU_ENGINES if problem else ENGINES) if not (name == "CUDNN" and no_cudnn)]
+    absent = {"CUDNN": no_cudnn, "NUMBA": Registry.engines["NUMBA"].why_absent()}
+    engines = [name for name in (CPU_ENGINES if problem else ENGINES) if not absent.get(name)]
     print(f"{'Engines':8} {', '.join(engines)}")
     if problem and index is not None:
         raise problem

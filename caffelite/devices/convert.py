@@ -1,11 +1,13 @@
 """Changing the number type or the layout of values on one device."""
 
+import contextlib
 import functools
 
 import numpy as np
 
 from .formats import FLOAT32, Array, Format
 from .launch import THREADS, Function, Launch, blocks_for
+from .lost import EngineLost
 
 _TILE = 32
 _MOST_TILES = 1 << 20
@@ -27,7 +29,8 @@ def converter(count: int, source: Array, old: Format, target: Array, new: Format
         extent = None if old.channels_last == new.channels_last else old.channels_last or new.channels_last
         transposer = old.transposer or new.transposer
         if transposer and extent and extent.size > _MOST_FOR_NUMPY and old.element is new.element is FLOAT32:
-            return transposer(source, target, extent.outer, *extent[1:][:: -1 if old.channels_last else 1])
+            with contextlib.suppress(EngineLost):
+                return transposer(source, target, extent.outer, *extent[1:][:: -1 if old.channels_last else 1])
         return functools.partial(
             np.copyto, _as_planes(target, count, new, old), _as_planes(source, count, old, new), "unsafe"
         )

@@ -137,6 +137,12 @@ def offer(engine: Engine, op: Op | None, setting: Setting, tuned_only: bool = Fa
     raise Unsupported(reasons[0])
 
 
+def _why_no_numba() -> str:
+    from .numba import native
+
+    return native.why_absent()
+
+
 _set_engines(
     [
         Engine("FUSED", gpu=True, built_in=True, module=f"{__name__}.fused"),
@@ -150,7 +156,7 @@ _set_engines(
             check=lambda setting: check_matrix_units(setting.element),
         ),
         Engine("CAFFE", gpu=True, built_in=True, module=f"{__name__}.caffe", plain=True, joins_in_place=True),
-        Engine("NUMBA", gpu=False, built_in=True, module=f"{__name__}.numba"),
+        Engine("NUMBA", gpu=False, built_in=True, module=f"{__name__}.numba", why_absent=_why_no_numba),
         Engine("NUMPY", gpu=False, built_in=True, plain=True),
     ]
 )

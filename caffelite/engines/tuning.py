@@ -11,9 +11,8 @@ from typing import Any
 
 from ..devices import cuda, libraries
 from ..devices.launch import Launch
-from ..errors import CaffeliteError, logger
-from ..process.cache import cache_folder
-from ..process.files import write_file
+from ..errors import logger
+from ..process.cache import cache_folder, store
 
 SMALLEST_TIMED = 10**6  # multiplications; below this every way takes as long as a launch
 _SHAPES_TIMED = 8  # of one layer in one process, so that a net that meets a new size in every picture does not stall
@@ -50,9 +49,8 @@ def recall(job: str) -> tuple[str, float] | None:
 
 def remember(job: str, name: str, ms: float) -> None:
     _known()[job] = [name, ms]
-    with contextlib.suppress(OSError, CaffeliteError):
-        cache_path().parent.mkdir(parents=True, exist_ok=True)
-        write_file(cache_path(), json.dumps(_load() | _known(), indent=0).encode())
+    with contextlib.suppress(OSError):
+        store(cache_path(), json.dumps(_load() | _known(), indent=0).encode())
 
 
 def may_time(layer: Hashable, shape: Hashable) -> bool:

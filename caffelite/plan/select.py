@@ -113,12 +113,16 @@ class Selector:
                 raise EngineError(f"{node.place}: {fallback}")
 
         def able() -> Iterator[Choice]:
+            found = False
             for engine in (each for each in usable_engines(gpu) if each.by_default):
+                if found and not engine.gpu:  # it could not win, and asking may load its libraries
+                    return
                 try:
                     kernel = _kernel(engine, node, setting, gpu)
                 except Unsupported:
                     continue
                 if kernel is None or kernel.by_default:
+                    found = True
                     yield Choice(engine, kernel)
 
         best = _best(able())
@@ -128,7 +132,7 @@ class Selector:
     def _noted(self, node: Node, fallback: str, runner: str, gpu: bool) -> str:
         # To Caffe, whose stock files say so, CAFFE on a CPU means its own code. An absent library has had its notice.
         named = Registry.engines[node.engine]
-        if not (named.why_absent() if gpu else named.plain):
+        if not (named.plain if named.gpu and not gpu else named.why_absent()):
             self._notice(fallback, f"{node.place}: {fallback}; {runner} runs it. net.explain() lists all fallbacks")
         return fallback
 

@@ -79,8 +79,15 @@ def _run(call: Call) -> None:
     team.take_part(call.address)
 
 
+@functools.cache
+def _load_teams_kernel() -> None:
+    """While binding, when another engine can still take over."""
+    Call(Board(np.zeros(1, np.int64), 1, 0, 0), 1)
+
+
 def launch(arguments: Any, units: int) -> Launch:
     """Compile the kernel that takes these arguments, if that is still to do, and bind it to them."""
+    _load_teams_kernel()
     return functools.partial(_run, Call(arguments, units))
 
 
