@@ -95,6 +95,13 @@ def _hear_launcher(requests: Requests) -> None:
     requests.ask(Request.STOP)
 
 
+def _columns() -> int:
+    try:
+        return os.get_terminal_size(sys.stderr.fileno()).columns
+    except (OSError, ValueError):  # not a terminal, though on Windows NUL claims to be one
+        return 0
+
+
 def start_ranks(count: int, arguments: Sequence[str], requests: Requests) -> int:
     """Run this same command under mpiexec. Requests go by a pipe, where they wait for ranks that are still starting."""
     # Initialising MPI here would make the ranks think that they belong to this process's job.
@@ -107,14 +114,16 @@ def start_ranks(count: int, arguments: Sequence[str], requests: Requests) -> int
     if program is None:
         raise EngineError("several GPUs need MPI's mpiexec, which is not on the PATH: install Open MPI or MPICH")
     command = [program, "-n", str(count), sys.executable, "-m", "caffelite", *arguments]
-    columns = os.get_terminal_size(sys.stderr.fileno()).columns if sys.stderr.isatty() else 0
-    environment = {**_UNPINNED, **os.environ, _OUR_VARIABLE: str(columns)}
-    # In a session of its own, mpiexec does not get the terminal's Ctrl-C, at which it would kill the ranks.
-    with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, env=environment, start_new_session=True) as job:
+    environment = {**_UNPINNED, **os.environ, _OUR_VARIABLE: str(_columns())}
+    # In a session or group of its own, mpiexec does not get the terminal's Ctrl-C, at which it would kill the ranks.
+    apart: dict[str, Any] = {"start_new_session": True}
+    if sys.platform == "win32":
+        apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, env=environment, **apart) as job:
         assert job.stdin
         try:
             while job.poll() is None:
-                with contextlib.suppress(subprocess.TimeoutExpired, BrokenPipeError):
+                with contextlib.suppress(subprocess.TimeoutExpired, OSError):  # on Windows a closed pipe is EINVAL
                     if request := requests.take():
                         job.stdin.write(b"%d" % request)
                     job.wait(_POLL_SECONDS)

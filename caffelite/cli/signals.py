@@ -18,6 +18,7 @@ _ECHO_SECONDS = 1  # wrappers such as `timeout` deliver one interrupt twice
 @contextmanager
 def listening(on_interrupt: str, on_hang_up: str) -> Iterator[Requests]:
     named = {"SIGINT": EFFECTS[on_interrupt], "SIGHUP": EFFECTS[on_hang_up], **_FIXED_EFFECTS}
+    named["SIGBREAK"] = named["SIGHUP"]  # Ctrl-Break stands in on Windows, which has no other signal to spare
     in_main_thread = threading.current_thread() is threading.main_thread()
     effects = {getattr(signal, name): named[name] for name in named if hasattr(signal, name) and in_main_thread}
     requests, first_interrupt = Requests(), None

@@ -38,14 +38,25 @@ def thread_count() -> int:
     return usable_cores()
 
 
-@functools.cache
-def _quota() -> float:
-    """The cores' worth of time that a container allows."""
+def _words(path: Path) -> list[str]:
     try:
-        allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(allowed) / int(period))
-    except (OSError, ValueError):
-        return math.inf
+        return os.fsdecode(path.read_bytes()).split()
+    except OSError:
+        return []
+
+
+@functools.cache
+def _quota(root: Path = Path("/")) -> float:
+    """The cores' worth of time that a container or a service allows: the least of its cgroup and those above."""
+    lines = (line.split(":", 2) for line in _words(root / "proc/self/cgroup"))  # id:controllers:path
+    groups = {"/", *(line[2] for line in lines if len(line) == 3 and {"", "cpu"} & set(line[1].split(",")))}
+    least, mount = math.inf, root / "sys/fs/cgroup"
+    for folder in {each for group in groups for each in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents)}:
+        version_1 = (mount / "cpu" / folder / f"cpu.cfs_{name}_us" for name in ("quota", "period"))
+        match _words(mount / folder / "cpu.max") or [word for path in version_1 for word in _words(path)]:
+            case allowed, period if allowed.isdecimal() and period.isdecimal() and int(period):  # not "max" or -1
+                least = min(least, math.ceil(int(allowed) / int(period)))
+    return least
 
 
 def allowed_cores() -> set[int]:

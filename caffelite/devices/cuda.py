@@ -4,6 +4,9 @@ Work goes to CuPy's current stream, so it is ordered with the user's own CuPy an
 """
 
 import functools
+import os
+import platform
+import shutil
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -44,8 +47,18 @@ def cupy() -> Any:
         with uninterrupted():
             import cupy
     except ImportError as error:
-        raise EngineError(f"the GPU needs CuPy, which cannot be imported ({error}): {INSTALL_HINT}") from None
+        advice = f"the GPU needs CuPy, which cannot be imported ({error}): {INSTALL_HINT}"
+        raise EngineError(_why_no_extra_would_help() or advice) from None
     return cupy
+
+
+def _why_no_extra_would_help() -> str:
+    if platform.system() == "Darwin":
+        return "the GPU engines need NVIDIA's CUDA, which macOS does not have"
+    is_arm = platform.machine().lower().startswith(("arm", "aarch"))
+    if is_arm and not (shutil.which("nvidia-smi") or os.path.exists("/etc/nv_tegra_release")):  # a Jetson has that
+        return "the GPU engines need an NVIDIA GPU, and this machine has no driver for one"
+    return ""
 
 
 def device_count() -> int:

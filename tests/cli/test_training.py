@@ -1,10 +1,8 @@
-import fcntl
 import os
 import re
 import signal
 import struct
 import subprocess
-import termios
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +35,7 @@ from ..solvers.runs import (
 PREFIX = re.compile(r"[IW]\d{4} \d\d:\d\d:\d\d\.\d{6} +\d+ \w+\.py:\d+\] ")
 NUMBER = r"-?\d[\d.]*(?:e[-+]\d+)?"
 MODEL = "-model", "net.prototxt"
+HANG_UP = "SIGHUP" if hasattr(signal, "SIGHUP") else "SIGBREAK"
 
 
 @pytest.fixture(autouse=True)
@@ -236,6 +235,7 @@ def test_a_python_layer_may_import_caffe_and_set_up_logging():
     assert status(*TRAIN, "--noallow_python") == 1
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows kills a process that is sent a signal")
 def test_hanging_up_snapshots_and_terminating_stops():
     write_solver(max_iter=ENDLESS, snapshot_after_train=False)
     with running(*CAFFELITE, *TRAIN) as job:
@@ -264,20 +264,21 @@ def signal_in_pass(monkeypatch, number, phase, at):
 
 
 @pytest.mark.parametrize(
-    ("number", "flags", "expected"),
+    ("name", "flags", "expected"),
     [
-        (signal.SIGINT, [], [3]),
-        (signal.SIGINT, ["-sigint_effect", "snapshot"], [3, 6]),
-        (signal.SIGINT, ["-sigint_effect", "none"], [6]),
-        (signal.SIGHUP, [], [3, 6]),
-        (signal.SIGHUP, ["-sighup_effect", "stop"], [3]),
-        (signal.SIGHUP, ["-sighup_effect", "none"], [6]),
-        (signal.SIGTERM, ["-sigint_effect", "none"], [3]),
-        (signal.SIGUSR1, [], [3]),
-        (signal.SIGUSR2, [], [3, 6]),
+        ("SIGINT", [], [3]),
+        ("SIGINT", ["-sigint_effect", "snapshot"], [3, 6]),
+        ("SIGINT", ["-sigint_effect", "none"], [6]),
+        (HANG_UP, [], [3, 6]),
+        (HANG_UP, ["-sighup_effect", "stop"], [3]),
+        (HANG_UP, ["-sighup_effect", "none"], [6]),
+        ("SIGTERM", ["-sigint_effect", "none"], [3]),
+        ("SIGUSR1", [], [3]),
+        ("SIGUSR2", [], [3, 6]),
     ],
 )
-def test_signals_act_after_the_iteration(monkeypatch, number, flags, expected):
+def test_signals_act_after_the_iteration(monkeypatch, name, flags, expected):
+    number = getattr(signal, name, None) or pytest.skip(f"there is no {name} here")
     write_solver(max_iter=6)
     signal_in_pass(monkeypatch, number, caffelite.TRAIN, 2)
     before = signal.getsignal(number)
@@ -307,6 +308,7 @@ def test_a_second_interrupt_does_not_wait_unless_it_is_an_echo(monkeypatch):
 
 
 def test_a_terminal_shows_a_bar_that_leaves_log_lines_whole():
+    fcntl, termios = pytest.importorskip("fcntl"), pytest.importorskip("termios")
     write_solver(max_iter=ENDLESS, display=20)
     ours, theirs = os.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
