@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from ..blob import Value
 from ..devices import faults
 from ..devices.formats import PRECISIONS
+from ..devices.lost import again_if_lost
 from ..devices.mode import gpu_mode
 from ..devices.reuse import SharedMemory
 from ..devices.turns import Turns
@@ -110,6 +111,9 @@ class Plan:
         return _Pass(stages, len(tasks))
 
     def _run_unbound(self, task: LayerTask, gpu: bool, timer: Timer | None) -> None:
+        again_if_lost(lambda: self._choose_and_run(task, gpu, timer))
+
+    def _choose_and_run(self, task: LayerTask, gpu: bool, timer: Timer | None) -> None:
         choice = self.selector.choose([task.node], gpu)[task.node]
         on_gpu = choice.runner.gpu
         if timer:

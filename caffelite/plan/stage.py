@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Hashable, Sequence
 
 from ..devices import cuda
+from ..devices.lost import again_if_lost
 from ..devices.memory import Tables
 from ..devices.tensor import Tensor
 from ..engines.operands import Workspace
@@ -40,7 +41,7 @@ class Stage:
                 key: Hashable = gpu, tuple([task.reshape() for task in self._tasks])
                 if not ((known := self._programs.find(key)) and known.is_bound()):
                     self._programs.keep_only(Program.is_bound)
-                self._program = self._programs.get(key, lambda: self._bind(gpu))
+                self._program = self._programs.get(key, lambda: again_if_lost(lambda: self._bind(gpu)))
                 self._checked_for = now
             self._program.run(timer)
 

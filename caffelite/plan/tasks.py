@@ -8,6 +8,7 @@ from typing import Literal
 from ..blob import Value, blob_of
 from ..devices import cuda
 from ..devices.convert import converter
+from ..devices.lost import again_if_lost
 from ..engines.kernel import TunedKernel
 from ..engines.operands import Operands, Part, Workspace
 from ..errors import ModelError
@@ -119,11 +120,14 @@ class Refill(Task):
         if binding.choices[self._next].fusion:
             return Step(io, [], True)
 
+        def alone(node: Node) -> Step:
+            own = replace(binding, choices=binding.selector.choose([node], binding.gpu))
+            return LayerTask(node, backward=False, in_turn=False).bind(own)
+
         def refill() -> None:
             for node in [node for node in self._nodes if not node.top[0].data.current]:
                 statistics = [value.data.peek().copy() for value in node.params]  # the first pass has updated them
-                alone = replace(binding, choices=binding.selector.choose([node], binding.gpu))
-                LayerTask(node, backward=False, in_turn=False).bind(alone).run_parts()
+                again_if_lost(functools.partial(alone, node)).run_parts()
                 for value, values in zip(node.params, statistics):
                     blob_of(value).data.flat = values
 

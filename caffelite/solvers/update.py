@@ -11,6 +11,7 @@ from ..devices.formats import FLOAT32, FLOAT64, PRECISIONS, Array, Format
 from ..devices.launch import Launch
 from ..devices.mode import gpu_mode
 from ..devices.tensor import Arena, Tensor
+from ..engines import Registry
 from ..engines.caffe import update as kernels
 from ..engines.kernel import Operands
 from ..errors import ModelError
@@ -90,7 +91,8 @@ class Update(Task):
         arrays = [self._arrays(io, at, parameter, gpu) for at, parameter in self._learnt]
         specs = [parameter.spec for _, parameter in self._learnt]
         all_plain = all((named := node.named_engine) and named.plain and not named.gpu for node in state.graph.nodes)
-        if not (gpu or all_plain) and state.graph.parameters.data.element is FLOAT32:
+        suits_numba = not (gpu or all_plain) and state.graph.parameters.data.element is FLOAT32
+        if suits_numba and not Registry.engines["NUMBA"].why_absent():
             return Step(io, self._on_threads(rates, specs, arrays), False)
         if not gpu:
             return Step(

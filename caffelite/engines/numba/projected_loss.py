@@ -31,14 +31,19 @@ class ProjectedLossKernel(ProjectedKernel):
         buffer = io.scratch(len(chunks[0]) * outputs, self.element.storage, gpu=False)
         product = io.scratch(weights.size if len(chunks) > 1 and dw is not None else 0, self.element.storage, gpu=False)
 
+        def walks(first: int, end: int) -> list[Walk]:
+            """The loss's, then any gradient's."""
+            given = Extent(end - first, outputs, 1), buffer, labels[first:]
+            results = [(LOSS, None), (INPUT_GRADIENT, buffer)][: 1 + self.setting.backward]
+            return [Walk(Job(result, True, targets=LABELS), *given, output, op.labels) for result, output in results]
+
+        walks(chunks[0].start, chunks[0].stop)  # loads their kernels while another engine can still take over
+
         def run_chunk(first: int, end: int) -> tuple[float, int]:
-            extent = Extent(end - first, outputs, 1)
-            logits = np.matmul(x[first:end], weights, out=buffer[: extent.size].reshape(-1, outputs))
+            logits = np.matmul(x[first:end], weights, out=buffer[: (end - first) * outputs].reshape(-1, outputs))
             for values in bias:
                 logits += values
-            found = Walk(Job(LOSS, True, targets=LABELS), extent, buffer, labels[first:], labels=op.labels).run()
-            if self.setting.backward:
-                Walk(Job(INPUT_GRADIENT, True, targets=LABELS), extent, buffer, labels[first:], buffer, op.labels).run()
+            found, *_ = (walk.run() for walk in walks(first, end))
             if dx is not None:
                 np.matmul(logits, weights.T, out=dx[first * inputs : end * inputs].reshape(-1, inputs))
             if dw is not None:

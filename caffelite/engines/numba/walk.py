@@ -56,14 +56,19 @@ class Walk:
             *(1.0, outer * inner, 0, None, size + -size % LANES, None),
         )
         self._launch: Launch = int
+        self._bind(1.0)  # now, while another engine can still take over
 
-    def run(self, factor: float = 1.0) -> tuple[float, int]:
-        """`factor` scales a loss's gradients. Returns the sum of the losses, and how many labels counted."""
+    def _bind(self, factor: float) -> None:
         given, units = self._given, min(self._most_units, thread_count()) if self._most_units > 1 else 1
         if (units, factor) != (given.units, given.factor):
             scratch, reports = aligned_zeros(units * given.scratch_size, given.first.dtype), np.zeros((units, REPORT))
             self._given = given = given._replace(factor=factor, units=units, scratch=scratch, reports=reports)
             self._launch = launch(Columns(given) if given.width else given, units)
+
+    def run(self, factor: float = 1.0) -> tuple[float, int]:
+        """`factor` scales a loss's gradients. Returns the sum of the losses, and how many labels counted."""
+        self._bind(factor)
+        given = self._given
         given.reports.fill(0)
         self._launch()
         loss, counted = 0.0, 0
