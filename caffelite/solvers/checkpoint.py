@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ..errors import DataError, ModelError, logger
 from ..net import Net
 from ..plan import transfer
 from ..plan.node import blame
-from ..process.files import FilePath
+from ..process.files import FilePath, KeptAside
 from ..proto.schema import enum_name
 from ..proto.weights import check_size, write_hdf5_weights, write_weights
 from . import progress, snapshots
@@ -32,6 +32,16 @@ def _checksum(state: UpdateState) -> int:
     return checksum
 
 
+def _written(path: str, write: Callable[[str], None]) -> str:
+    """Where it ended up. An old snapshot that is open elsewhere is no reason to end a run."""
+    try:
+        write(path)
+    except KeptAside as error:
+        logger.warning("%s", error)
+        return str(error.kept)
+    return path
+
+
 def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ours: Progress) -> None:
     """The weights go first, so that every state on disk has its weights."""
     if not (param.snapshot_include_weights or param.snapshot_include_state):
@@ -47,16 +57,17 @@ def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ou
     kind, double = "HDF5" if as_hdf5 else "binary proto", state.graph.parameters.data.element.size == 8
     logger.info("Snapshotting to %s file %s", kind, weights_path)
     if as_hdf5:
-        write_hdf5_weights(weights_path, layers, double)
+        weights_path = _written(weights_path, lambda path: write_hdf5_weights(path, layers, double))
     else:
         check_size(state_path, snapshots.state_size(history) * param.snapshot_include_state)
-        write_weights(weights_path, net.graph.name, layers, double)
+        weights_path = _written(weights_path, lambda path: write_weights(path, net.graph.name, layers, double))
     if not param.snapshot_include_state:
         return
     logger.info("Snapshotting solver state to %s file %s", kind, state_path)
     fields = {"version": _PROGRESS_VERSION, "weights_crc32": _checksum(state), **ours._asdict()}
     saved = snapshots.State(iteration, weights_path, history, fields)
-    snapshots.write_state(state_path, saved, steps_taken(param, max(iteration - 1, 0)), as_hdf5)
+    steps = steps_taken(param, max(iteration - 1, 0))
+    _written(state_path, lambda path: snapshots.write_state(path, saved, steps, as_hdf5))
 
 
 def load(path: FilePath, nets: Sequence[Net], state: UpdateState, rank: int) -> tuple[int, Progress | None]:
