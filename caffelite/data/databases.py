@@ -16,6 +16,10 @@ from .lmdb_file import LmdbFile, Record
 BACKENDS = "lmdb", "leveldb"
 _MARKS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}  # a file that each kind's folder always has
 
+_LEVELDB_HINT = (
+    "install caffelite with its leveldb extra. Where plyvel has no wheel, as on Windows, macOS and Arm, that needs "
+    "a compiler and LevelDB's headers. An LMDB needs neither: make one, and set `backend: LMDB`"
+)
 _AT_ONCE = 64  # records, in a walk through all of them
 
 
@@ -27,7 +31,7 @@ def library(backend: str) -> Any:
             return lmdb
         import plyvel
     except ImportError as error:
-        install = "pip install lmdb" if backend == "lmdb" else "install caffelite with its leveldb extra"
+        install = "pip install lmdb" if backend == "lmdb" else _LEVELDB_HINT
         raise DataError(f"the {backend} backend cannot be loaded ({error}): {install}") from None
     return plyvel
 
@@ -86,7 +90,7 @@ class Database:
         with contextlib.ExitStack() as stack:
             try:
                 if self.backend == "lmdb":
-                    cursor: Cursor = LmdbFile(file, self.name)
+                    cursor: Cursor = stack.enter_context(contextlib.closing(LmdbFile(file, self.name)))
                 else:
                     handle = stack.enter_context(_handles.shared(file))
                     iterator = stack.enter_context(contextlib.closing(handle.raw_iterator(verify_checksums=True)))

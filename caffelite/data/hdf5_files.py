@@ -48,7 +48,8 @@ def opened_briefly(path: str, unfinished: bool) -> Iterator[Any]:
     import h5py
 
     open(path, "rb").close()  # the stdio driver does not say why it failed
-    options = {} if unfinished else {"driver": "stdio", "locking": False}
+    stdio_finds_it = os.name != "nt" or path.isascii()  # there it reads the name in the wrong encoding
+    options = {} if unfinished or not stdio_finds_it else {"driver": "stdio", "locking": False}
     with _turn(), h5py.File(path, "r", **options) as file:
         yield file
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ..errors import DataError
 
 _LONGEST_LINE = 1 << 16
 _HDF5_START = "\udc89HDF\n"  # its signature, read as text
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]{1,40}(?:\.[0-9]{0,100})?|\.[0-9]{1,100})(?:[eE][-+]?[0-9]{1,3})?")
 
 
@@ -28,8 +30,8 @@ class ListedImage(NamedTuple):
 
 
 def read_lines(path: str) -> Iterator[Line]:
-    """The lines that are not blank, trimmed. Names that are not UTF-8 keep their bytes."""
-    found = False
+    """The lines that are not blank, trimmed. Names that are not UTF-8 keep their bytes, where bytes can name a file."""
+    found, bytes_name_files = False, sys.getfilesystemencodeerrors() == "surrogateescape"
     try:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
@@ -37,6 +39,8 @@ def read_lines(path: str) -> Iterator[Line]:
                     raise DataError(f"{path}: is an HDF5 file; a text file that lists such files is needed")
                 if "\0" in line or len(line) == _LONGEST_LINE:
                     raise DataError(f"{path}: line {number} is binary, UTF-16 or too long; a list in UTF-8 is needed")
+                if not bytes_name_files and _STRAY_BYTE.search(line):
+                    raise DataError(f"{path}: line {number} is in another encoding; save the list as UTF-8")
                 if text := line.strip():
                     found = True
                     yield Line(number, text)

@@ -54,7 +54,16 @@ class LmdbFile:
 
     def __init__(self, path: Path, name: str) -> None:
         self._path, self._name = path, name
-        self._load()
+        try:
+            self._load()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Now, and not when garbage is collected: Windows cannot delete a file that is mapped."""
+        self._memory = memoryview(b"")
+        self._unseen: Iterator[tuple[int, int]] = iter(())
 
     def _load(self) -> None:
         with self._path.open("rb") as file:
