@@ -28,10 +28,11 @@ def test_device_query_shows_the_gpu(gpu, capsys):
 
 
 def test_without_cupy_the_message_says_what_to_install():
+    on_a_pc = "import platform; platform.system, platform.machine = lambda: 'Linux', lambda: 'x86_64'\n"
     code = "import sys; sys.modules['cupy'] = None; from caffelite.cli import main; sys.exit(main(sys.argv[1:]))"
     for arguments, status in ([], 0), (["--gpu=0"], 1):
         done = subprocess.run(
-            [sys.executable, "-c", code, "device_query", *arguments], cwd=ROOT, capture_output=True, text=True
+            [sys.executable, "-c", on_a_pc + code, "device_query", *arguments], cwd=ROOT, capture_output=True, text=True
         )
         assert done.returncode == status and "Traceback" not in done.stderr
         assert re.search(r'needs CuPy.*pip install "\.\[cuda12\]"', done.stdout + done.stderr)

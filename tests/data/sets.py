@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from pathlib import Path
 
 import h5py
@@ -36,8 +37,12 @@ def datum(image, label, encoded=False):
 def write_records(records, name="db", backend="lmdb"):
     pairs = [(b"%08d" % number, record) for number, record in enumerate(records)]
     if backend == "lmdb":
-        with pytest.importorskip("lmdb").open(name, map_size=1 << 28) as handle, handle.begin(write=True) as writing:
-            writing.cursor().putmulti(pairs)
+        room = (1 << 20) + sum(2 * len(record) + 8192 for _, record in pairs)
+        with pytest.importorskip("lmdb").open(name, map_size=room) as handle:
+            with handle.begin(write=True) as writing:
+                writing.cursor().putmulti(pairs)
+            used = (handle.info()["last_pgno"] + 1) * handle.stat()["psize"]
+        os.truncate(Path(name, "data.mdb"), used)  # on Windows it is as long as its map
     else:
         with pytest.importorskip("plyvel").DB(name, create_if_missing=True) as handle:
             for pair in pairs:

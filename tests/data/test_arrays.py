@@ -1,6 +1,5 @@
 """HDF5Data, HDF5Output, MemoryData and DummyData."""
 
-import resource
 import signal
 import tempfile
 import tracemalloc
@@ -187,6 +186,7 @@ def test_appended_rows_read_back(counts, width):
 @pytest.mark.parametrize("room", [0, 30_000])
 @pytest.mark.parametrize("earlier", [0, 2])
 def test_a_full_disk_leaves_the_output_as_it_was_and_the_net_usable(earlier, room):
+    resource = pytest.importorskip("resource")
     sink = layer("out", "HDF5Output", "x y", "", 'hdf5_output_param { file_name: "out.h5" }')
     net = build(inputs(x=(8, 4000), y=(8,)), sink)
     Path("out.h5").write_text("old")

@@ -177,9 +177,10 @@ def test_a_database_that_vanishes_after_set_up_may_come_back():
 
 
 def lmdb_versions():
-    """The module writes LMDB 1.0's format too, from its own version 3 on."""
+    """The module writes LMDB 1.0's format too, from its own version 3 on, but fails to under Wine."""
     lmdb = pytest.importorskip("lmdb")
-    return [{"lib_version": 0}, {"lib_version": 1}] if int(lmdb.__version__.split(".")[0]) >= 3 else [{}]
+    has_both = int(lmdb.__version__.split(".")[0]) >= 3 and os.name != "nt"
+    return [{"lib_version": 0}, {"lib_version": 1}] if has_both else [{}]
 
 
 SIZES = st.sampled_from([0, 1, 7, 900, 2030, 4080, 4081, 9000])
@@ -205,6 +206,7 @@ def test_an_lmdb_reads_as_its_own_library_reads_it_after_any_edits(commits, key_
                 assert list(each_record(cursor)) == want
 
 
+@pytest.mark.skipif(os.name == "nt", reason="there a file is as long as its map")
 def test_an_lmdb_may_end_before_its_last_free_pages():
     images = pictures(14, 3, 32, 32)
     with pytest.importorskip("lmdb").open("db") as handle:
@@ -243,7 +245,7 @@ def test_the_script_may_open_the_lmdb_before_or_after_the_net():
 
 
 def test_an_lmdb_may_be_one_file_far_longer_than_its_pages():
-    with pytest.importorskip("lmdb").open("db", 1 << 30, subdir=False, writemap=True) as handle:
+    with pytest.importorskip("lmdb").open("db", 1 << 26, subdir=False, writemap=True) as handle:
         with handle.begin(write=True) as writing:
             writing.put(b"only", datum(pictures(1)[0], 5))
         assert take(reader("Data", 2))[1].tolist() == [5, 5]

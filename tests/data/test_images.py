@@ -1,4 +1,5 @@
 import io
+import os
 from pathlib import Path
 
 import numpy as np
@@ -147,6 +148,7 @@ def test_a_records_label_is_refused_only_if_it_would_change():
     assert list(build(feed("Data", 3).replace('top: "label"', "")).forward()) == ["x"]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="there bytes name no file")
 def test_lists_as_people_save_them():
     Path("list.txt").write_bytes(b"\xef\xbb\xbfmy  cat 2.png\t3 \r\n\r\n \t\n  caf\xe9.png   -4\rdog.png 5.0")
     assert read_image_list("list.txt") == [("my  cat 2.png", 3, 1), ("caf\udce9.png", -4, 4), ("dog.png", 5, 5)]
