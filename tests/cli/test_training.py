@@ -176,7 +176,7 @@ def test_flags_take_caffes_spellings(capsys, words):
         ("train -solver solver.prototxt -gpu first", "--gpu is 'first'"),
         ("train -solver solver.prototxt -gpu 0,99", "GPU"),
         ("train -solver solver.prototxt -sigint_effect pause", "pause"),
-        ("train -solver solver.prototxt -log_dir lost", "lost/caffe.INFO: cannot be written"),
+        ("train -solver solver.prototxt -log_dir lost", "lost.caffe.INFO: cannot be written"),
         ("train -solver solver.prototxt -engine cudn", "did you mean 'CUDNN'"),
         ("train -solver solver.prototxt -engine cnv=NUMPY", "did you mean 'conv'"),
         ("train -solver solver.prototxt -engine conv=CUDNN", "layer 'conv'.*CUDNN"),
@@ -212,7 +212,7 @@ def test_divergence_ends_with_status_1_and_reaches_the_saved_log(capsys):
     assert np.isfinite(saved(f"s_iter_{snapshots()[-1]}.caffemodel")).all()
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.skipif(os.name == "nt" or not os.path.exists("/dev/full"), reason="needs a device that is always full")
 def test_a_full_disk_under_the_log_is_said_once_and_training_goes_on(capsys):
     os.symlink("/dev/full", "caffe.INFO")
     assert status(*TRAIN, "-log_dir", ".") == 0 and snapshots() == [2]
