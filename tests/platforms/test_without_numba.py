@@ -15,11 +15,10 @@ from ..solvers.runs import finish
 
 NOTICE = "will run on NUMPY"
 TRAINING = """
-import sys
-sys.path.insert(0, ".")
-from tests.nets import *
+import caffelite, pytest
 from caffelite.cli import main
-loss = layer("loss", "SoftmaxWithLoss", "fc label", "loss", "loss_param { } softmax_param { engine: NUMBA }")
+from tests.nets import build, conv, dense, inputs, layer, noise
+loss = layer("loss", "SoftmaxWithLoss", "fc label", "loss", "softmax_param { engine: NUMBA }")
 net = build(inputs(x=(4, 3, 5, 5), label=(4,)), conv("c", "x", 4), dense("fc", "c", 3), loss)
 assert set(net.engines.values()) == {"NUMPY"}, net.engines
 first, sgd = float(net.forward(x=noise(4, 3, 5, 5), label=[0, 1, 2, 0])["loss"]), caffelite.SGD(net, 0.05)
