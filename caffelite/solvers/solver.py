@@ -1,10 +1,13 @@
 """Solver: training as a solver file describes it, with tests, log lines and snapshots."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
+
+from google.protobuf.message import Message
 
 from .. import ops
 from ..devices.interrupts import Gate
@@ -17,14 +20,15 @@ from ..process.files import FilePath, path_text
 from ..reports.debug_info import log_magnitudes
 from . import checkpoint, nets, progress, settings, snapshots
 from .parallel import NCCL, Team, average_over
+from .plateau import Plateau
 from .report import Display, Report
 from .requests import Interrupted, Request, Requests
-from .scores import TestResult
+from .scores import TestResult, verdict_outputs
 from .trainer import Trainer
 
 
 class Solver:
-    """`Solver(path)` follows the file's `type`; its subclasses each have their own.
+    """`Solver(path)` follows the file's `type`; its subclasses each have their own. A SolverParameter will do too.
 
     `precision`, `keep` and `allow_python` are as in Net. With an mpi4py communicator as `comm`, its ranks train
     together: all must make the same calls, and rank 0 tests, logs and writes the snapshots.
@@ -34,15 +38,15 @@ class Solver:
 
     def __init__(
         self,
-        solver_file: FilePath,
+        solver_file: FilePath | Message,
         *,
         precision: str | None = None,
         keep: Sequence[str] | None = None,
         allow_python: bool = True,
         comm: Any = None,
     ) -> None:
-        path = path_text(solver_file)
-        self._start(settings.read_solver(path, allow_python), path, comm, precision, keep, allow_python)
+        path = settings.source_name(solver_file)
+        self._start(settings.read_solver(solver_file, allow_python), path, comm, precision, keep, allow_python)
 
     def _start(
         self, param: Any, path: str, comm: Any, precision: str | None, keep: Sequence[str] | None, allow_python: bool
@@ -64,8 +68,11 @@ class Solver:
         self._watch = self._trainer.watch
         self._iter = 0
         self._fixed_lr: float | None = None
+        self._plateau = Plateau()
         self._on_start: list[Callable[[], object]] = []
         self._on_gradients: list[Callable[[], object]] = [self._team.average_gradients] if self._team else []
+        self._on_display: list[Callable[[Display], object]] = []
+        self._on_test: list[Callable[[TestResult], object]] = []
         self._requests: Requests | None = None
         self._stopped, self._snapshot_at = False, -1
         self.displays: list[Display] = []
@@ -88,6 +95,14 @@ class Solver:
         if seed is not None and self._rank:
             randomness.set_random_seed(seed + self._rank)
         nets.load_weights([self.net, *self.test_nets], self.param.weights, self._report.log)
+        self._check_eval_type()
+
+    def _check_eval_type(self) -> None:
+        wants_map, has_map = self.param.eval_type == "detection", any(map(verdict_outputs, self.test_nets))
+        if has_map and not wants_map:
+            raise ModelError(f'{self._path}: a test net ends in DetectionEvaluate, which needs eval_type: "detection"')
+        if wants_map and self.test_nets and not has_map:
+            raise ModelError(f"{self._path}: eval_type is 'detection', but no test net ends in DetectionEvaluate")
 
     def _check_writable(self) -> None:
         if self._rank == 0:
@@ -103,8 +118,10 @@ class Solver:
     @property
     def lr(self) -> float:
         """The next step's learning rate. Setting it replaces the policy, until it is set to None."""
+        if self._fixed_lr is not None:
+            return self._fixed_lr
         with blame(self._path):
-            return settings.learning_rate(self.param, self.iter) if self._fixed_lr is None else self._fixed_lr
+            return settings.learning_rate(self.param, self.iter, self._plateau.drops)
 
     @lr.setter
     def lr(self, rate: float | None) -> None:
@@ -127,6 +144,14 @@ class Solver:
         self._on_start.append(on_start)
         self._on_gradients += [on_gradients_ready] if on_gradients_ready else []
 
+    def after_display(self, callback: Callable[[Display], object]) -> None:
+        """Call this with each new entry of `displays`, on every rank, once its iteration is done."""
+        self._on_display.append(callback)
+
+    def after_test(self, callback: Callable[[TestResult], object]) -> None:
+        """Call this with each new entry of `test_results`, which only rank 0 has."""
+        self._on_test.append(callback)
+
     def share_weights(self, net: Net) -> None:
         net.share_with(self.net)
 
@@ -138,6 +163,8 @@ class Solver:
             self._team.average_gradients()
         with self.net.plan.turns.lock, Gate() as gate, gate.closed():
             self.net.graph.parameters.prepare_update()
+            if self.param.lr_policy == "plateau":
+                self._follow_loss(self.net.graph.loss())
             self._trainer.apply_update(settings.rates(self.param, self.lr, self._iter))
             self._iter += 1
             self._watch.restart(self._iter)
@@ -159,20 +186,38 @@ class Solver:
                     break
             for callback in self._on_start:
                 callback()
+            shown = len(self.displays)
             with self.net.plan.turns.lock, gate.closed():
                 self._iterate()
             if self._due(param.snapshot):
                 self.snapshot()
+            for display, listener in itertools.product(self.displays[shown:], self._on_display):
+                listener(display)
             self._obey_requests()
 
     def _iterate(self) -> None:
         param, rate = self.param, self.lr
+
+        def follow_plateau() -> None:
+            """This very update's rate depends on the loss, so the host waits for it."""
+            nonlocal rate
+            self._follow_loss(self._watch.latest())
+            rate = self.lr
+            self._trainer.state.set_rates(settings.rates(param, rate, self._iter))
+
         self.net.graph.parameters.prepare_update()
-        self._trainer.step(settings.rates(param, rate, self._iter), self._on_gradients)
+        before_update = [*self._on_gradients, *[follow_plateau] * (param.lr_policy == "plateau")]
+        self._trainer.step(settings.rates(param, rate, self._iter), before_update)
         if self._due(param.display):
             self.displays.append(Display(self._iter, self._team.mean(self.loss) if self._team else self.loss, rate))
             self._report.display(self.displays[-1], self.net, param.display)
         self._iter += 1
+
+    def _follow_loss(self, loss: float) -> None:
+        drops = self._plateau.drops
+        self._plateau = self._plateau.after(self.param, self._iter, self._team.mean(loss) if self._team else loss)
+        if self._plateau.drops != drops:
+            self._report.log("Plateau Status: Iteration %d, step = %d", self._iter, self._plateau.drops)
 
     def solve(self, resume_file: FilePath | None = None) -> None:
         """Train to `max_iter`, then snapshot and test once more."""
@@ -206,6 +251,8 @@ class Solver:
         after_batch = self._requests.interrupt_if_stopping if self._requests else None
         results = self._report.test(self._iter, self.param, self.test_nets, after_batch)
         self.test_results += results
+        for result, listener in itertools.product(results, self._on_test):
+            listener(result)
         return results
 
     def snapshot(self) -> None:
@@ -216,7 +263,7 @@ class Solver:
         if self._rank == 0:
             stem = f"{snapshots.snapshot_prefix(self.param, self._path)}_iter_{self._iter}"
             ours = progress.Progress(of_ranks, self._fixed_lr, self._trainer.state.loss_scale)
-            checkpoint.save(stem, self.param, self._iter, self.net, self._trainer.state, ours)
+            checkpoint.save(stem, self.param, self._iter, self.net, self._trainer.state, ours, self._plateau)
         if self._team:
             self._team.comm.Barrier()  # so that any rank may read the files at once
         self._snapshot_at = self._iter
@@ -226,7 +273,8 @@ class Solver:
         self._settle()
         with Gate() as gate, gate.closed():
             every_net = [self.net, *self.test_nets]
-            self._iter, ours = checkpoint.load(path_text(path), every_net, self._trainer.state, self._rank)
+            loaded = checkpoint.load(path_text(path), every_net, self._trainer.state, self._rank)
+            self._iter, ours, self._plateau = loaded
             self._fixed_lr, self._snapshot_at = ours.lr if ours else self._fixed_lr, -1
             self._watch.restart(self._iter)
         self._report.stop_clock()
@@ -298,9 +346,9 @@ class AdamSolver(Solver):
     _type = "Adam"
 
 
-def get_solver(solver_file: FilePath, **options: Any) -> Solver:
+def get_solver(solver_file: FilePath | Message, **options: Any) -> Solver:
     """The solver of the file's `type`. The options are Solver's."""
-    kind = settings.read_solver(path_text(solver_file), options.get("allow_python", True)).type
+    kind = settings.read_solver(solver_file, options.get("allow_python", True)).type
     named = (
         each for each in Solver.__subclasses__() if each.__name__ == f"{kind}Solver" and each.__module__ == __name__
     )
