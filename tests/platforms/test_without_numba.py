@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 import caffelite
+from caffelite.data import detection
+from caffelite.data.detection import augment
 from caffelite.engines import Registry, tuning
 from caffelite.engines.numba import native, threads
 
+from ..data.scenes import annotated, resizing, write_scenes
 from ..nets import assert_close, build, conv, copy_params, dense, inputs, layer, noise, on_numpy
 from ..solvers.runs import finish
 
@@ -101,6 +104,15 @@ def test_a_layer_that_runs_itself_goes_on_too(cache_ends_after):
     assert net.engines["y"] == "NUMBA"
     found = net.forward(a=np.zeros((1, 4)), b=[[0.25, 0.75]], c=[[[0, 0, 0.5, 0.5], [0.1] * 4]])["y"]
     assert found.ravel().tolist() == [0, 1, 0.75, 0, 0, 0.5, 0.5] and net.engines["y"] == "NUMPY"
+
+
+def test_annotated_data_says_that_it_needs_numba(monkeypatch):
+    write_scenes()
+    monkeypatch.delattr(detection, "compiled", raising=False)
+    monkeypatch.setitem(sys.modules, f"{detection.__name__}.compiled", None)
+    monkeypatch.setattr(augment, "_compiled", augment._compiled.__wrapped__)
+    with pytest.raises(caffelite.EngineError, match=r"AnnotatedData.*needs Numba"):
+        annotated(1, resizing(8, 8)).forward()
 
 
 def test_a_net_on_the_gpu_does_not_ask_for_numba(dry_gpu, monkeypatch):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...devices.formats import Array
-from ...errors import DataError, ModelError
+from ...errors import DataError, EngineError, ModelError
 from ...proto.schema import enum_name
 from ..images import MOST_PIXELS, checked_size
 from .noise import Noise
@@ -30,8 +30,10 @@ class Augmented(NamedTuple):
 
 @functools.cache
 def _compiled() -> Any:
-    from . import compiled
-
+    try:
+        from . import compiled
+    except (ImportError, OSError) as error:
+        raise EngineError(f"this layer's augmentation needs Numba, which cannot be loaded ({error})") from None
     return compiled
 
 
