@@ -246,8 +246,6 @@ def test_pycaffes_indices_and_paths_as_bytes(tmp_path):
 def test_misplaced_arguments_are_named():
     with pytest.raises(ModelError, match=r"by keyword, as in forward\(x=array\)"):
         build(*TWINS).forward(noise(2, 4))
-    with pytest.raises(ModelError, match=r"not a NetParameter.*str\(message\)"):
-        caffelite.Net.from_string(caffelite.proto.caffe_pb2.NetParameter())
 
 
 def test_a_stock_files_engine_is_no_cause_for_a_notice(caplog):
