@@ -100,6 +100,10 @@ def _spelt(type_name: str) -> str | None:
     return matches[0] if len(matches) == 1 and not explain_type(type_name) else None
 
 
+def spelt_class(type_name: str) -> type[Layer] | None:
+    return layer_class(_spelt(type_name) or type_name)
+
+
 def create_layer(param: Any, allow_python: bool) -> Layer:
     """A class whose type stands for several picks one in `instance_for`."""
     if allow_python and not _spelt(param.type):

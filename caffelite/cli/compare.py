@@ -49,8 +49,9 @@ def _write(options: argparse.Namespace, net: Net, engines: Mapping[Node, str]) -
     prototxt = read_prototxt(options.model)
     upgrade(prototxt)
     specs = select_layers(prototxt, net.graph.phase, options.level or 0, options.stage)
-    for spec, node in zip(specs, net.graph.written_nodes(), strict=True):
-        if node in engines:
+    written = dict.fromkeys(net.graph.composite_of.get(node, node) for node in net.graph.written_nodes())
+    for spec, holder in zip(specs, written, strict=True):
+        if (node := holder if isinstance(holder, Node) else holder.leaders[0]) in engines:
             spec.param.engine = engines[node]
     write_file(options.write, as_text(prototxt.net).encode())
 

@@ -139,7 +139,8 @@ class Model:
         for node, arrays in assigned.items():
             with blame(node.place):
                 _weights.assign(node, arrays)
-        empty = {node for node in nodes if node.params and node.name not in loaded and not node.param.blobs}
+        unloaded = (node for node in nodes if net.graph.composite_of.get(node, node).name not in loaded)
+        empty = {node for node in unloaded if node.params and not node.param.blobs}
         self.lacking, self._held, self._foreign = empty - assigned.keys(), foreign, set(foreign)
         self._indices = {node: index for index, node in enumerate(nodes)}
         self.net, self._nodes, self._built_for, self._stored = net, nodes, shapes, None

@@ -4,14 +4,15 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Self, cast
 
 from .. import layers as _builtin_layers  # noqa: F401
 from ..devices import cuda
 from ..devices.formats import Array
-from ..errors import ModelError, did_you_mean
+from ..errors import EngineError, ModelError, did_you_mean
 from ..plan import transfer
+from ..plan.composites import Holder
 from ..plan.node import Node, blame
 from ..process.files import FilePath, path_text
 from ..proto import caffe_pb2
@@ -108,14 +109,16 @@ class Net(PycaffeMembers):
         # Bound passes refer back to the plan, and would hold their memory until the garbage collector ran.
         weakref.finalize(self, plan.forget).atexit = False
         self._indices = {node.name: node.index for node in reversed(graph.nodes)}
+        self._composites = {each.name: each for each in graph.composites}
+        named: list[Holder] = [*graph.nodes, *graph.composites]
         self._home: int | None = threading.get_ident()  # the thread that built it, until another runs it
 
         self.blobs = OrderedDict((name, graph.public_blob(name, plan.turns)) for name in graph.named)
         self.params = Params(plan)
         self.layers = [node.layer for node in graph.nodes]
-        self.layer_dict = OrderedDict((node.name, node.layer) for node in graph.nodes)
-        self.top_names = OrderedDict((node.name, list(node.top_names)) for node in graph.nodes)
-        self.bottom_names = OrderedDict((node.name, list(node.bottom_names)) for node in graph.nodes)
+        self.layer_dict = OrderedDict((node.name, node.layer) for node in named)
+        self.top_names = OrderedDict((node.name, list(node.top_names)) for node in named)
+        self.bottom_names = OrderedDict((node.name, list(node.bottom_names)) for node in named)
         self.blob_loss_weights = OrderedDict(pair for n in graph.nodes for pair in zip(n.top_names, n.loss_weights))
         self.inputs = list(graph.inputs)
         self.outputs = list(graph.outputs)
@@ -262,7 +265,12 @@ class Net(PycaffeMembers):
     def set_engine(self, layer: str, engine: str) -> None:
         """Run a layer on an engine from the next pass on, or raise an EngineError that says why it cannot."""
         with self.plan.turns.lock:
-            self.plan.set_engine(self._nodes_named(layer), engine)
+            composite = self._composites.get(layer)
+            self.plan.set_engine(composite.leaders if composite else self._nodes_named(layer), engine)
+            for node in composite.nodes if composite else ():  # its other parts follow where they can
+                self.plan.set_engine([node], "DEFAULT")
+                with suppress(EngineError):
+                    self.plan.set_engine([node], engine)
 
     def set_precision(self, layer: str, precision: str) -> None:
         """Run one layer in another precision than the net's, from the next pass on. fp64 does not mix with others."""
@@ -270,12 +278,16 @@ class Net(PycaffeMembers):
             self.plan.set_precision(self._nodes_named(layer), precision)
 
     def _nodes_named(self, layer: str) -> list[Node]:
+        if layer in self._composites:
+            return self._composites[layer].nodes
         return [node for node in self.graph.nodes[self._index(layer) :] if node.name == layer]
 
     @property
     def engines(self) -> dict[str, str]:
         """The engine that really runs each layer, in the current mode and at the current shapes."""
-        return {node.name: choice.engine for node, choice in self.plan.choices().items()}
+        choices = self.plan.choices()
+        leading = {name: choices[each.leaders[0]].engine for name, each in self._composites.items()}
+        return {node.name: choice.engine for node, choice in choices.items()} | leading
 
     def explain(self) -> str:
         """A table of each layer's engine and format, with any fallback and its reason."""
@@ -330,13 +342,16 @@ class Net(PycaffeMembers):
         with self.plan.turns.lock:
             write_hdf5_weights(path_text(path), transfer.saved_layers(self.graph))
 
-    def _index(self, layer: str) -> int:
+    def _index(self, layer: str, part: int = 0) -> int:
+        if layer in self._composites:
+            return self._composites[layer].nodes[part].index
         if layer not in self._indices:
             raise ValueError(f"the net has no layer {layer!r}{did_you_mean(str(layer), self._layer_names)}")
         return self._indices[layer]
 
     def _range(self, first: str | None, last: str | None) -> tuple[int, int]:
-        return 0 if first is None else self._index(first), len(self.layers) - 1 if last is None else self._index(last)
+        start = 0 if first is None else self._index(first)
+        return start, len(self.layers) - 1 if last is None else self._index(last, part=-1)
 
     def _views(self, field: str, wanted: Iterable[str]) -> dict[str, Array]:
         """Copies, on a net that threads share: another's pass would overwrite a view before it was read."""

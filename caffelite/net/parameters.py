@@ -23,11 +23,15 @@ class Params(OrderedDict[str, BlobVec]):
                 node.layer.blobs[:] = [blob_of(value, plan.turns) for value in node.params]
             # Weakly, so that a net's memory goes with it and does not wait for the garbage collector.
             node.layer.blobs.watcher = functools.partial(_changed, weakref.ref(self), node.index)
+        for at, composite in enumerate(plan.graph.composites):
+            composite.layer.blobs.element = plan.graph.parameters.data.element
+            composite.layer.blobs.watcher = functools.partial(_parts_changed, weakref.ref(self), at)
+            list.extend(composite.layer.blobs, (blob for node in composite.nodes for blob in node.layer.blobs))
         self._list_layers()
 
     def _list_layers(self) -> None:
         self.clear()
-        for node in self._plan.graph.nodes:
+        for node in self._plan.graph.holders():
             if node.params:
                 super().__setitem__(node.name, node.layer.blobs)
 
@@ -45,6 +49,20 @@ class Params(OrderedDict[str, BlobVec]):
             self._plan.forget()
             if had_any != bool(blobs):
                 self._list_layers()
+            if composite := graph.composite_of.get(node):
+                held = (blobs if part is node else part.layer.blobs for part in composite.nodes)
+                list.__setitem__(composite.layer.blobs, slice(None), [blob for each in held for blob in each])
+
+    def replace_in_parts(self, index: int, blobs: Sequence[Blob]) -> None:
+        composite, given = self._plan.graph.composites[index], iter(blobs)
+        ours, theirs = ([each.shape for each in side] for side in (composite.params, blobs))
+        if ours != theirs:
+            raise ModelError(
+                f"{composite.place}: its parameters must keep the shapes {ours}, "
+                f"and cannot take blobs of shapes {theirs}"
+            )
+        for node in composite.nodes:
+            node.layer.blobs[:] = [next(given) for _ in node.params]
 
     def copy(self) -> Any:
         return OrderedDict(self)
@@ -59,3 +77,8 @@ class Params(OrderedDict[str, BlobVec]):
 def _changed(params: "weakref.ref[Params]", index: int, blobs: Sequence[Blob]) -> None:
     if (alive := params()) is not None:
         alive.replace(index, blobs)
+
+
+def _parts_changed(params: "weakref.ref[Params]", index: int, blobs: Sequence[Blob]) -> None:
+    if (alive := params()) is not None:
+        alive.replace_in_parts(index, blobs)

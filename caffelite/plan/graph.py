@@ -11,6 +11,7 @@ from ..devices.turns import Turns
 from ..errors import ModelError, logger
 from . import analysis
 from .alignment import warn_of_shifted_crops
+from .composites import Composite, Holder, is_composite
 from .compositions import gated, ungated
 from .fusion import Wiring, chain, find_fusions, loss
 from .joins import find_joints
@@ -42,9 +43,16 @@ class Graph:
         self.name_of: dict[Value, str] = {}
         self.producer: dict[Value, Node] = {}
         self.parameters = Parameters()
-        for spec in insert_splits(specs):
+        self.composites: list[Composite] = []
+        self.composite_of: dict[Node, Composite] = {}
+        simple = [part for spec in specs for part in self._expanded(spec)]
+        owners = {id(spec): composite for composite in self.composites for spec in composite.specs}
+        for spec in insert_splits(simple):
             with blame(spec.place):
                 self._add(Node(len(self.nodes), spec, phase, precision, allow_python), spec)
+            if composite := owners.get(id(spec)):
+                composite.nodes.append(self.nodes[-1])
+                self.composite_of[self.nodes[-1]] = composite
         self._log_shapes()
         warn_of_shifted_crops(self.nodes)
         self.parameters.gather(PRECISIONS[precision].wide)
@@ -86,6 +94,11 @@ class Graph:
     def written_nodes(self) -> list[Node]:
         return [node for node in self.nodes if not self.is_automatic(node)]
 
+    def holders(self) -> list[Holder]:
+        """The nodes, with each composite in the place of its parts and of the Splits among them."""
+        inner = {at for each in self.composites for at in range(each.nodes[0].index, each.nodes[-1].index)}
+        return [self.composite_of.get(node, node) for node in self.nodes if node.index not in inner]
+
     def public_blob(self, name: str, turns: Turns) -> Blob:
         value = self.named[name]
         return DroppedBlob(value, name) if value in self.dropped else blob_of(value, turns)
@@ -105,6 +118,15 @@ class Graph:
                 size += value.count * value.data.element.size
                 logger.debug("Top shape: %s(%d)", "".join(f"{axis} " for axis in value.shape), value.count)
             logger.debug("Memory required for data: %d", size)
+
+    def _expanded(self, spec: LayerSpec) -> list[LayerSpec]:
+        if not is_composite(spec):
+            return [spec]
+        with blame(spec.place):
+            if any(each.name == spec.param.name for each in self.composites):
+                raise ModelError("its parts are named after it, so it needs a name that no earlier layer has")
+            self.composites.append(Composite(spec, self.phase))
+        return self.composites[-1].specs
 
     def _add(self, node: Node, spec: LayerSpec) -> None:
         node.bottom = [self.named[name] for name in node.bottom_names]

@@ -118,11 +118,7 @@ class Node:
         return [blob_of(value) for value in self.bottom], [blob_of(value) for value in self.top]
 
     def setup(self) -> None:
-        _check_count("bottom", len(self.bottom), *self.traits.bottoms)
-        _check_count("top", len(self.top), *self.traits.tops)
-        for field, kind, count in ("loss_weight", "top", len(self.top)), ("propagate_down", "bottom", len(self.bottom)):
-            if (given := len(getattr(self.param, field))) not in (0, count):
-                raise ModelError(f"has {given} {field} values for {count} {kind}s; give one for each, or none")
+        check_counts(self.param, self.traits, len(self.top))
         self._shape_in_place_tops()
         self.layer.setup(*self.blobs())
         check_settings(blocks.widened(self.param))
@@ -171,6 +167,14 @@ class Node:
                 blob_of(value).diff[...] = weight
                 self._weighted_shapes[position] = value.shape
         self._reshaped_for = self.shapes()
+
+
+def check_counts(param: Any, traits: Traits, tops: int) -> None:
+    _check_count("bottom", len(param.bottom), *traits.bottoms)
+    _check_count("top", tops, *traits.tops)
+    for field, kind, count in ("loss_weight", "top", tops), ("propagate_down", "bottom", len(param.bottom)):
+        if (given := len(getattr(param, field))) not in (0, count):
+            raise ModelError(f"has {given} {field} values for {count} {kind}s; give one for each, or none")
 
 
 def _check_count(kind: str, count: int, fewest: int, most: int) -> None:

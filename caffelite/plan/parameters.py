@@ -12,6 +12,7 @@ from ..devices.tensor import Arena, Tensor
 from ..errors import ModelError, logger
 from ..proto import caffe_pb2
 from ..proto.blobs import StoredBlob, read_blob
+from .composites import Composite, Holder
 from .node import Node
 
 
@@ -34,8 +35,10 @@ class Parameters:
         self._slotless: dict[tuple[Node, int], Value] = {}  # assigned, with no slot in `distinct` to spare
         self._seated_for: object = None
 
-    def owned(self, node: Node) -> list[bool]:
+    def owned(self, node: Holder) -> list[bool]:
         """For each of its parameters, whether no earlier one shares it."""
+        if isinstance(node, Composite):
+            return [own for part in node.nodes for own in self.owned(part)]
         lenders = (self._lenders.get((node, at)) for at in range(len(node.params)))
         return [not by or value.data not in _data(by[0].params[by[1] :][:1]) for value, by in zip(node.params, lenders)]
 
@@ -122,7 +125,7 @@ def _share(parameter: Parameter, value: Value, spec: Any) -> None:
     value.data, value.diff = owned.data, owned.diff
 
 
-def check_fit(node: Node, stored: Sequence[StoredBlob | None], source: str, owned: Sequence[bool]) -> None:
+def check_fit(node: Holder, stored: Sequence[StoredBlob | None], source: str, owned: Sequence[bool]) -> None:
     wanted = [value.shape for value in node.params]
     given = [*stored, *[None] * (len(wanted) - len(stored))]
     fits = (blob.fits(shape) if blob else not own for blob, shape, own in zip(given, wanted, owned))
@@ -133,7 +136,7 @@ def check_fit(node: Node, stored: Sequence[StoredBlob | None], source: str, owne
         )
 
 
-def assign(node: Node, stored: Sequence[StoredBlob | None]) -> None:
+def assign(node: Holder, stored: Sequence[StoredBlob | None]) -> None:
     for value, blob in zip(node.params, stored):
         if blob:
             with np.errstate(all="ignore"):

@@ -6,14 +6,15 @@ from typing import NamedTuple, TypeVar
 
 from ..errors import ModelError, logger
 from ..proto.weights import SavedLayer, StoredLayer
+from .composites import Holder
 from .graph import Graph
-from .node import Node, blame
+from .node import blame
 from .parameters import assign, check_fit
 from .rewrite import LayerSpec
 
 _NAMES_SHOWN = 8
 
-Source = TypeVar("Source", StoredLayer, Node)
+Source = TypeVar("Source", StoredLayer, Holder)
 
 
 class CopyReport(NamedTuple):
@@ -29,13 +30,13 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
 
 
-def _matches(graph: Graph, sources: Sequence[Source]) -> list[tuple[Node, Source]]:
+def _matches(graph: Graph, sources: Sequence[Source]) -> list[tuple[Holder, Source]]:
     """Layers that share a name pair up in order, if both sides have equally many. Otherwise the last source wins."""
     by_name: dict[str, list[Source]] = defaultdict(list)
     for source in sources:
         by_name[source.name].append(source)
-    learners = Counter(node.name for node in graph.nodes if node.params)
-    nodes = [node for node in graph.nodes if node.name in by_name and (node.params or not learners[node.name])]
+    learners = Counter(node.name for node in graph.holders() if node.params)
+    nodes = [node for node in graph.holders() if node.name in by_name and (node.params or not learners[node.name])]
     queues = {name: iter(found) for name, found in by_name.items() if len(found) == learners[name]}
     return [(node, next(queues[node.name]) if node.name in queues else by_name[node.name][-1]) for node in nodes]
 
@@ -46,14 +47,14 @@ def without_fillers(specs: Sequence[LayerSpec], stored: Sequence[StoredLayer]) -
     return [spec._replace(fills=spec.param.name not in names) for spec in specs]
 
 
-def _adopted(node: Node, stored: StoredLayer) -> StoredLayer:
+def _adopted(node: Holder, stored: StoredLayer) -> StoredLayer:
     """For a layer that forks store in other ways."""
     adopt = getattr(node.array_layer, "adopt", None)
     return stored._replace(blobs=adopt(stored.blobs)) if adopt else stored
 
 
 def load(graph: Graph, stored: Sequence[StoredLayer], path: str) -> CopyReport:
-    matches, learners = _matches(graph, stored), [node for node in graph.nodes if node.params]
+    matches, learners = _matches(graph, stored), [node for node in graph.holders() if node.params]
     if learners and not matches:
         found = f"only for {_listed([layer.name for layer in stored])}" if stored else "nor for any other"
         raise ModelError(
@@ -87,7 +88,7 @@ def load(graph: Graph, stored: Sequence[StoredLayer], path: str) -> CopyReport:
 
 def share(graph: Graph, other: Graph) -> bool:
     """Give `graph` the other's parameter memory, and tell whether it lacked any. The gradients stay its own."""
-    matches = _matches(graph, [node for node in other.nodes if node.params])
+    matches = _matches(graph, [node for node in other.holders() if node.params])
     for node, source in matches:
         ours, theirs = ([(value.shape, value.data.element.name) for value in n.params] for n in (node, source))
         if ours != theirs:
@@ -106,5 +107,5 @@ def saved_layers(graph: Graph, with_diffs: bool = False) -> list[SavedLayer]:
             [value.diff.peek().reshape(value.shape) if with_diffs else None for value in node.params],
             graph.parameters.owned(node),
         )
-        for node in graph.nodes
+        for node in graph.holders()
     ]

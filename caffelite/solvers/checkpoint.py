@@ -40,7 +40,7 @@ def save(stem: str, param: Any, iteration: int, net: Net, state: UpdateState, ou
     as_hdf5 = enum_name(param, "snapshot_format") == "HDF5"
     weights_path, state_path = (f"{stem}.{kind}{'.h5' * as_hdf5}" for kind in ("caffemodel", "solverstate"))
     layers = transfer.saved_layers(state.graph, param.snapshot_diff)
-    for node, layer in zip(state.graph.nodes, layers):
+    for node, layer in zip(state.graph.holders(), layers):
         if not all(np.isfinite(array).all() for array in layer.data):
             raise DataError(f"{node.place}: has NaN or infinite parameters, so {weights_path} was not written")
     history = [value.data.peek().reshape(value.shape) for values in state.histories for value in values]
