@@ -8,7 +8,7 @@ change between a forward pass and its backward pass.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .devices.formats import Extent, Shape
+from .devices.formats import Array, Extent, Shape
 
 
 @dataclass(frozen=True)
@@ -278,6 +278,32 @@ class Dropout(Op):
 
     threshold: int  # a value stays if its 16 random bits reach this
     factor: float  # on the values that stay
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """softmax(q k' / sqrt(depth)) v for each head. A query that sees no key gives zeros.
+
+    The bottoms are q, k and v, as (batch, steps, heads * depth), and any mask. Backward works the scores out again, so
+    nothing is saved or carried but what a Dropout would.
+    """
+
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    depth: int
+    causal: bool  # query i sees the keys up to i
+    mask: Shape | None  # four axes that broadcast to the scores; 0 hides a key
+    dropout: Dropout | None  # on the probabilities
+
+    @property
+    def scores(self) -> Shape:
+        return self.batch, self.heads, self.queries, self.keys
+
+    def by_head(self, values: Array) -> Array:
+        """A view of q, k, v or the top as (batch, heads, steps, depth)."""
+        return values.reshape(self.batch, -1, self.heads, self.depth).transpose(0, 2, 1, 3)
 
 
 @dataclass(frozen=True)

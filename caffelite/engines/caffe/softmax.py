@@ -31,6 +31,9 @@ class StagedSoftmaxKernel(AxisKernel):
 
     def forward(self, io: Operands) -> list[Launch]:
         x, y = io.read(io.bottom[0].data, self.format), io.write(io.top[0].data, self.format)
+        return self.forward_on(io, x, y)
+
+    def forward_on(self, io: Operands, x: Array, y: Array) -> list[Launch]:
         (scale, work), stored, wide = self._buffers(io), self.element, self.element.wide
         shift = [
             self._reduce("channel_max", stored, x, scale),
@@ -53,7 +56,10 @@ class StagedSoftmaxKernel(AxisKernel):
 
     def backward(self, io: Operands) -> list[Launch]:
         y, dy = io.read(io.top[0].data, self.format), io.read(io.top[0].diff, self.format)
-        dx, (scale, work), stored = io.write(io.bottom[0].diff, self.format), self._buffers(io), self.element
+        return self.backward_on(io, y, dy, io.write(io.bottom[0].diff, self.format))
+
+    def backward_on(self, io: Operands, y: Array, dy: Array, dx: Array) -> list[Launch]:
+        (scale, work), stored = self._buffers(io), self.element
         if self.op.algorithm == "LOG":
             return [
                 self._reduce("channel_sum", stored, dy, scale),
