@@ -6,6 +6,7 @@ from ..layer import layer_type_list
 from . import (  # noqa: F401
     accuracy,
     activations,
+    attention,
     batch_norm,
     concat,
     convolution,

@@ -5,13 +5,14 @@ from hypothesis import strategies as st
 
 import caffelite
 
+from ..layers.attention_cases import ATTENTION_CASES, COMPOSITE_CASES
 from ..layers.case import Case, distinct
 from ..layers.cases import CASES
 from ..layers.fork_cases import priors
 from ..nets import build, builtin_layer_types, inputs, layer, noise
 from .running import assert_agree, exported
 
-RANDOM = {"Dropout-train-in-place", "Pooling-stochastic"}
+RANDOM = {"Dropout-train-in-place", "Pooling-stochastic", "ScaledDotProductAttention-dropout"}
 MORE_CASES = [
     Case("LRN", "no-alpha", {"x": (2, 5, 3, 3)}, "lrn_param { alpha: -0.01 local_size: 3 k: 2 }"),
     Case("MVN", "rows", {"x": (3, 8)}, "mvn_param { across_channels: true }"),
@@ -46,6 +47,7 @@ def test_every_type_that_infers_has_a_converter():
     from caffelite.export.model import CONVERTERS
 
     left = {kind for kind in builtin_layer_types() - set(CONVERTERS) if not trains_only(kind) and "Data" not in kind}
+    left -= {case.kind for case in ATTENTION_CASES + COMPOSITE_CASES}  # these have their own, or their parts'
     assert left == {"Input", "Python", "Silence", "HDF5Output", "LayerNorm"}  # the last has its own
 
 

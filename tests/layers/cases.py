@@ -2,6 +2,7 @@
 
 import caffelite
 
+from .attention_cases import ATTENTION_CASES
 from .case import Case, distinct, labels, probabilities
 from .fork_cases import FORK_CASES
 
@@ -206,5 +207,6 @@ CASES = [
         "c h",
         values={"marks": labels(2)},
     ),
+    *ATTENTION_CASES,
     *FORK_CASES,
 ]

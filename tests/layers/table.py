@@ -8,10 +8,16 @@ import caffelite
 from caffelite.engines import ENGINES, Registry
 
 from ..nets import ROOT, builtin_layer_types
+from .attention_cases import COMPOSITE_CASES
 from .cases import CASES
 
 PAGE = ROOT / "docs/layers.md"
-_GROUPS = {"": "", "data": "[Data](data.md): ", "forks": "[Forks](forks.md): "}
+_GROUPS = {
+    "": "",
+    "attention": "[Attention](attention.md): ",
+    "data": "[Data](data.md): ",
+    "forks": "[Forks](forks.md): ",
+}
 
 
 def _cell(engine, layer_class, ops):
@@ -30,6 +36,8 @@ def table():
     ops, rows = defaultdict(list), defaultdict(list)
     for case in CASES:
         ops[case.kind].append(case.net("fp32").plan.graph.nodes[-1].op())
+    for case in COMPOSITE_CASES:
+        ops[case.kind].append(case.net("fp32").graph.composites[0].leaders[0].op())
     for kind in sorted(builtin_layer_types(), key=str.lower):
         layer_class = caffelite.layer._registry[kind]
         package = layer_class.__module__.split(".")[2]

@@ -4,6 +4,7 @@ import pytest
 import caffelite
 
 from ..nets import TOLERANCE, assert_close, build, builtin_layer_types, inputs, layer, noise, on_numpy
+from .attention_cases import COMPOSITE_CASES
 from .cases import CASES
 from .support import each_runnable, net_on
 
@@ -57,7 +58,7 @@ def test_cudnn_pools_by_maximum_where_no_backward_pass_follows(gpu, name):
 
 def test_every_layer_type_has_a_case():
     """Apart from those that have tests of their own."""
-    left = builtin_layer_types() - {case.kind for case in CASES}
+    left = builtin_layer_types() - {case.kind for case in CASES + COMPOSITE_CASES}
     assert {kind for kind in left if not kind.endswith("Data")} == {
         "Input",
         "Parameter",

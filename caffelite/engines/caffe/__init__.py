@@ -6,6 +6,7 @@ from ... import ops
 from .. import register_kernel
 from ..kernel import Setting, TunedKernel
 from .accuracy import AccuracyKernel
+from .attention import AttentionKernel
 from .channels import PReLUKernel, ScaleKernel
 from .depthwise import DepthwiseKernel, is_depthwise
 from .dropout import DropoutKernel
@@ -29,6 +30,7 @@ class _AnyConvolution(TunedKernel):
 
 
 register_kernel("CAFFE", ops.Accuracy)(AccuracyKernel)
+register_kernel("CAFFE", ops.Attention)(AttentionKernel)
 register_kernel("CAFFE", ops.ChannelsLast)(ChannelsLastKernel)
 register_kernel("CAFFE", ops.Conv)(_AnyConvolution)
 register_kernel("CAFFE", ops.Dropout)(DropoutKernel)

@@ -2,6 +2,7 @@
 
 from ... import ops
 from .. import register_kernel
+from .attention import AttentionKernel
 from .channels import ChainKernel, LRNKernel, NormKernel, PReLUKernel, ScaleKernel
 from .conv import ConvKernel
 from .detection import DetectionKernel
@@ -12,6 +13,7 @@ from .projected_loss import ProjectedLossKernel
 from .softmax import SoftmaxKernel, SoftmaxLossKernel
 from .windows import PoolKernel
 
+register_kernel("NUMBA", ops.Attention)(AttentionKernel)
 register_kernel("NUMBA", ops.Chain)(ChainKernel)
 register_kernel("NUMBA", ops.ChannelsLast)(ChannelsLastKernel)
 register_kernel("NUMBA", ops.Conv)(ConvKernel)
