@@ -27,7 +27,13 @@ MORE_CASES = [
 
 
 def trains_only(kind):
-    return "Loss" in kind or kind == "Accuracy"
+    return "Loss" in kind or kind in (
+        "Accuracy",
+        "SegAccuracy",
+        "DetectionEvaluate",
+        "MarginInnerProduct",
+        "BoxAnnotatorOHEM",
+    )
 
 
 @pytest.mark.parametrize("case", CASES + MORE_CASES, ids=str)
@@ -48,7 +54,8 @@ def test_every_type_that_infers_has_a_converter():
 
     left = {kind for kind in builtin_layer_types() - set(CONVERTERS) if not trains_only(kind) and "Data" not in kind}
     left -= {case.kind for case in ATTENTION_CASES + COMPOSITE_CASES}  # these have their own, or their parts'
-    assert left == {"Input", "Python", "Silence", "HDF5Output", "LayerNorm"}  # the last has its own
+    own_method = {"LayerNorm", "ROIAlign", "Unpooling"}
+    assert left == {"Input", "Python", "Silence", "HDF5Output"} | own_method
 
 
 sizes = st.integers(1, 4)
