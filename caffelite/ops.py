@@ -387,7 +387,7 @@ class Update(Op):
 
     @property
     def histories(self) -> int:
-        return 2 if self.rule in ("AdaDelta", "Adam") else 1
+        return 2 if self.rule in ("AdaDelta", "Adam", "AdamW") else 1
 
 
 class Rates(NamedTuple):

@@ -9,7 +9,7 @@ from .schema import enum_name
 from .text import Prototxt
 
 _LEGACY_AXES = 4
-SOLVER_TYPES = "SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"
+SOLVER_TYPES = "SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam", "AdamW"
 _TYPES_IN_CAPITALS = {name.upper(): name for name in SOLVER_TYPES}
 
 

@@ -55,6 +55,7 @@ _RULES: dict[str, Callable[..., Array]] = {
     "RMSProp": _rmsprop,
     "AdaDelta": _adadelta,
     "Adam": _adam,
+    "AdamW": _adam,
 }
 
 
@@ -78,7 +79,10 @@ def apply_rule(op: Update, rates: Rates, weights: Array, diff: Array, *histories
     """`rates` are this parameter's own, with its multipliers and any clipping. The diff is left holding the step."""
     if rates.share != 1:
         diff *= rates.share
-    if rates.decay:
-        diff += rates.decay * (np.sign(weights) if op.l1 else weights)
+    decay = rates.decay * (np.sign(weights) if op.l1 else weights) if rates.decay else None
+    if decay is not None and op.rule != "AdamW":
+        diff += decay
     diff[...] = _RULES[op.rule](diff, rates, *histories)
+    if decay is not None and op.rule == "AdamW":
+        diff += rates.rate * decay
     weights -= diff

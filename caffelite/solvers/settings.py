@@ -18,7 +18,17 @@ from .average_precision import AP_VERSIONS
 _MOST_LOSSES_KEPT = 10**7
 _BUILT_IN = "type", "regularization_type", "iter_size", "average_loss", "debug_info"  # to the solver, when it is made
 _RATES = "lr_policy", "base_lr", "gamma", "power", "stepsize", "max_iter", "weight_decay", "clip_gradients"
-_EDITABLE = *_RATES, "momentum", "momentum2", "rms_decay", "delta", "display", "snapshot", "test_interval"
+_EDITABLE = (
+    *_RATES,
+    "momentum",
+    "momentum2",
+    "rms_decay",
+    "delta",
+    "adamw_decay",
+    "display",
+    "snapshot",
+    "test_interval",
+)
 _OF_FORKS = "rampup_interval", "rampup_lr", "min_lr", "larc", "larc_policy", "larc_eta", "eval_type", "ap_version"
 _checked_values = operator.attrgetter(*_BUILT_IN, *_EDITABLE, *_OF_FORKS)
 
@@ -30,6 +40,12 @@ def steps_taken(param: Any, iteration: int) -> int:
     return iteration // param.stepsize if param.lr_policy == "step" else 0
 
 
+def _cosine(param: Any, iteration: int) -> float:
+    """It starts where any warm-up ends, so that the rate makes no jump."""
+    done = (iteration - param.rampup_interval) / (param.max_iter - param.rampup_interval)
+    return (1 + math.cos(math.pi * min(done, 1))) / 2
+
+
 _POLICIES: dict[str, Callable[[Any, int], float]] = {
     "fixed": lambda param, at: 1,
     "step": lambda param, at: param.gamma ** steps_taken(param, at),
@@ -39,7 +55,9 @@ _POLICIES: dict[str, Callable[[Any, int], float]] = {
     "inv": lambda param, at: (1 + param.gamma * at) ** -param.power,
     "poly": lambda param, at: max(1 - at / param.max_iter, 0) ** param.power,
     "sigmoid": lambda param, at: (1 + math.tanh(param.gamma * (at - param.stepsize) / 2)) / 2,
+    "cosine": _cosine,
 }
+_TO_MIN_LR = "poly", "cosine"
 _CHOICES: dict[str, Collection[str]] = {
     "type": SOLVER_TYPES,
     "lr_policy": _POLICIES,
@@ -70,7 +88,7 @@ def check_settings(param: Any) -> None:
             raise ModelError(f"{field} is {value!r}; it must be one of {', '.join(known)}{did_you_mean(value, known)}")
     floors = dict.fromkeys(("base_lr", "weight_decay", "momentum", "delta", "max_iter"), 0)
     floors |= dict.fromkeys(("display", "snapshot", "test_interval"), 0) | {"iter_size": 1, "average_loss": 1}
-    floors |= dict.fromkeys(("rampup_interval", "rampup_lr", "min_lr", "larc_eta"), 0)
+    floors |= dict.fromkeys(("rampup_interval", "rampup_lr", "min_lr", "larc_eta", "adamw_decay"), 0)
     floors |= {"step": {"stepsize": 1}, "poly": {"max_iter": 1}}.get(param.lr_policy, {})
     floors |= {"gamma": 0} if param.lr_policy in ("step", "multistep", "exp", "inv", "plateau") else {}
     for field, floor in floors.items():
@@ -91,13 +109,19 @@ def check_settings(param: Any) -> None:
     if param.momentum and param.type in ("AdaGrad", "RMSProp"):
         raise ModelError(f"{param.type} takes no momentum, but it is {param.momentum:g}")
     averages = {"RMSProp": ["rms_decay"], "AdaDelta": ["momentum"], "Adam": ["momentum", "momentum2"]}
-    for field in averages.get(param.type, []):
+    for field in averages.get("Adam" if param.type == "AdamW" else param.type, []):
         if not 0 <= getattr(param, field) < 1:
             raise ModelError(f"{field} is {getattr(param, field):g}; {param.type} needs it at least 0 and below 1")
     if param.larc and (param.type != "SGD" or param.momentum >= 1):
         raise ModelError(f"larc needs type SGD and a momentum below 1, not {param.type} and {param.momentum:g}")
-    if param.lr_policy == "poly" and param.min_lr > param.base_lr:
-        raise ModelError(f"lr_policy 'poly' cannot fall from base_lr {param.base_lr:g} to min_lr {param.min_lr:g}")
+    if param.lr_policy in _TO_MIN_LR and param.min_lr > param.base_lr:
+        raise ModelError(
+            f"lr_policy {param.lr_policy!r} cannot fall from base_lr {param.base_lr:g} to min_lr {param.min_lr:g}"
+        )
+    if param.lr_policy == "cosine" and param.max_iter <= param.rampup_interval:
+        raise ModelError(f"lr_policy 'cosine' needs a max_iter above {param.rampup_interval}, where it starts to fall")
+    if param.type == "AdamW" and param.HasField("adamw_decay") and param.weight_decay:
+        raise ModelError("AdamW has one decay: give weight_decay or adamw_decay. MyCaffe would apply both")
 
 
 class Checked:
@@ -121,7 +145,7 @@ def learning_rate(param: Any, iteration: int, plateau_drops: int = 0) -> float:
         if iteration < param.rampup_interval:
             floor, factor = param.rampup_lr, (iteration / param.rampup_interval) ** 2
         else:
-            floor, factor = param.min_lr * (param.lr_policy == "poly"), _POLICIES[param.lr_policy](param, iteration)
+            floor, factor = param.min_lr * (param.lr_policy in _TO_MIN_LR), _POLICIES[param.lr_policy](param, iteration)
             factor *= param.gamma**plateau_drops if param.lr_policy == "plateau" else 1
         rate = floor + (param.base_lr - floor) * factor
     except (ArithmeticError, KeyError):
@@ -134,12 +158,15 @@ def learning_rate(param: Any, iteration: int, plateau_drops: int = 0) -> float:
 
 
 def rates(param: Any, rate: float, iteration: int) -> Rates:
-    if param.type == "Adam":
-        rate *= math.sqrt(1 - param.momentum2 ** (iteration + 1)) / (1 - param.momentum ** (iteration + 1))
+    delta, decay = param.delta, param.weight_decay
+    if param.type in ("Adam", "AdamW"):
+        root = math.sqrt(1 - param.momentum2 ** (iteration + 1))
+        correction = root / (1 - param.momentum ** (iteration + 1))
+        rate *= correction
+        if param.type == "AdamW":  # the correction, which the rate carries, must reach neither of these
+            delta, decay = delta * root, (decay or param.adamw_decay) / correction
     second = param.rms_decay if param.type == "RMSProp" else param.momentum2
-    plain = Rates(
-        rate, param.momentum, second, param.delta, param.weight_decay, param.clip_gradients, 1 / param.iter_size
-    )
+    plain = Rates(rate, param.momentum, second, delta, decay, param.clip_gradients, 1 / param.iter_size)
     if not param.larc:
         return plain
     return plain._replace(trust=(1 - param.momentum) * param.larc_eta, trust_caps=float(param.larc_policy == "clip"))

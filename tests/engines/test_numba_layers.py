@@ -308,7 +308,7 @@ def test_memory_grows_no_faster_than_the_batch():
     assert allocated(40) <= 10 * allocated(4)
 
 
-@pytest.mark.parametrize("rule", ["SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam"])
+@pytest.mark.parametrize("rule", ["SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam", "AdamW"])
 @pytest.mark.parametrize("more", ["", 'regularization_type: "L1" clip_gradients: 0.5'])
 def test_training_follows_the_plain_maths(tmp_path, monkeypatch, rule, more):
     (tmp_path / "net.prototxt").write_text(

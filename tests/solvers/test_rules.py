@@ -20,6 +20,7 @@ TYPES = {
     "RMSProp": {"rms_decay": 0.875, "delta": 2**-10},
     "AdaDelta": {"momentum": 0.875, "delta": 2**-10},
     "Adam": {"momentum": 0.75, "momentum2": 0.9375, "delta": 2**-10},
+    "AdamW": {"momentum": 0.75, "momentum2": 0.9375, "delta": 2**-10},
 }
 POLICIES = {
     "fixed": ({}, lambda at: 1),
@@ -29,6 +30,7 @@ POLICIES = {
     "inv": ({"gamma": 0.5, "power": 0.75}, lambda at: (1 + at / 2) ** -0.75),
     "poly": ({"power": 1.5, "max_iter": 7}, lambda at: (1 - at / 7) ** 1.5),
     "sigmoid": ({"gamma": -0.5, "stepsize": 3}, lambda at: 1 / (1 + math.exp((at - 3) / 2))),
+    "cosine": ({"max_iter": 5}, lambda at: math.cos(min(at, 5) * math.pi / 10) ** 2),
 }
 
 
@@ -43,7 +45,8 @@ def reference(w, rates, kind, settings):
         losses.append((errors**2).mean() / 2)
         g = errors @ x[rows] / 4
         g *= min(1, limit / np.linalg.norm(g)) / passes
-        g += settings.get("weight_decay", 0) * DECAY_MULT * (np.sign(w) if "L1" in settings.values() else w)
+        decay = settings.get("weight_decay", 0) * DECAY_MULT * (np.sign(w) if "L1" in settings.values() else w)
+        g += decay * (kind != "AdamW")
         rate = rate * LR_MULT
         if kind in ("SGD", "Nesterov"):
             h = mu * h + rate * g
@@ -58,6 +61,8 @@ def reference(w, rates, kind, settings):
         else:
             h, v = mu * h + (1 - mu) * g, rho * v + (1 - rho) * g**2
             step = rate * (1 - rho ** (at + 1)) ** 0.5 / (1 - mu ** (at + 1)) * h / (v**0.5 + delta)
+            if kind == "AdamW":
+                step = rate * (h / (1 - mu ** (at + 1)) / ((v / (1 - rho ** (at + 1))) ** 0.5 + delta) + decay)
         w = w - step
     return w, step, losses
 

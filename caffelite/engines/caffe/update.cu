@@ -1,7 +1,7 @@
 // A solver's step on the GPU. The structs mirror `Rates` and `Status` in ops.py.
 #include "../../devices/common.cuh"
 
-enum Rule { SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam };
+enum Rule { SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam, AdamW };
 
 struct Rates {
   double rate, momentum, second_momentum, delta, decay, clip, share, trust, trust_caps;
@@ -104,7 +104,7 @@ template <class T, class Narrow, int PAGE, Rule RULE, bool L1, bool MEASURED>
 __global__ void update(Index packs, const Rates* rates, const Status* status, const Page<T, Narrow>* pages,
                        const double* page_rates, T* diffs, T* first, T* second) {
   constexpr int N = PER_PACK<T>;
-  constexpr bool TWO = RULE == AdaDelta || RULE == Adam;
+  constexpr bool TWO = RULE == AdaDelta || RULE == Adam || RULE == AdamW;
   if (status->halted || (MEASURED && status->skips)) return;
   const T factor = rates->share * (MEASURED ? status->factor : 1), delta = rates->delta;
   const T keep = rates->momentum, take = 1 - rates->momentum;
@@ -119,7 +119,8 @@ __global__ void update(Index packs, const Rates* rates, const Status* status, co
     auto seconds = TWO ? load<N>(second + at) : firsts;
     UNROLL for (int k = 0; k < N; ++k) {
       T &w = weights.at[k], &step = steps.at[k], &h = firsts.at[k], &h2 = seconds.at[k];
-      const T g = step * factor + decay * (L1 ? T((w > 0) - (w < 0)) : w), before = h;
+      const T pulled = L1 ? T((w > 0) - (w < 0)) : w, before = h;
+      const T g = RULE == AdamW ? step * factor : step * factor + decay * pulled;
       if (RULE == SGD || RULE == Nesterov) {
         h = keep * h + rate * g;
         step = RULE == SGD ? h : (1 + keep) * h - keep * before;
@@ -128,10 +129,11 @@ __global__ void update(Index packs, const Rates* rates, const Status* status, co
         step = g * sqrt((h2 + delta) / (h + delta));
         h2 = keep * h2 + take * step * step;
         step *= rate;
-      } else if (RULE == Adam) {
+      } else if (RULE == Adam || RULE == AdamW) {
         h = keep * h + take * g;
         h2 = keep2 * h2 + take2 * g * g;
         step = rate * h / (sqrt(h2) + delta);
+        if (RULE == AdamW) step += rate * decay * pulled;
       } else {
         h = RULE == AdaGrad ? h + g * g : keep2 * h + take2 * g * g;
         step = rate * g / (sqrt(h) + delta);

@@ -4,10 +4,18 @@ from ... import ops
 from ...devices.formats import Array
 from ...devices.launch import Launch, blocks_for
 from .calls import per_unit
-from .kernels.arguments import ADADELTA, ADAGRAD, ADAM, LANES, NESTEROV, RMSPROP, SGD, Step
+from .kernels.arguments import ADADELTA, ADAGRAD, ADAM, ADAMW, LANES, NESTEROV, RMSPROP, SGD, Step
 from .threads import launch
 
-_RULES = {"SGD": SGD, "Nesterov": NESTEROV, "AdaGrad": ADAGRAD, "RMSProp": RMSPROP, "AdaDelta": ADADELTA, "Adam": ADAM}
+_RULES = {
+    "SGD": SGD,
+    "Nesterov": NESTEROV,
+    "AdaGrad": ADAGRAD,
+    "RMSProp": RMSPROP,
+    "AdaDelta": ADADELTA,
+    "Adam": ADAM,
+    "AdamW": ADAMW,
+}
 
 
 def update(op: ops.Update, rates: Array, rate_factor: float, decay_factor: float, *arrays: Array) -> Launch:

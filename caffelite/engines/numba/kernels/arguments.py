@@ -335,7 +335,7 @@ class Matching(NamedTuple):
     scores_count: bool
 
 
-SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM = range(6)
+SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM, ADAMW = range(7)
 
 
 @_for("update.step")
