@@ -109,6 +109,7 @@ def main() -> None:
         if options.gpu:
             caffe.set_mode_gpu()
         if not (folder := Path(options.model)).is_dir():
+            print(f"{options.model} is no folder, so it is looked up on Hugging Face", file=sys.stderr)
             folder = Path(snapshot_download(options.model, allow_patterns=list(FILES)))
         if missing := [name for name in FILES if not (folder / name).is_file()]:
             raise ValueError(f"has no {' and no '.join(missing)}")

@@ -13,6 +13,7 @@ from ..net import TEST, Net, build_net
 from ..net.recipe import Options
 from ..net.subnet import Subnet
 from ..plan import transfer
+from ..plan.composites import is_composite
 from ..plan.node import Node, blame
 from ..plan.rewrite import insert_splits, select_layers
 from ..proto.text import Prototxt
@@ -87,6 +88,8 @@ class Model:
             param = spec.param
             if param.type == "Python" and param.type not in _custom.registered():
                 raise ModelError(f"{spec.place}: caffelite.dnn runs no code that a model names; use caffelite.Net")
+            if is_composite(spec) and param.type not in _custom.registered():
+                raise ModelError(f"{spec.place}: caffelite.dnn takes no layer that is made of parts; use caffelite.Net")
             if param.type == "Input":
                 continue
             name = f"{param.name}_{seen[param.name]}" if seen[param.name] else param.name
@@ -139,8 +142,7 @@ class Model:
         for node, arrays in assigned.items():
             with blame(node.place):
                 _weights.assign(node, arrays)
-        unloaded = (node for node in nodes if net.graph.composite_of.get(node, node).name not in loaded)
-        empty = {node for node in unloaded if node.params and not node.param.blobs}
+        empty = {node for node in nodes if node.params and node.name not in loaded and not node.param.blobs}
         self.lacking, self._held, self._foreign = empty - assigned.keys(), foreign, set(foreign)
         self._indices = {node: index for index, node in enumerate(nodes)}
         self.net, self._nodes, self._built_for, self._stored = net, nodes, shapes, None

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import caffelite
+from caffelite import dnn
 from caffelite.proto import caffe_pb2
 
 from ..nets import assert_close, build, inputs, layer, noise
@@ -109,6 +110,12 @@ def test_narrow_types(gpu, precision):
         got, want = ((output(each), each.backward(y=X)["x"].copy()) for each in (narrow, net))
     assert_close(np.array(got), np.array(want), 5e-2)
     assert narrow.engines["a"] == "CAFFE"
+
+
+def test_dnn_refuses_it(tmp_path):
+    (tmp_path / "net").write_text(inputs(x=X.shape) + block("a", "x", "y"))
+    with pytest.raises(caffelite.ModelError, match=r"layer 'a'.*made of parts; use caffelite\.Net"):
+        dnn.readNetFromCaffe(str(tmp_path / "net"))
 
 
 def test_two_of_one_name_are_refused():

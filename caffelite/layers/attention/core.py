@@ -133,7 +133,7 @@ class ScaledDotProductAttentionLayer(ArrayLayer):
         q, k, v = (x.reshape(0, 0, op.heads, op.depth) for x in bottom[:3])
         scores = (q * op.depth**-0.5).transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1)
         if op.mask or op.causal:
-            seen = bottom[3].reshape(None, *op.mask[1:]).op("Abs").op("Sign") if op.mask else 1.0
+            seen: Any = bottom[3].reshape(None, *op.mask[1:]).op("Abs").op("Sign") if op.mask else 1.0
             if op.causal:
                 seen = scores.builder.full([op.queries, op.keys], 1.0).op("Trilu", upper=0) * seen
             shares = (seen > 0.0).op("Where", scores, np.finfo(np.float32).min).op("Softmax", axis=-1) * seen
