@@ -44,6 +44,8 @@ def launch_what_no_case_does(folder):
     caffelite.get_solver(folder / "solver", precision="fp16").step(1)
     (folder / "solver").write_text(f'net: "{folder / "net"}" base_lr: 1 lr_policy: "fixed" larc: true')
     caffelite.get_solver(folder / "solver").step(1)
+    (folder / "solver").write_text(f'net: "{folder / "net"}" base_lr: 1 lr_policy: "fixed" type: "AdamW"')
+    caffelite.get_solver(folder / "solver").step(1)
     window = ops.Window((9, 9), (4, 4), (3, 3), (0, 0), (2, 2), (1, 1))
     packing, io, array = Packing(ops.Conv(1, 3, 8, 1, window), (2, 2), BFLOAT16), Operands(Workspace()), np.zeros(1)
     for launch in packing.images(io, array)[1], packing.weights(io, array)[1], packing.add_gradient(array, array):
