@@ -98,6 +98,8 @@ def test_the_character_model_learns_a_text(tmp_path, monkeypatch):
     for field, value in {"max_iter": 12, "rampup_interval": 2, "test_iter": 1, "test_interval": 12}.items():
         solver = re.sub(rf"{field}: \d+", f"{field}: {value}", solver)
     (tmp_path / "solver").write_text(solver)
+    net = folder / "train_test.prototxt"
+    net.write_text(net.read_text().replace("batch_size: 16", "batch_size: 2"))
     log = finish(*CAFFELITE, "train", "-solver", "solver").stderr
     first, last = map(float, re.findall(r"Test net output #0: loss = (\S+)", log))
     assert first > 5 and last < 2  # the bytes' frequencies alone give 2.16

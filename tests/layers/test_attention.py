@@ -151,6 +151,10 @@ def test_the_gpus_kernel_binds_without_a_gpu(dry_gpu):
     assert {"channel_max", "channel_dot"} <= dry_gpu.kernels
 
 
+def test_mycaffes_spelling_of_normalization_type():
+    assert transformer("", SEQUENCE, "normaliation: RMS_NORM").net("fp32").layer_dict["op/mlp/norm"].type == "RMSNorm"
+
+
 def test_gelu_of_huge_values(mode):
     for bert in "true", "false":
         net = build(inputs(x=(2,)), layer("op", "GELU", "x", "y", f"gelu_param {{ enable_bert_version: {bert} }}"))

@@ -42,6 +42,7 @@ class TransformerBlockSettings(AttentionSettings):
     block_type: BlockType = BlockType.CAUSAL_SELF_ATTENTION
     activation: Activation = Activation.RELU
     normalization_type: Normalization = Normalization.LAYER_NORM
+    normaliation: Normalization | None = None  # the same, as MyCaffe's files spell it
     hidden_dim: int = 0  # 0 is four times embed
     enable_ln_cuda_impl: bool = False  # changes nothing
 
@@ -79,7 +80,7 @@ class TransformerBlockLayer(CompositeLayer):
         mlp.parts.add("sum", "Eltwise", x, mlp.output("proj", self._activated(mlp.parts, y)))
 
     def _normalised(self, parts: Parts, x: str) -> str:
-        is_rms = self.settings.normalization_type is Normalization.RMS_NORM
+        is_rms = (self.settings.normaliation or self.settings.normalization_type) is Normalization.RMS_NORM
         return parts.add("norm", "RMSNorm" if is_rms else "LayerNorm", x)
 
     def _activated(self, parts: Parts, x: str) -> str:
