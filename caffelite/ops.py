@@ -350,6 +350,32 @@ class Dropout(Op):
 
 
 @dataclass(frozen=True)
+class Attention(Op):
+    """softmax(q k' / sqrt(depth)) v for each head. A query that sees no key gives zeros.
+
+    The bottoms are q, k and v, as (batch, steps, heads * depth), and any mask. Backward works the scores out again, so
+    nothing is saved or carried but what a Dropout would.
+    """
+
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    depth: int
+    causal: bool  # query i sees the keys up to i
+    mask: Shape | None  # four axes that broadcast to the scores; 0 hides a key
+    dropout: Dropout | None  # on the probabilities
+
+    @property
+    def scores(self) -> Shape:
+        return self.batch, self.heads, self.queries, self.keys
+
+    def by_head(self, values: Array) -> Array:
+        """A view of q, k, v or the top as (batch, heads, steps, depth)."""
+        return values.reshape(self.batch, -1, self.heads, self.depth).transpose(0, 2, 1, 3)
+
+
+@dataclass(frozen=True)
 class Update(Op):
     """A solver's step over all of a net's parameters."""
 
@@ -361,7 +387,7 @@ class Update(Op):
 
     @property
     def histories(self) -> int:
-        return 2 if self.rule in ("AdaDelta", "Adam") else 1
+        return 2 if self.rule in ("AdaDelta", "Adam", "AdamW") else 1
 
 
 class Rates(NamedTuple):
