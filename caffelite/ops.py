@@ -197,6 +197,27 @@ class ProjectedLoss(Op):
 
 
 @dataclass(frozen=True)
+class Recurrent(Op):
+    """An LSTM, or a tanh RNN with its output layer. The bottoms are x, then any markers, static input and first states.
+
+    Saves the gates before their activations, as (steps, streams, gates * width), and the states, the hidden one first,
+    as (states, steps + 1, streams, width). With markers it carries the last states, unless they are `exposed`.
+    """
+
+    lstm: bool
+    steps: int
+    streams: int
+    inputs: int
+    width: int
+    static_inputs: int | None
+    marked: bool  # without markers, each stream is one sequence that starts from zeros
+    exposed: bool
+    bias_at: int  # among the parameters. The weights for x are first, the static ones third, and the output's last.
+    recurrent_at: int
+    clip: float  # a bound on the gates' gradients, which may be infinite
+
+
+@dataclass(frozen=True)
 class Pool(Op):
     """MAX saves each winner's position within its window."""
 
