@@ -97,6 +97,7 @@ def _spelt(type_name: str) -> str | None:
     if type_name in _registry:
         return type_name
     matches = [name for name in _registry if name.replace("_", "").lower() == type_name.replace("_", "").lower()]
+    matches = [name for name in matches if not getattr(_registry[name], "spelt_exactly", False)]
     return matches[0] if len(matches) == 1 and not explain_type(type_name) else None
 
 

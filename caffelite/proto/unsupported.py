@@ -39,7 +39,8 @@ _LAYERS = {
     "a loss of the caffe-face fork": ("CenterLoss: center_loss_param",),
     "a training layer of SphereFace's fork": ("MarginInnerProduct: margin_inner_product_param",),
     "a layer of CRF-RNN's fork": ("MultiStageMeanfield: multi_stage_meanfield_param", "MULTI_STAGE_MEANFIELD"),
-    "a layer of CTPN's fork, whose weights do not fit BVLC's LSTM": ("Lstm: lstm_param",),
+    "a layer of ChWick's fork, whose bottoms and blank are not those of CtcLoss": ("CTCLoss",),
+    "a layer of the caffe_ocr fork": ("DenseBlock: denseblock_param",),
     "the locally connected layer of a patch that BVLC never merged": ("Local: local_param", "LOCAL"),
     "a layer of the fork that its model's author keeps": (
         "ImageFloatData",

@@ -94,8 +94,10 @@ def test_mycaffes_syntax():
 
 def test_a_types_case_counts_only_where_it_must(monkeypatch):
     assert build(inputs(x=(2, 3)), layer("act", "RELU", "x", "y")).layers[1].type == "ReLU"
-    with pytest.raises(ModelError, match="CTPN"):
-        build(inputs(x=(2, 3)), layer("act", "Lstm", "x", "y"))
+    own = "recurrent_param { num_output: 2 }"
+    assert build(inputs(x=(2, 3, 1), on=(2, 3)), layer("act", "lstm", "x on", "y", own)).layers[1].type == "LSTM"
+    with pytest.raises(ModelError, match="ChWick"):
+        build(inputs(x=(2, 3)), layer("act", "CTCLoss", "x", "y"))
     monkeypatch.setitem(caffelite.layer._registry, "Relu", caffelite.Layer)
     with pytest.raises(ModelError, match="unknown layer type 'RELU'"):
         build(inputs(x=(2, 3)), layer("act", "RELU", "x", "y"))
