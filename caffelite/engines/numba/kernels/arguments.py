@@ -321,6 +321,54 @@ class Step(NamedTuple):
     unit_size: int
 
 
+class Streams(NamedTuple):
+    """The rows that a recurrent cell works on. engines/recurrent.py describes the arrays."""
+
+    rows: int
+    width: int
+    unit_rows: int
+
+
+@_for("recurrent.feed")
+class CellFeed(NamedTuple):
+    streams: Streams
+    state: Floats
+    marks: Floats
+    fed: Floats
+
+
+@_for("recurrent.advance", fixed=("lstm",))
+class CellAdvance(NamedTuple):
+    streams: Streams
+    lstm: bool
+    gates: Floats
+    bias: Floats
+    y: Floats
+    static: Floats
+    marks: Floats
+    next_marks: Floats
+    cell_before: Floats
+    cell: Floats
+    hidden: Floats
+    fed: Floats
+
+
+@_for("recurrent.retreat", fixed=("lstm",))
+class CellRetreat(NamedTuple):
+    streams: Streams
+    lstm: bool
+    clip: float
+    saved: Floats
+    dy: Floats
+    of_gates: Floats
+    of_fed: Floats
+    marks: Floats
+    next_marks: Floats
+    cell_before: Floats
+    cell: Floats
+    of_cell: Floats
+
+
 @_for("reduction.by_rows", fixed=("job", "special"))
 class Distributions(NamedTuple):
     """A job of the softmax family. Each unit takes an equal share of the `size` distributions."""

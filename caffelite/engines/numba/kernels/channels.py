@@ -7,7 +7,7 @@ import numpy as np
 from .arguments import JOIN_GRADIENT, LANES, NORMALISE, Affine, Gate, Neighbours, Squash, Sums
 from .compiler import inlined
 from .finish import finished
-from .maths import exp, log
+from .maths import exp, log, sigmoid, tanh
 from .memory import entry, fetch, present, skip, store
 from .vectors import full, lane_numbers, multiply_add, square_root, where
 
@@ -45,11 +45,9 @@ def squash(given: Squash, unit: int) -> None:
         if present(given.dy):
             y = fetch(given.dy, at) * (1 - x) * (1 + x if given.is_tanh else x)
         elif given.is_tanh:
-            s = x * x  # near 0 the exponential would cancel, so Taylor's series takes over
-            series = 1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
-            y = where(s < 1 / 16, x * series, 1 - 2 / (exp(2 * x) + 1))
+            y = tanh(x)
         else:
-            y = 1 / (1 + exp(0 - x))
+            y = sigmoid(x)
         store(given.y, at, given.size - at, y)
 
 

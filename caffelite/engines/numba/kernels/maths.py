@@ -7,7 +7,8 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from .vectors import Vector, call
+from .compiler import inlined
+from .vectors import Vector, call, where
 
 _LN2_HIGH = 355 / 512  # so short that its product with any exponent is exact
 _LN2_LOW = -2.1219444005469058277e-4
@@ -85,3 +86,15 @@ def exp(_: Any, x: Any) -> Any:
 @intrinsic
 def log(_: Any, x: Any) -> Any:
     return x(x), lambda _, builder, __, values: _log(_Emitter(builder, x), *values)
+
+
+@inlined
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + exp(0 - x))
+
+
+@inlined
+def tanh(x: Any) -> Any:
+    s = x * x  # near 0 the exponential would cancel, so Taylor's series takes over
+    series = 1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    return where(s < 1 / 16, x * series, 1 - 2 / (exp(2 * x) + 1))
