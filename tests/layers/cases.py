@@ -4,6 +4,7 @@ import caffelite
 
 from .case import Case, distinct, labels, probabilities
 from .fork_cases import FORK_CASES
+from .sequence_cases import SEQUENCE_CASES, SmallWeights
 
 
 def against_targets(kind, name, shape, settings=""):
@@ -28,7 +29,7 @@ def deconvolution(name, shape, settings):
 def recurrent(kind, name, settings="", tops="y", **more):
     shapes = {"x": (3, 2, 2, 2), "marks": (3, 2), **more}
     own = f"recurrent_param {{ num_output: 3 {settings} }}"
-    return Case(kind, name, shapes, own, tops, values={"marks": lambda _: [[0, 0], [1, 1], [0, 1]]})
+    return SmallWeights(kind, name, shapes, own, tops, values={"marks": lambda _: [[0, 0], [1, 1], [0, 1]]})
 
 
 def pooling(name, shape, settings, tops="y"):
@@ -207,4 +208,5 @@ CASES = [
         values={"marks": labels(2)},
     ),
     *FORK_CASES,
+    *SEQUENCE_CASES,
 ]

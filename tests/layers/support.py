@@ -95,7 +95,7 @@ def _skip_what_this_machine_lacks(case, engine, precision):
     record = Registry.engines[engine]
     if reason := record.why_absent():
         pytest.skip(reason)
-    needs_units = engine == "CUDNN" or case.op_type in (ops.Conv, ops.Gemm, ops.ProjectedLoss)
+    needs_units = engine == "CUDNN" or case.op_type in (ops.Conv, ops.Gemm, ops.ProjectedLoss, ops.Recurrent)
     if record.gpu and needs_units and not has_matrix_units(PRECISIONS[precision]):
         pytest.skip("this GPU has no bfloat16 matrix units")
 

@@ -17,6 +17,7 @@ from .moves import ChannelsLastKernel, ShuffleKernel
 from .norm import NormKernel
 from .pointwise import ForkKernel, PointwiseKernel, ProductKernel, SumKernel
 from .pool import PoolKernel
+from .recurrent import CellKernel
 from .softmax import StagedSoftmaxKernel
 from .winograd import WinogradKernel, suits_winograd
 
@@ -42,6 +43,7 @@ register_kernel("CAFFE", ops.Pointwise)(PointwiseKernel)
 register_kernel("CAFFE", ops.Pool)(PoolKernel)
 register_kernel("CAFFE", ops.PReLU)(PReLUKernel)
 register_kernel("CAFFE", ops.Product)(ProductKernel)
+register_kernel("CAFFE", ops.Recurrent)(CellKernel)
 register_kernel("CAFFE", ops.Scale)(ScaleKernel)
 register_kernel("CAFFE", ops.Shuffle)(ShuffleKernel)
 register_kernel("CAFFE", ops.Softmax)(StagedSoftmaxKernel)

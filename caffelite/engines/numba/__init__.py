@@ -9,6 +9,7 @@ from .linear import GemmKernel
 from .moves import ChannelsLastKernel, JoinKernel
 from .pointwise import ForkKernel, PointwiseKernel, SumKernel
 from .projected_loss import ProjectedLossKernel
+from .recurrent import CellKernel
 from .softmax import SoftmaxKernel, SoftmaxLossKernel
 from .windows import PoolKernel
 
@@ -25,6 +26,7 @@ register_kernel("NUMBA", ops.Pointwise)(PointwiseKernel)
 register_kernel("NUMBA", ops.Pool)(PoolKernel)
 register_kernel("NUMBA", ops.PReLU)(PReLUKernel)
 register_kernel("NUMBA", ops.ProjectedLoss)(ProjectedLossKernel)
+register_kernel("NUMBA", ops.Recurrent)(CellKernel)
 register_kernel("NUMBA", ops.Scale)(ScaleKernel)
 register_kernel("NUMBA", ops.Softmax)(SoftmaxKernel)
 register_kernel("NUMBA", ops.SoftmaxLoss)(SoftmaxLossKernel)

@@ -5,6 +5,7 @@ from . import (  # noqa: F401
     axpy,
     bn,
     continuation,
+    ctc,
     depthwise,
     detection_output,
     interp,
