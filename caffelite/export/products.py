@@ -1,4 +1,4 @@
-"""Converters for convolutions, matrix products and recurrent layers."""
+"""Converters for convolutions, matrix products, and the layers for sequences."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,9 +7,10 @@ import numpy as np
 
 from ..devices.formats import Array
 from ..layers.base import canonical_axis
+from ..layers.forks.ctc import CTCGreedyDecoderLayer
 from ..layers.windows import Sliding
 from ..ops import Window
-from .builder import INT64, Converter, ExportStep, Term
+from .builder import INT64, Converter, ExportStep, Term, Unexportable
 
 
 def _slide(step: ExportStep, kind: str, x: Term, window: Window, groups: int, weights: Sequence[Array]) -> Term:
@@ -69,11 +70,12 @@ def _lstm_cell(gates: Term, before: Term, continues: Term) -> list[Term]:
 
 def _scan(step: ExportStep, states: int, advance: Callable[..., list[Term]]) -> list[Term]:
     """Every hidden state, then any last states. ONNX's LSTM cannot restart a stream midway, as the markers do."""
-    builder, weights, width = step.builder, step.weights, step.settings.num_output
-    exposed = states * step.settings.expose_hidden
-    has_static = len(step.bottom) - exposed == 3
-    gates = step.x.reshape(0, 0, -1) @ weights[0].T + weights[1]
-    if has_static:
+    builder, weights, op = step.builder, step.weights, step.op
+    width, exposed = op.width, states * op.exposed
+    gates = step.x.reshape(0, 0, -1) @ weights[0].T + weights[op.bias_at]
+    lead = builder.concat([step.x.size(0), step.x.size(1), [1]], 0)
+    markers = step.bottom[1].op("Reshape", lead) if op.marked else builder.full(lead, 1.0)
+    if op.static_inputs is not None:
         gates += step.bottom[2].op("Flatten") @ weights[2].T
     if exposed:
         first = [state.take(0) for state in step.bottom[-exposed:]]
@@ -82,11 +84,11 @@ def _scan(step: ExportStep, states: int, advance: Callable[..., list[Term]]) -> 
 
     def body(*arguments: Term) -> list[Term]:
         hidden, *others, inputs, continues = arguments
-        after = advance(inputs + (hidden * continues) @ weights[2 + has_static].T, *others, continues)
+        after = advance(inputs + (hidden * continues) @ weights[op.recurrent_at].T, *others, continues)
         return [*after, after[0]]
 
     options = {"body": builder.subgraph(states + 2, body), "num_scan_inputs": 2}
-    *last, hidden = builder.several(states + 1, "Scan", *first, gates, step.bottom[1].expand(2), **options)
+    *last, hidden = builder.several(states + 1, "Scan", *first, gates, markers, **options)
     return [hidden, *(state.expand(0) for state in last[:exposed])]
 
 
@@ -95,15 +97,38 @@ def _rnn(step: ExportStep) -> list[Term]:
     return [(hidden @ step.weights[-2].T + step.weights[-1]).op("Tanh"), *last]
 
 
+def _ctc_decoder(step: ExportStep) -> list[Term]:
+    layer = step.node.layer
+    assert isinstance(layer, CTCGreedyDecoderLayer)
+    if layer.judges:
+        raise Unexportable("it measures accuracy; without the labels it gives the sequences")
+    scores = step.x.reshape(0, 0, -1).transpose(1, 0, 2)
+    best = scores.op("ArgMax", axis=2, keepdims=0).cast()
+    ones = best.zeros_like() + 1.0
+    running, kept = ones, (best - float(layer.blank)).op("Abs").op("Sign")
+    for markers in step.bottom[1:]:
+        ends = 1.0 - markers.reshape(0, -1).transpose(1, 0).op("Abs").op("Sign")
+        running = 1.0 - (ends.op("CumSum", 1) - ends.cut(1, 0, 1)).op("Sign")
+    if step.settings.ctc_merge_repeated:
+        kept *= (best - step.builder.concat([-ones.cut(1, 0, 1), best.cut(1, 0, -1)], 1)).op("Abs").op("Sign")
+    kept *= running
+    _, order = step.builder.several(2, "TopK", kept, best.size(1), axis=1)  # ties keep their order
+    sequences = ((best + 1.0) * kept - 1.0).op("GatherElements", order, axis=1)
+    cost = -(scores.op("ReduceMax", axes=[2], keepdims=0) * running).sum([1])
+    return [top.expand(2, 3) for top in (sequences, cost)[: len(step.top_dims)]]
+
+
 CONVERTERS: dict[str, Converter] = {
     "Convolution": _convolution,
     "ConvolutionDepthwise": _convolution,
+    "CTCGreedyDecoder": _ctc_decoder,
     "Deconvolution": _convolution,
     "DepthwiseConvolution": _convolution,
     "Embed": _embed,
     "Im2col": _im2col,
     "InnerProduct": _inner_product,
     "LSTM": lambda step: _scan(step, 2, _lstm_cell),
+    "Lstm": lambda step: _scan(step, 2, _lstm_cell),
     "LSTMUnit": lambda step: _lstm_cell(step.bottom[1], step.x, step.bottom[2].expand(2))[::-1],
     "Parameter": lambda step: step.builder.constant(step.weights[0]),
     "RNN": _rnn,
