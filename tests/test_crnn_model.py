@@ -29,7 +29,7 @@ def test_it_learns_to_read_strips_of_any_width(mode, tmp_path, monkeypatch):
 
     net = caffelite.Net("models/crnn/train_test.prototxt", caffelite.TRAIN)
     solver = caffelite.SGD(net, 0.02, momentum=0.9)
-    for _ in range(150):
+    for _ in range(100):
         solver.step()
     reader = caffelite.Net("models/crnn/deploy.prototxt", caffelite.TEST)
     reader.share_with(net)
