@@ -22,7 +22,8 @@ _LAYERS = {
     "a data layer of yjxiong's and SSD's forks": ("VideoData: video_data_param",),
     "a data layer of OpenPose's training fork": ("CPMData: cpm_transform_param",),
     "a layer of CRF-RNN's fork": ("MultiStageMeanfield: multi_stage_meanfield_param", "MULTI_STAGE_MEANFIELD"),
-    "a layer of CTPN's fork, whose weights do not fit BVLC's LSTM": ("Lstm: lstm_param",),
+    "a layer of ChWick's fork, whose bottoms and blank are not those of CtcLoss": ("CTCLoss",),
+    "a layer of the caffe_ocr fork": ("DenseBlock: denseblock_param",),
     "the locally connected layer of a patch that BVLC never merged": ("Local: local_param", "LOCAL"),
     "a layer of the fork that its model's author keeps": (
         "ImageFloatData",

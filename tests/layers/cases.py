@@ -5,6 +5,7 @@ import caffelite
 from .attention_cases import ATTENTION_CASES
 from .case import Case, distinct, labels, probabilities
 from .fork_cases import FORK_CASES
+from .sequence_cases import SEQUENCE_CASES, SmallWeights
 
 
 def against_targets(kind, name, shape, settings=""):
@@ -29,7 +30,7 @@ def deconvolution(name, shape, settings):
 def recurrent(kind, name, settings="", tops="y", **more):
     shapes = {"x": (3, 2, 2, 2), "marks": (3, 2), **more}
     own = f"recurrent_param {{ num_output: 3 {settings} }}"
-    return Case(kind, name, shapes, own, tops, values={"marks": lambda _: [[0, 0], [1, 1], [0, 1]]})
+    return SmallWeights(kind, name, shapes, own, tops, values={"marks": lambda _: [[0, 0], [1, 1], [0, 1]]})
 
 
 def pooling(name, shape, settings, tops="y"):
@@ -209,4 +210,5 @@ CASES = [
     ),
     *ATTENTION_CASES,
     *FORK_CASES,
+    *SEQUENCE_CASES,
 ]
