@@ -43,6 +43,8 @@ def _converter(node: Node) -> Converter | None:
 
 def _own_form(step: ExportStep) -> Term | Sequence[Term]:
     assert step.node.array_layer
+    if getattr(step.node.array_layer, "exports_one_size", False):
+        step.fixed(2)
     with blame(step.node.place):
         tops = step.node.array_layer.onnx(*step.bottom)
     tops = tops if isinstance(tops, list | tuple) else [tops]

@@ -272,6 +272,17 @@ def test_resuming_is_bit_for_bit(mode):
     assert not np.array_equal(earlier[0][0], earlier[5][0])  # the same record, an epoch later
 
 
+def test_more_cores_give_the_same_batches(mode, monkeypatch):
+    write_scenes()
+    batches = []
+    for cores, lanes in (1, 1), (64, 2):
+        monkeypatch.setattr("caffelite.layers.data.prefetching.usable_cores", lambda cores=cores: cores)
+        net = annotated(4, EVERYTHING, SAMPLERS)
+        batches.append(samples(net, 7))
+        assert len(net.layers[0]._prefetcher._threads) == lanes
+    assert_same(*batches)
+
+
 def test_two_ranks_see_what_one_sees_at_twice_the_batch():
     write_scenes()
     whole = samples(annotated(6, EVERYTHING, SAMPLERS), 2)

@@ -106,7 +106,7 @@ def test_a_net_collected_on_its_own_worker_does_not_wait_for_itself(monkeypatch)
     write_list(pictures(2))
     net, joined = reader("ImageData", 2), []
     net.forward()
-    monkeypatch.setattr(net.layers[0]._prefetcher._thread, "join", joined.append)
+    monkeypatch.setattr(net.layers[0]._prefetcher._threads[0], "join", joined.append)
     collector = threading.Thread(target=net.layers[0]._stop, name=THREAD_NAME)
     collector.start()
     collector.join()

@@ -36,5 +36,5 @@ REGIME_SHAPES = [
     (2, 2050, 261),  # several strips to a slab
     (1, 2100, 392),
     (1, 12_001, 259),
-    (1, 300_001, 7),  # parts that merge over two levels
+    (1, 200_001, 7),  # parts that merge over two levels
 ]

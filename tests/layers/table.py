@@ -38,7 +38,7 @@ def table():
         ops[case.kind].append(case.net("fp32").plan.graph.nodes[-1].op())
     for case in COMPOSITE_CASES:
         ops[case.kind].append(case.net("fp32").graph.composites[0].leaders[0].op())
-    for kind in sorted(builtin_layer_types(), key=str.lower):
+    for kind in sorted(builtin_layer_types(), key=lambda kind: (kind.lower(), kind)):
         layer_class = caffelite.layer._registry[kind]
         package = layer_class.__module__.split(".")[2]
         cells = tuple(_cell(engine, layer_class, ops[kind]) for engine in ENGINES)

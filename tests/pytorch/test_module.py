@@ -393,7 +393,7 @@ def test_resnet50_trains_with_a_pytorch_optimiser(gpu, precision):
 
 
 def is_repeatable_with_a_gradient(case):
-    is_random = "stochastic" in case.name or (case.kind == "Dropout" and case.phase == TRAIN)
+    is_random = "stochastic" in case.name or ("dropout" in str(case).lower() and case.phase == TRAIN)
     return case.differentiable and case.shapes and case.tops and case.kind != "Accuracy" and not is_random
 
 

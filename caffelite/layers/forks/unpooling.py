@@ -26,6 +26,7 @@ class UnpoolingLayer(ArrayLayer):
 
     traits = Traits(bottoms=(1, 2), tops=(1, 1), backward_reads="neither", labels=(1,))
     settings_field = "unpooling_param"
+    exports_one_size = True
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         settings, self._masked = self.settings, len(bottom) == 2

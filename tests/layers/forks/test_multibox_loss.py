@@ -249,6 +249,11 @@ def test_bad_settings_are_refused(rules, complaint):
         loss_net(rules)
 
 
+def test_another_forks_normalization_is_refused():
+    with pytest.raises(caffelite.ModelError, match="PRE_FIXED is for R-FCN's losses"):
+        loss_net(more="loss_param { normalization: PRE_FIXED }").forward()
+
+
 def test_the_kernels_compile(dry_gpu):
     pytest.importorskip("cuda.bindings.nvrtc")
     dry_gpu.compiles = True
