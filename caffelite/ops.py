@@ -5,6 +5,7 @@ parameters and saved values, in the layer's order. Every engine fills the saved 
 change between a forward pass and its backward pass.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
@@ -262,6 +263,13 @@ class Join(AxisOp):
 
     sizes: tuple[int, ...]  # of the parts, along the axis
     slices: bool
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    """The top follows from the present shapes alone."""
+
+    values: Callable[[], Array]
 
 
 @dataclass(frozen=True)

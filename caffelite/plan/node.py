@@ -80,7 +80,7 @@ class Node:
         self.exact = False  # its tops end up as labels, which a narrow type would change
 
         self._param_shapes: list[Shape] = []
-        self._reshaped_for: tuple[Shape, ...] | None = None
+        self.reshaped_for: tuple[Shape, ...] | None = None
         self._weighted_shapes: dict[int, Shape] = {}
 
     @property
@@ -132,7 +132,7 @@ class Node:
         self.reshape()
         if not self.array_layer:  # as in Caffe, its first reshape may add some too
             self.params = [value_of(blob) for blob in self.layer.blobs]
-            self._reshaped_for = self.shapes()
+            self.reshaped_for = self.shapes()
 
     def _shape_in_place_tops(self) -> None:
         """To a user's layer they are its bottoms, so it need not."""
@@ -146,13 +146,13 @@ class Node:
         )
 
     def is_reshaped(self) -> bool:
-        return self._reshaped_for == self.shapes()
+        return self.reshaped_for == self.shapes()
 
     def reshape(self) -> None:
         """A planned layer's shapes follow from its bottoms', so it is asked only when something changed."""
         if self.planned and self.is_reshaped():
             return
-        self._reshaped_for = None
+        self.reshaped_for = None
         with blame(self.place):
             if self.array_layer and (found := [value.shape for value in self.params]) != self._param_shapes:
                 raise ModelError(f"its parameters were reshaped to {found}; they must be {self._param_shapes}")
@@ -171,7 +171,7 @@ class Node:
             if weight and self._weighted_shapes.get(position) != value.shape:
                 blob_of(value).diff[...] = weight
                 self._weighted_shapes[position] = value.shape
-        self._reshaped_for = self.shapes()
+        self.reshaped_for = self.shapes()
 
 
 def check_counts(param: Any, traits: Traits, tops: int) -> None:

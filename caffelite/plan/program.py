@@ -108,14 +108,15 @@ class Program:
         for replayable, run in itertools.groupby(steps, lambda step: step.replayable):
             consecutive = list(run)
             self._parts += [Replay(consecutive)] if replayable else consecutive
-        self._generations = {tensor: tensor.generation for step in steps for tensor in step.io.tensors()}
+        self._tensors = list(dict.fromkeys(tensor for step in steps for tensor in step.io.tensors()))
+        self._generations = [tensor.generation for tensor in self._tensors]
 
     def is_bound(self) -> bool:
         """False once a blob has outgrown the buffer that a step points to."""
-        return all(tensor.generation == generation for tensor, generation in self._generations.items())
+        return [tensor.generation for tensor in self._tensors] == self._generations
 
     def run(self, timer: Timer | None = None) -> None:
-        leased = [tensor for tensor in self._generations if tensor.lease]
+        leased = [tensor for tensor in self._tensors if tensor.lease]
         for tensor in leased:
             tensor.notice_edits()
         if timer:

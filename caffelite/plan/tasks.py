@@ -70,14 +70,17 @@ class LayerTask(Task):
         self.node = node
         self.backward = backward
         self._moment = moment(node, backward) if in_turn else None
+        self._planned, self._is_fork = node.planned, node.traits.role == "fork"
 
     def reshape(self) -> Hashable:
-        if not self.backward:
-            self.node.reshape()
-        elif not self.node.is_reshaped():
-            raise ModelError(f"{self.node.place}: its blobs were reshaped since its forward pass; run that again first")
+        node = self.node
+        if (shapes := node.shapes()) != node.reshaped_for or not (self.backward or self._planned):
+            if self.backward:
+                raise ModelError(f"{node.place}: its blobs were reshaped since its forward pass; run that again first")
+            node.reshape()
+            shapes = node.shapes()
         # Such a fork binds to nothing, and may be handing on labels whose shape changes with every batch.
-        return None if self.node.traits.role == "fork" and not self.node.runs_backward else self.node.shapes()
+        return None if self._is_fork and not node.runs_backward else shapes
 
     def bind(self, binding: Binding) -> Step:
         node, (_, kernel, _, fusion) = self.node, binding.choices[self.node]

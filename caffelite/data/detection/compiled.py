@@ -1,4 +1,4 @@
-"""The loops of augmentation. They run without the GIL, so that a pool of threads scales. Importing this loads Numba."""
+"""The loops of augmentation. `render` releases the GIL, so that a pool of threads scales. This imports Numba."""
 
 import math
 from collections.abc import Callable
@@ -16,12 +16,12 @@ _f32 = np.float32
 _inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
-def _entry(*types: Any) -> Callable[[Any], Any]:
+def _entry(*types: Any, nogil: bool) -> Callable[[Any], Any]:
     def compile(function: Any) -> Any:
         try:
-            return numba.njit([types], nogil=True, error_model="numpy", cache=True)(function)
+            return numba.njit([types], nogil=nogil, error_model="numpy", cache=True)(function)
         except Exception:  # there is nowhere to keep the code, or what was kept is damaged
-            return numba.njit([types], nogil=True, error_model="numpy")(function)
+            return numba.njit([types], nogil=nogil, error_model="numpy")(function)
 
     return compile
 
@@ -51,7 +51,8 @@ def _satisfied(limits: Array, objects: Array, picture: Any, left: int, top: int,
     return False
 
 
-@_entry(numba.float64[:, ::1], numba.float64[:, ::1], _RECTANGLE, numba.int64, numba.int64, numba.int64)
+# It takes less time than getting the GIL back would.
+@_entry(numba.float64[:, ::1], numba.float64[:, ::1], _RECTANGLE, numba.int64, numba.int64, numba.int64, nogil=False)
 def sample_window(samplers: Array, objects: Array, picture: Any, width: int, height: int, key: int) -> Any:
     """One of the crops that pass, on a canvas of this size that has the rectangle `picture`.
 
@@ -199,6 +200,7 @@ def _mix_columns(line: Array, places: Array, weights: Array, sums: Array) -> Non
     numba.types.UniTuple(numba.float64, 5),
     numba.int64,
     numba.uint8[:, :, ::1],
+    nogil=True,
 )
 def render(part: Array, window: Any, filling: Array, colour: Any, mode: int, out: Array) -> None:
     """Resize a window to `out`. It holds `part`, distorted by `colour`, and elsewhere `filling`.

@@ -14,7 +14,7 @@ from .functions import FunctionKernel
 from .join import JoinKernel
 from .lrn import LRNKernel
 from .matmul import MatmulKernel
-from .moves import ChannelsLastKernel, ShuffleKernel
+from .moves import ChannelsLastKernel, ConstantKernel, ShuffleKernel
 from .multibox import MultiBoxKernel
 from .norm import NormKernel
 from .pointwise import ForkKernel, PointwiseKernel, ProductKernel, SumKernel
@@ -34,6 +34,7 @@ class _AnyConvolution(TunedKernel):
 register_kernel("CAFFE", ops.Accuracy)(AccuracyKernel)
 register_kernel("CAFFE", ops.Attention)(AttentionKernel)
 register_kernel("CAFFE", ops.ChannelsLast)(ChannelsLastKernel)
+register_kernel("CAFFE", ops.Constant)(ConstantKernel)
 register_kernel("CAFFE", ops.Conv)(_AnyConvolution)
 register_kernel("CAFFE", ops.Dropout)(DropoutKernel)
 register_kernel("CAFFE", ops.Fork)(ForkKernel)

@@ -1,10 +1,14 @@
 """Rearrangements that sit between convolutions, where plain maths would change the layout twice and cut the graph."""
 
+import functools
+
 from ... import ops
+from ...blob import Value
+from ...devices import cuda
 from ...devices.convert import converter
 from ...devices.launch import Function, Launch
 from ...devices.tensor import Tensor
-from ..kernel import AxisKernel, Operands, Setting, TunedKernel
+from ..kernel import AxisKernel, Kernel, Operands, Setting, TunedKernel
 
 
 class ShuffleKernel(AxisKernel):
@@ -39,3 +43,19 @@ class ChannelsLastKernel(TunedKernel):
     def backward(self, io: Operands) -> list[Launch]:
         dy, dx = io.read(io.top[0].diff, self.plain), io.write(io.bottom[0].diff, self._below)
         return [converter(io.top[0].count, dy, self._rows, dx, self._below)]
+
+
+class ConstantKernel(Kernel):
+    op: ops.Constant
+    replayable = True
+
+    def forward(self, io: Operands) -> list[Launch]:
+        top = io.top[0]
+        table = Value(self.element, (top.count,)).data
+        table.expose(gpu=False)[: top.count] = self.op.values().ravel()
+        source, target = io.read(table, self.plain), io.write(top.data, self.plain)
+        return [converter(top.count, source, self.plain, target, self.plain)]
+
+    def backward(self, io: Operands) -> list[Launch]:
+        diffs = [io.write(value.diff, self.plain) for value, wanted in zip(io.bottom, io.propagate_down) if wanted]
+        return [functools.partial(cuda.clear, diff) for diff in diffs]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ... import ops
 from ...devices.formats import Array
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
@@ -106,6 +107,9 @@ class PriorBoxLayer(ArrayLayer):
         if not isinstance(self._table, self.xp.ndarray):  # the shapes or the mode have changed
             self._table = self.xp.asarray(self._priors().astype(top[0].data.dtype))
         top[0].data[...] = self._table
+
+    def op(self) -> ops.Op:
+        return ops.Constant(self._priors)
 
     def _priors(self) -> Array:
         steps = self._given_steps or np.divide(self._image, self._cells)
