@@ -23,7 +23,6 @@ import caffelite
 JOBS = [*ACTIVATIONS, "SoftmaxWithLoss"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2}
-ON_CHIP = 8 << 20  # bytes of one cache line's distributions; beyond about this they must be read twice
 
 
 def problem_for(job, shape, precision):
@@ -94,11 +93,8 @@ def main():
                 rows.append([share_of_copy(job, shape, precision) for job in options.jobs])
                 saved.writerow([precision, *shape, *(f"{share:.3f}" for share in rows[-1])])
                 caffelite.devices.cuda.cupy().get_default_memory_pool().free_all_blocks()
-            fits = [channels * min(inner * DTYPES[precision].itemsize, 128) <= ON_CHIP for _, channels, inner in drawn]
             for job, shares in zip(options.jobs, zip(*rows)):
-                groups = shares, *([s for s, fit in zip(shares, fits) if fit == wanted] for wanted in (True, False))
-                cells = (f"{statistics.geometric_mean(each):.2f} ({min(each):.2f})" for each in groups if each)
-                print(f"{precision} {job}: all, the {sum(fits)} that fit the chip, the rest:", *cells, flush=True)
+                print(f"{precision} {job}: {statistics.geometric_mean(shares):.2f} ({min(shares):.2f})", flush=True)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def test_larc_in_a_replayed_step_matches_the_cpu(gpu, precision):
     got, clean_steps = moves(precision)
     assert precision != "fp16" or clean_steps == 10
     caffelite.set_mode_cpu()
-    want = moves("fp64")[0]
+    want = moves("fp32")[0]  # in fp64 the same seed fills other weights
     assert np.linalg.norm(got - want) < {"fp32": 1e-3, "fp16": 5e-2}[precision] * np.linalg.norm(want)
 
 
