@@ -115,6 +115,8 @@ def main() -> None:
             raise ValueError(f"has no {' and no '.join(missing)}")
         config = json.loads((folder / "config.json").read_bytes())
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        if hasattr(tokenizer, "compile"):  # from tokenizers 1.0; transformers may hold it at an older one
+            tokenizer = tokenizer.compile()
         net, prompt = build(config, load_file(folder / "model.safetensors")), tokenizer.encode(options.prompt).ids
         print(tokenizer.decode(prompt + continuation(net, config, prompt, options.tokens), skip_special_tokens=False))
     except KeyError as error:
