@@ -10,10 +10,10 @@ its forward and backward passes run alone, without a CUDA graph, so it is an upp
 import argparse
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
+from data import seconds_per_step
 from google.protobuf import text_format
 
 import caffelite
@@ -51,15 +51,6 @@ def write_database(path, count, classes):
             image, file, boxes = scenes[at]
             database.put(f"{number:08d}", annotated_record(image, file, -1, boxes))
     return np.mean([len(file) for _, file, _ in scenes])
-
-
-def seconds_per_step(step, steps):
-    caffelite.synchronize()
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    caffelite.synchronize()
-    return (time.perf_counter() - start) / steps
 
 
 def main():

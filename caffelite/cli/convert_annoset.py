@@ -10,7 +10,7 @@ from ..data.detection.annotation_files import AnnotationReader
 from ..data.detection.label_maps import labels_by_name
 from ..data.detection.objects import annotated_record
 from ..data.detection.pairs import Pair, read_pairs
-from ..data.images import ENCODINGS, MOST_PIXELS, checked_size, decode_image, encode_image, read_bytes
+from ..data.images import ENCODINGS, MOST_PIXELS, checked_size, decode_image, encode_image, extension_of, read_bytes
 from ..data.lists import folder_prefix, read_image_list
 from ..data.resize import Axis, resample, resize
 from ..data.workers import Workers
@@ -18,7 +18,7 @@ from ..data.writing import new_database
 from ..devices.formats import Array, Shape
 from ..errors import DataError, ModelError, logger
 from ..process.randomness import generator
-from .conversion import add_backend, progress
+from .conversion import add_backend, add_image_flags, progress
 from .flags import Parser
 
 _AT_ONCE = 32  # pictures in memory
@@ -32,21 +32,10 @@ def configure(parser: Parser) -> None:
     parser.flag("label_type", type=str.lower, choices=("xml", "json", "txt"), default="xml", help="VOC, COCO or text")
     parser.flag("label_map_file", default="", metavar="FILE", help="the classes, as create_label_map writes them")
     parser.switch("check_label", "fail if the label map has a name twice")
-    parser.switch("gray", "store one channel")
-    parser.switch("shuffle", "store the pictures in a random order")
-    parser.switch("check_size", "fail unless all pictures have one size")
-    parser.switch("encoded", "store image files, not pixels")
-    kinds = "", *ENCODINGS
-    parser.flag("encode_type", type=_extension, choices=kinds, default="", help="implies --encoded (each file's own)")
-    parser.flag("min_dim", type=int, default=0, metavar="N", help="scale each picture so that its short side is N")
+    add_image_flags(parser)
+    parser.flag("min_dim", type=int, default=0, metavar="N", help="or scale each picture so that its short side is N")
     parser.flag("max_dim", type=int, default=0, metavar="N", help="but its long side is at most N")
-    parser.flag("resize_height", type=int, default=0, metavar="N", help="or resize every picture to this height")
-    parser.flag("resize_width", type=int, default=0, metavar="N", help="and to this width")
     add_backend(parser)
-
-
-def _extension(name: str) -> str:
-    return name.rpartition(".")[2].lower()
 
 
 def _resized(image: Array, options: argparse.Namespace) -> Array:
@@ -63,7 +52,7 @@ def _resized(image: Array, options: argparse.Namespace) -> Array:
 def _file_to_store(content: bytes, image: Array, name: str, options: argparse.Namespace) -> bytes | None:
     if not (options.encoded or options.encode_type):
         return None
-    own = _extension(os.path.basename(name))
+    own = extension_of(os.path.basename(name))
     wanted = options.encode_type or own
     # A file is kept only if the layer will see in it what the boxes were drawn on: upright, and with these channels.
     if ENCODINGS.get(wanted) != ENCODINGS.get(own) or not np.array_equal(decode_image(content, "as stored"), image):

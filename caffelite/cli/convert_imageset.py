@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from ..data.image_readers import ImageList
-from ..data.images import ENCODINGS, checked_size, decode_image, encode_image, read_bytes
+from ..data.images import ENCODINGS, checked_size, decode_image, encode_image, extension_of, read_bytes
 from ..data.lists import ListedImage
 from ..data.records import encoded_record_of, record_of
 from ..data.workers import Workers
@@ -14,7 +14,7 @@ from ..data.writing import new_database
 from ..devices.formats import Shape
 from ..errors import DataError, logger
 from ..process.randomness import generator
-from .conversion import add_backend, progress
+from .conversion import add_backend, add_image_flags, progress
 from .flags import Parser
 
 _AT_ONCE = 32  # images in memory
@@ -26,27 +26,16 @@ def configure(parser: Parser) -> None:
     parser.add_argument("root", help="the folder that the listed names start from")
     parser.add_argument("list", help="a text file with lines of `name label`")
     parser.add_argument("database", help="the folder to make")
-    parser.switch("gray", "store one channel")
-    parser.switch("shuffle", "store the images in a random order")
-    parser.switch("check_size", "fail unless all images have one size")
-    parser.switch("encoded", "store image files, not pixels")
-    kinds = "", *ENCODINGS
-    parser.flag("encode_type", type=_extension, choices=kinds, default="", help="implies --encoded (each file's own)")
-    parser.flag("resize_height", type=int, default=0, metavar="N", help="resize every image to this height")
-    parser.flag("resize_width", type=int, default=0, metavar="N", help="and to this width")
+    add_image_flags(parser)
     parser.flag("label_size", type=int, default=0, metavar="N", help="each line ends in this many real-valued labels")
     add_backend(parser)
-
-
-def _extension(name: str) -> str:
-    return name.rpartition(".")[2].lower()
 
 
 def _convert(images: ImageList, entry: ListedImage, options: argparse.Namespace) -> tuple[bytes, Shape]:
     image = images.load(entry)
     if not (options.encoded or options.encode_type):
         return record_of(image, entry.label), image.shape
-    own = _extension(os.path.basename(entry.name))
+    own = extension_of(os.path.basename(entry.name))
     wanted = options.encode_type or own
     with images.blame(entry):
         if not options.resize_height and ENCODINGS.get(wanted) == ENCODINGS.get(own):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..data.detection.label_maps import read_label_map
-from ..data.images import ENCODINGS, encode_image
+from ..data.images import ENCODINGS, encode_image, extension_of
 from ..data.transform import read_mean
 from ..devices.formats import Array
 from ..errors import ModelError, did_you_mean
@@ -87,7 +87,7 @@ def _pictures(data: Array, layer: Any) -> Array:
 def run(options: argparse.Namespace) -> None:
     start_log(options)
     serve_python_layers(options)
-    if (extension := options.picture.rpartition(".")[2].lower()) not in ENCODINGS:
+    if (extension := extension_of(options.picture)) not in ENCODINGS:
         raise ModelError(f"{options.picture}: name a file that ends in .png or .jpg")
     if options.count > _MOST_SAMPLES:
         raise ModelError(f"--count is {options.count}; the limit is {_MOST_SAMPLES}")

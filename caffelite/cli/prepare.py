@@ -12,10 +12,10 @@ from ..process.glog import command_log
 from ..proto import caffe_pb2
 from ..solvers.requests import Requests
 from ..solvers.settings import read_solver
-from ..solvers.solver import solver_for_command
 from .flags import Parser
 from .inspecting import add_flags, set_shapes
 from .options import choose_engines, model, serve_python_layers, start_log, use_device
+from .train import make_solver
 
 
 def configure(parser: Parser) -> None:
@@ -69,10 +69,6 @@ def _run_solver(path: str, options: argparse.Namespace) -> None:
     param = read_solver(path, options.allow_python)
     param.snapshot, param.snapshot_after_train, param.test_initialization = 0, False, True
     param.test_iter[:] = [1] * len(param.test_iter)
-    if options.level is not None:
-        param.train_state.level = options.level
-    param.train_state.stage.extend(options.stage)
-    for_nets = {"precision": options.precision, "allow_python": options.allow_python}
-    solver = solver_for_command(param, path, None, Requests(), **for_nets)
+    solver = make_solver(options, param, path, None, Requests())
     choose_engines([solver.net, *solver.test_nets], options.engine)
     solver.step(1)

@@ -79,6 +79,15 @@ def _card(param: Any, cards: list[int], comm: Any) -> int | None:
     return turn % cuda.device_count()
 
 
+def make_solver(options: argparse.Namespace, param: Any, path: str, comm: Any, requests: Requests) -> Solver:
+    """With the flags that its nets take, apart from --engine."""
+    if options.level is not None:
+        param.train_state.level = options.level
+    param.train_state.stage.extend(options.stage)
+    for_nets = {"precision": options.precision, "allow_python": options.allow_python}
+    return solver_for_command(param, path, comm, requests, **for_nets)
+
+
 @command_log()
 def _train(options: argparse.Namespace, param: Any, cards: list[int], requests: Requests, comm: Any) -> None:
     follows = comm is not None and comm.rank > 0
@@ -87,13 +96,9 @@ def _train(options: argparse.Namespace, param: Any, cards: list[int], requests: 
         launcher.warn_of_unjoined_tasks()
     serve_python_layers(options)
     use_device(_card(param, cards, comm))
-    if options.level is not None:
-        param.train_state.level = options.level
-    param.train_state.stage.extend(options.stage)
     if options.snapshot or options.weights:
         param.weights[:] = options.weights
-    for_nets = {"precision": options.precision, "allow_python": options.allow_python}
-    solver = solver_for_command(param, options.solver, comm, requests, **for_nets)
+    solver = make_solver(options, param, options.solver, comm, requests)
     choose_engines([solver.net, *solver.test_nets], [c for c in options.engine if _concerns(c, solver, follows)])
     if options.snapshot:
         logger.info("Resuming from %s", options.snapshot)

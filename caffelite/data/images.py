@@ -111,13 +111,18 @@ def _stretch(image: Any) -> float:
     return {"L;2": 85, "L;4": 17}.get(str(packing)[:3], 1)
 
 
-def encode_image(image: Array, extension: str) -> bytes:
+def extension_of(name: str) -> str:
+    return name.rpartition(".")[2].lower()
+
+
+def encode_image(image: Array, extension: str, **options: Any) -> bytes:
+    """`options` are Pillow's, and replace those in ENCODINGS."""
     from PIL import Image
 
     content = io.BytesIO()
     try:
         pixels = image[0] if len(image) == 1 else image[::-1].transpose(1, 2, 0)
-        Image.fromarray(pixels).save(content, **ENCODINGS[extension])
+        Image.fromarray(pixels).save(content, **ENCODINGS[extension] | options)
     except (OSError, ValueError) as error:
         raise DataError(f"the image cannot be encoded as {extension}: {reason(error)}") from None
     return content.getvalue()

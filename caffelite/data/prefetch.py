@@ -81,8 +81,9 @@ class Prefetcher:
         if self._process == os.getpid():
             for lane in list(self._lanes):
                 lane.free.put(None)
-            for thread in self._threads * (threading.current_thread().name != THREAD_NAME):
-                thread.join(_PATIENCE)
+            if threading.current_thread().name != THREAD_NAME:
+                for thread in self._threads:
+                    thread.join(_PATIENCE)
 
     def _run(self, lane: _Lane, reader: Reader, seed: int, first: int, stride: int) -> None:
         with contextlib.ExitStack() as stack:

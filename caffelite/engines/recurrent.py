@@ -76,7 +76,7 @@ class RecurrentKernel(TunedKernel):
             raise Unsupported("one of its inputs is empty")
         if op.steps > MOST_STEPS:
             raise Unsupported(f"it has more than {MOST_STEPS} steps")
-        self.channels_last, self.wide = False, self.plain._replace(element=self.element.wide)
+        self.channels_last = False
         self.all_rows, self.all_gates = op.steps * op.streams, op.width * (4 if op.lstm else 1)
 
     def weights(self, io: Operands, index: int, transposed: bool) -> Any:

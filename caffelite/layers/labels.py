@@ -42,14 +42,18 @@ def labels_for_loss(settings: Any, classes: int) -> Labels:
     return Labels(classes, optional(settings, "ignore_label"), settings.label_smoothing, weights, settings="loss_param")
 
 
+def normalization(settings: Any, default: str = "VALID") -> str:
+    """A LossParameter's, in either spelling."""
+    if settings.HasField("normalization"):
+        return enum_name(settings, "normalization")
+    if settings.HasField("normalize"):
+        return "VALID" if settings.normalize else "BATCH_SIZE"
+    return default
+
+
 def loss_divisor(settings: Any, extent: Extent, default: str = "VALID") -> float | None:
     """What a LossParameter divides by; None if that is the number of labels that are not ignored."""
-    if settings.HasField("normalization"):
-        mode = enum_name(settings, "normalization")
-    elif settings.HasField("normalize"):
-        mode = "VALID" if settings.normalize else "BATCH_SIZE"
-    else:
-        mode = default
+    mode = normalization(settings, default)
     if mode == "PRE_FIXED":
         if not 0 <= settings.pre_fixed_normalizer < math.inf:
             raise ModelError(f"pre_fixed_normalizer {settings.pre_fixed_normalizer:g} must be finite and not negative")

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from .. import ops
-from ..devices.formats import Array, Shape
+from ..devices.formats import Array
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from ..proto import caffe_pb2
 from ..proto.schema import enum_name
 from .base import ArrayLayer, Traits, image_shape, positive
 from .pool_maths import Pooler, pooling_window
-from .windows import per_axis
+from .windows import per_side
 
 _TALLEST_PYRAMID = 16
 
@@ -44,18 +44,14 @@ class PoolingLayer(_PoolingBase):
         self._has_mask = len(top) == 2
         if self._has_mask and self.method != "MAX":
             raise ModelError("only MAX pooling has a second top")
-        self._pad, self._stride = self._pair("pad", 0), self._pair("stride", 1)
-        self._kernel = self._pair("kernel_size", 0 if whole else None)
+        self._pad, self._stride = per_side(settings, "pad", 0), per_side(settings, "stride", 1)
+        self._kernel = per_side(settings, "kernel_size", 0 if whole else None)
         if whole and (any(self._kernel) or any(self._pad) or self._stride != (1, 1)):
             raise ModelError("global_pooling takes no kernel size, pad or stride")
         rounds_up = enum_name(settings, "round_mode") == "CEIL"
         if settings.HasField("round_mode") and settings.HasField("ceil_mode") and rounds_up != settings.ceil_mode:
             raise ModelError("round_mode and ceil_mode disagree; give one of them")
         self._rounds_up = rounds_up and settings.ceil_mode
-
-    def _pair(self, field: str, default: int | None) -> Shape:
-        given = [getattr(self.settings, field)] if self.settings.HasField(field) else []
-        return per_axis(self.settings, field, given, 2, default)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         shape = image_shape(bottom[0])

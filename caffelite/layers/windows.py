@@ -36,6 +36,11 @@ def per_axis(settings: Any, field: str, values: Sequence[int], axes: int, defaul
     return tuple(values) * axes if len(values) == 1 else tuple(values)
 
 
+def per_side(settings: Any, field: str, default: int | None) -> Shape:
+    """The same for a plane, where the field is not repeated."""
+    return per_axis(settings, field, [getattr(settings, field)] if settings.HasField(field) else [], 2, default)
+
+
 class Sliding:
     """A ConvolutionParameter's kernel, pad, stride and dilation."""
 

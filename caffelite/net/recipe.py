@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..devices.formats import PRECISIONS
 from ..errors import ModelError
 from ..plan import transfer
 from ..plan.analysis import Ends
 from ..plan.graph import Graph
-from ..plan.plan import Plan
+from ..plan.plan import Plan, check_precision
 from ..plan.rewrite import select_layers
 from ..proto import caffe_pb2
 from ..proto.schema import enum_name
@@ -35,8 +34,7 @@ class Options(NamedTuple):
     def checked(self, net: Any) -> "Options":
         """With the NetParameter's own defaults filled in."""
         precision = self.precision or enum_name(net, "precision").lower()
-        if precision not in PRECISIONS:
-            raise ModelError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
+        check_precision(precision)
         if self.phase not in (caffe_pb2.TRAIN, caffe_pb2.TEST):
             raise ModelError(f"phase is {self.phase!r}; it must be caffelite.TRAIN or caffelite.TEST")
         if not isinstance(self.level, int | np.integer | None):

@@ -33,6 +33,11 @@ class _Pass(NamedTuple):
     tasks: int
 
 
+def check_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise ModelError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
+
+
 class Plan:
     def __init__(self, graph: Graph, deterministic: bool = False) -> None:
         self.graph, self.deterministic = graph, deterministic
@@ -211,8 +216,7 @@ class Plan:
         self.forget()
 
     def set_precision(self, nodes: Sequence[Node], precision: str) -> None:
-        if precision not in PRECISIONS:
-            raise ModelError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
+        check_precision(precision)
         if PRECISIONS[precision].wide is not PRECISIONS[self.graph.precision].wide:
             raise ModelError(
                 f"{nodes[0].place}: cannot run in {precision} in a net of {self.graph.precision}: "

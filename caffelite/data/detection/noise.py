@@ -1,6 +1,5 @@
 """`noise_param`: filters for a resized picture. As in the fork, each that is set always applies."""
 
-import io
 from random import Random
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from ...devices.formats import Array
 from ...errors import DataError, ModelError
 from ..draws import Purpose, draws
-from ..images import decode_image
+from ..images import decode_image, encode_image
 from .settings import per_channel, within
 
 _LUMINANCE = np.array([1868, 9617, 4899]) / 2**14  # ITU-R 601, as OpenCV rounds it
@@ -31,15 +30,6 @@ def _equalised(image: Array) -> Array:
     if not above_darkest[-1]:
         return image
     return _bytes(image + (np.rint(above_darkest * 255 / above_darkest[-1])[grey] - grey))
-
-
-def _compressed(image: Array, quality: int) -> Array:
-    from PIL import Image
-
-    content = io.BytesIO()
-    pixels = image[0] if len(image) == 1 else image[::-1].transpose(1, 2, 0)
-    Image.fromarray(pixels).save(content, "JPEG", quality=quality)
-    return decode_image(content.getvalue(), "as stored")
 
 
 def _hsv(image: Array) -> Array:
@@ -72,7 +62,7 @@ class Noise:
         if settings.hist_eq:
             image = _equalised(image)
         if settings.jpeg > 0:
-            image = _compressed(image, int(settings.jpeg))
+            image = decode_image(encode_image(image, "jpg", quality=int(settings.jpeg)), "as stored")
         if settings.erode:
             image = ndimage.minimum_filter(image, footprint=_CROSS, mode="nearest")
         if settings.posterize:

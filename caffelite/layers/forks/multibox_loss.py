@@ -10,6 +10,7 @@ from ...errors import ModelError
 from ...layer import Blobs, register_layer
 from ...proto.schema import enum_name, optional
 from ..base import ArrayLayer, Traits, positive, sigmoid
+from ..labels import normalization
 from .boxes import best_first, decode, encode, prior_count, rows_in, suppress
 from .checks import not_negative
 from .matching import UNMATCHED, match
@@ -77,10 +78,7 @@ class MultiBoxLossLayer(ArrayLayer):
 
     def _divisor(self) -> int | None:
         """None stands for the number of positives."""
-        settings, images = self.layer_param.loss_param, self._labels.images
-        mode = enum_name(settings, "normalization")
-        if settings.HasField("normalize") and not settings.HasField("normalization"):
-            mode = "VALID" if settings.normalize else "BATCH_SIZE"
+        mode, images = normalization(self.layer_param.loss_param), self._labels.images
         if mode == "PRE_FIXED":
             raise ModelError("normalization PRE_FIXED is for R-FCN's losses; use NONE and a loss_weight")
         return None if mode == "VALID" else max({"FULL": images * self._priors, "BATCH_SIZE": images}.get(mode, 1), 1)

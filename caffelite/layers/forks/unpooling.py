@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ...devices.formats import Array, Shape
+from ...devices.formats import Array
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
 from ...ops import Window
 from ...proto.schema import enum_name
 from ..base import ArrayLayer, Traits, image_shape, same_shapes
-from ..windows import per_axis, taps
+from ..windows import per_side, taps
 from .upsample import mask_places, put_last
 
 _ONNX_INT64 = 7
@@ -31,19 +31,15 @@ class UnpoolingLayer(ArrayLayer):
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         settings, self._masked = self.settings, len(bottom) == 2
         self._method = enum_name(settings, "unpool")
-        self._kernel, self._stride = self._pair("kernel_size", None), self._pair("stride", 1)
+        self._kernel, self._stride = per_side(settings, "kernel_size", None), per_side(settings, "stride", 1)
         sized = any(map(settings.HasField, ("unpool_size", "unpool_h", "unpool_w")))
-        self._size = self._pair("unpool_size", None) if sized else None
-        if any(pad := self._pair("pad", 0)):
+        self._size = per_side(settings, "unpool_size", None) if sized else None
+        if any(pad := per_side(settings, "pad", 0)):
             raise ModelError(f"pad is {pad}; it must be 0")
         if self._masked:
             if self._method != "MAX":
                 raise ModelError(f"a mask is for `unpool: MAX`, not {self._method}")
             self.traits = replace(self.traits, backward_reads="bottom")
-
-    def _pair(self, field: str, default: int | None) -> Shape:
-        given = [getattr(self.settings, field)] if self.settings.HasField(field) else []
-        return per_axis(self.settings, field, given, 2, default)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         num, channels, *sizes = image_shape(bottom[0])
