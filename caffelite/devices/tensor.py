@@ -65,6 +65,17 @@ class Tensor:
         self.lease: weakref.ref[_Lease] | None = None
         self._leased_format = self.plain(gpu=False)
         self._guests: list[Callable[[], None]] = []  # each takes back one's edits
+        self.changes_in_passes = False  # some net's kernels write it
+        self._watchers: tuple[weakref.WeakMethod[Callable[[Tensor], None]], ...] = ()
+
+    def watch(self, method: Callable[["Tensor"], None]) -> None:
+        """For as long as its object lives, call this before anything but a kernel may change the values."""
+        self._watchers = (*(old for old in self._watchers if old() not in (None, method)), weakref.WeakMethod(method))
+
+    def announce_change(self) -> None:
+        for watcher in self._watchers:
+            if method := watcher():
+                method(self)
 
     def plain(self, gpu: bool) -> Format:
         """The format that users see."""
@@ -75,6 +86,7 @@ class Tensor:
         Tensor.epoch = object()
         if count == self.count:
             return
+        self.announce_change()
         self.notice_edits()
         self.count, self.current = count, self.current[:1]
         # A large size that never got its memory, perhaps because it was refused, must not be asked for again.
@@ -93,7 +105,7 @@ class Tensor:
         if self.capacity > _LARGE and not (self.lease and self.lease()):
             self._start_again()
 
-    def share(self, memory: SharedMemory) -> None:
+    def share(self, memory: SharedMemory | None) -> None:
         """Give up the values, and take memory from there from now on."""
         self._shared, self._buffers, self.current = memory, {}, ()
         self.generation += 1
@@ -184,6 +196,7 @@ class Tensor:
     def expose(self, gpu: bool) -> Array:
         """A flat view that the user may write through, now or later."""
         format = self.plain(gpu)
+        self.announce_change()
         self.notice_edits()
         downloads = not gpu and bool(self.current) and format not in self.current
         self.read(format)
@@ -204,6 +217,7 @@ class Tensor:
 
     def pin(self, gpu: bool) -> Array:
         """As `expose`, but while the view lives it holds the true values, even if the other device is used."""
+        self.announce_change()
         self.notice_edits()
         self.read(self.plain(gpu))
         view = self._leased_view(self.plain(gpu))

@@ -43,7 +43,7 @@ class Net(PycaffeMembers):
 
     The prototxt is a path, a NetParameter or a NetSpec. The weights are a path, a file's bytes, or an open file.
     `precision` is "fp32", "fp64", "tf32", "bf16" or "fp16"; by default the prototxt's, or else "fp32".
-    `keep` lists the inner blobs that you will read or write, and lets the others be fused away; None keeps all.
+    `keep` lists the inner blobs that you will read or write, and lets the others be fused away; None allows all.
     `allow_python=False` refuses Python layers and loads no plugins, which are the only ways for a model to run code.
     `deterministic` gives the same bits on every run on one machine, at some cost in speed on a GPU.
     """
@@ -113,7 +113,7 @@ class Net(PycaffeMembers):
         named: list[Holder] = [*graph.nodes, *graph.composites]
         self._home: int | None = threading.get_ident()  # the thread that built it, until another runs it
 
-        self.blobs = OrderedDict((name, graph.public_blob(name, plan.turns)) for name in graph.named)
+        self.blobs = OrderedDict((name, plan.public_blob(name)) for name in graph.named)
         self.params = Params(plan)
         self.layers = [node.layer for node in graph.nodes]
         self.layer_dict = OrderedDict((node.name, node.layer) for node in named)
@@ -133,6 +133,7 @@ class Net(PycaffeMembers):
         own = {name: value for name, value in vars(self).items() if name not in self._built}
         callbacks = {when: list(filter(_is_users, given)) for when, given in self.plan.callbacks.items()}
         with self.plan.turns.lock:
+            self.plan.hiding.settle()
             return {**copying.capture(self.plan), "recipe": self._recipe, "callbacks": callbacks, "attributes": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -155,12 +156,13 @@ class Net(PycaffeMembers):
         self, blobs: Iterable[str] | None = None, start: str | None = None, end: str | None = None, **inputs: Array
     ) -> dict[str, Array]:
         """Run the layers from `start` to `end`; return views of the outputs (or the tops of `end`) and of `blobs`."""
-        self._range(start, end)
+        layers = self._range(start, end)
         wanted = known(
             self.blobs, [*(self.outputs if end is None else self.top_names[end]), *listed(blobs, self.inputs)]
         )
         with self._turn():
-            assign(self.blobs, "data", inputs, self.inputs, "inputs")
+            with self.plan.hiding.superseded(*layers, wanted):
+                assign(self.blobs, "data", inputs, self.inputs, "inputs")
             self.forward_pass(start, end)
             return self._views("data", wanted)
 
@@ -329,6 +331,7 @@ class Net(PycaffeMembers):
     def share_with(self, other: "Net") -> None:
         """Use the other net's parameters, by layer name and without a copy."""
         with self.plan.turns.lock:
+            self.plan.hiding.settle()
             if transfer.share(self.graph, other.graph):
                 self.plan.forget()
 

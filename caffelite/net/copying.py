@@ -60,9 +60,15 @@ def capture(plan: Plan) -> dict[str, Any]:
         return {"contents": value.contents()} if place == (node.index, at) else {"same as": place}
 
     shown = set(graph.named.values()) - graph.dropped
+
+    def top(value: Value) -> tuple[Any, ...]:
+        # A Split's top shares its numbers with an input that may have been reshaped since the last pass.
+        stale = value.count != value.data.count
+        return ((value.data.count,), None, None) if stale else value.contents(value in shown)
+
     layers = [
         {
-            "tops": [value.contents(value in shown) for value in node.top],
+            "tops": [top(value) for value in node.top],
             "engine": (node.engine, node.strict),
             "precision": node.precision,
             "parameters": [parameter(node, *each) for each in enumerate(node.params)],
@@ -97,6 +103,7 @@ def restore(plan: Plan, state: dict[str, Any]) -> None:
         else:
             vars(node.layer).update(saved["own"])
     plan.require_forward()
+    plan.hiding.holds_values()
 
 
 def _restore_parameters(plan: Plan, node: Node, saved: list[dict[str, Any]]) -> None:

@@ -44,6 +44,7 @@ class Params(OrderedDict[str, BlobVec]):
         graph = self._plan.graph
         node = graph.nodes[index]
         with self._plan.turns.lock, blame(node.place):
+            self._plan.hiding.settle()
             had_any = bool(node.params)
             graph.parameters.replace(node, [value_of(blob) for blob in blobs], graph.nodes)
             self._plan.forget()

@@ -56,4 +56,4 @@ def make_plan(prototxt: Prototxt, options: Options, stored: Sequence[StoredLayer
     graph = Graph(
         specs, net.name, options.phase, precision, net.force_backward, options.keep, options.allow_python, options.ends
     )
-    return Plan(graph, options.deterministic)
+    return Plan(graph, options.deterministic, may_hide=options.keep is None)

@@ -67,9 +67,17 @@ class Graph:
         self.losses = [pair for node in self.nodes for pair in zip(node.top, node.loss_weights) if pair[1]]
         self.inputs = [name for node in self.nodes if node.traits.role == "input" for name in node.top_names]
         self.outputs = sorted(n for n, value in self.named.items() if value not in consumed and n != AUTOMATIC_TOP)
-        self.dropped = dropped_values(self.nodes, self.inputs + self.outputs, keep)
+        self._consumer = consumed
+        self.arrange(keep)
+
+    def dropped_without(self, keep: Sequence[str] | None) -> set[Value]:
+        return dropped_values(self.nodes, self.inputs + self.outputs, keep)
+
+    def arrange(self, keep: Sequence[str] | None) -> None:
+        """Only a graph with no backward pass may do this twice: in others, which blobs share a tensor would change."""
+        self.dropped = self.dropped_without(keep)
         renamed = {value for value, name in self.name_of.items() if self.named[name] is not value}
-        wiring = Wiring(self.nodes, self.producer, consumed, self.name_of, self.dropped, renamed)
+        wiring = Wiring(self.nodes, self.producer, self._consumer, self.name_of, self.dropped, renamed)
         self.fusions = find_fusions(wiring, gated, chain, loss, ungated)
         analysis.share_memory(self.nodes, self.producer, self.fusions, self.dropped)
         self.joints = find_joints(wiring, self.fusions)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
-from ..blob import Value
+from ..blob import Blob, Value
 from ..devices import faults
 from ..devices.formats import PRECISIONS
 from ..devices.lost import again_if_lost
@@ -19,6 +19,7 @@ from ..errors import ModelError
 from ..process.recent import Recent
 from . import memory
 from .graph import Graph
+from .hiding import Hiding, InnerBlob, can_hide
 from .node import Node
 from .program import Timer
 from .select import Choice, Selector
@@ -39,9 +40,9 @@ def check_precision(precision: str) -> None:
 
 
 class Plan:
-    def __init__(self, graph: Graph, deterministic: bool = False) -> None:
+    def __init__(self, graph: Graph, deterministic: bool = False, may_hide: bool = False) -> None:
         self.graph, self.deterministic = graph, deterministic
-        self.selector = Selector(graph.fusions, graph.joints, deterministic)
+        self.selector = Selector(graph, deterministic)
         self.timer: Timer | None = None
         self._workspace = Workspace()
         self.turns = Turns()
@@ -50,6 +51,7 @@ class Plan:
         self.own_gpu_mode: bool | None = None  # in place of the process's
         self._passes = Recent[_Pass](_WHOLE_PASSES_KEPT * (len(graph.nodes) + 4), lambda each: 1 + each.tasks)
         self._share_memory(backward_once=False)
+        self.hiding = Hiding(self, may_hide and not deterministic and can_hide(graph))
         if engine := os.environ.get("CAFFELITE_ENGINE", "").strip():
             self.prefer(spelt_engine(engine, graph.allow_python))
 
@@ -64,8 +66,25 @@ class Plan:
         self.transient = {tensor for tensor, (_, last) in lives.items() if last < len(graph.nodes)}
         self._workspace.lender = SharedMemory(lives, PRECISIONS[graph.precision].size)
 
+    def public_blob(self, name: str) -> Blob:
+        return InnerBlob(self, name) if self.hiding.may_hide(name) else self.graph.public_blob(name, self.turns)
+
+    def rearrange(self, keep: Sequence[str] | None) -> None:
+        """Change `keep`. The blobs that were or will be dropped lose their values."""
+        graph, before, spent_from = self.graph, self.graph.dropped, self._spent_from
+        graph.arrange(keep)
+        changed = before | graph.dropped
+        kept = {value.data for value in graph.name_of if value not in changed}
+        for tensor in {value.data for value in changed} - kept:
+            tensor.share(None)
+        self._workspace = Workspace()
+        self._share_memory(backward_once=False)
+        self._spent_from = spent_from
+        self.forget()
+
     def train(self, key: Hashable, make_tasks: Callable[[], Sequence[Task]]) -> None:
         """Run tasks that hold both passes. From now on gradients take over the memory of the blobs outside `keep`."""
+        self.hiding.stop()
         if self.graph.dropped:
             if not self._backward_once:
                 self._share_memory(backward_once=True)
@@ -129,7 +148,8 @@ class Plan:
             task.run_unbound(on_gpu, choice.kernel)
 
     def forward(self, first: int, last: int) -> None:
-        self.run(("forward", first, last), functools.partial(self.forward_tasks, first, last))
+        with self.hiding.forward(first, last):
+            self.run(("forward", first, last), functools.partial(self.forward_tasks, first, last))
         if first <= self._spent_from:
             self._spent_from = last + 1 if self._backward_once else max(last + 1, self._spent_from)
 
@@ -140,6 +160,8 @@ class Plan:
                 if self._backward_once
                 else "a net that is a copy, or that ran out of memory, needs a forward pass before a backward pass"
             )
+        if first or last < len(self.graph.nodes) - 1:
+            self.hiding.stop()
         if self._backward_once:
             self._spent_from = first
         self.run(("backward", first, last), functools.partial(self.backward_tasks, first, last))
@@ -197,11 +219,13 @@ class Plan:
         """What the next pass will use."""
         with self.turns.lock:
             self.reshape(unplanned_too=False)
+            self.hiding.before_first_pass()
             with holding_device(self.gpu):
                 return self.selector.choose(self.graph.nodes, self.gpu)
 
     def set_engine(self, nodes: Sequence[Node], engine: str) -> None:
         find_engine(engine, self.graph.allow_python)
+        self.hiding.settle()
         before = [(node.engine, node.strict) for node in nodes]
         try:
             for node in nodes:
@@ -222,6 +246,7 @@ class Plan:
                 f"{nodes[0].place}: cannot run in {precision} in a net of {self.graph.precision}: "
                 "fp64 stores every blob in float64, so it is for all of a net's layers or for none"
             )
+        self.hiding.settle()
         for node in nodes:
             node.precision = precision
         self.graph.has_fp16 = any(node.precision == "fp16" for node in self.graph.nodes)
@@ -230,6 +255,7 @@ class Plan:
     def prefer(self, engine: str) -> None:
         """As if the prototxt named it for every layer."""
         find_engine(engine, self.graph.allow_python)
+        self.hiding.settle()
         for node in self.graph.nodes:
             node.engine, node.strict = engine, False
         self.forget()

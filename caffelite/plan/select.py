@@ -1,6 +1,6 @@
 """Choosing each layer's engine."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..blob import Value
@@ -9,7 +9,7 @@ from ..engines import Engine, Registry, offer, usable_engines
 from ..engines.kernel import Kernel, Portion, Setting, Unsupported, has_matrix_units
 from ..errors import EngineError, logger
 from .fusion import Fusion
-from .joins import Joint
+from .graph import Graph
 from .node import Node, blame
 from .plain import PlainKernel
 
@@ -26,9 +26,8 @@ class Choice(NamedTuple):
 
 
 class Selector:
-    def __init__(self, fusions: Mapping[Node, Fusion], joints: Mapping[Value, Joint], deterministic: bool) -> None:
-        self._fusions, self._joints = fusions, joints
-        self._deterministic = deterministic
+    def __init__(self, graph: Graph, deterministic: bool) -> None:
+        self._graph, self._deterministic = graph, deterministic
         self._channels_last: set[Value] = set()
         self._noticed: set[str] = set()
 
@@ -44,11 +43,11 @@ class Selector:
         for node in nodes:
             if node in choices:
                 continue
-            parts = list(self._fusions[node].parts.values()) if node in self._fusions else []
+            parts = list(self._graph.fusions[node].parts.values()) if node in self._graph.fusions else []
             parts = [part for part in parts if part.runs_backward or not backward]
             with blame(node.place):
                 whole = parts and parts[0] is node and present.issuperset(parts)
-                fused = self._fused(self._fusions[node], gpu) if whole else None
+                fused = self._fused(self._graph.fusions[node], gpu) if whole else None
                 choice = fused or self._first_able(node, gpu)
             for part in parts if fused else [node]:
                 choices[part] = choice._replace(fallback=self._fallback(part, choice, gpu)) if fused else choice
@@ -71,7 +70,7 @@ class Selector:
         )
 
     def _portion(self, value: Value) -> Portion | None:
-        return self._joints[value].portion() if value in self._joints else None
+        return self._graph.joints[value].portion() if value in self._graph.joints else None
 
     def _fused(self, fusion: Fusion, gpu: bool) -> Choice | None:
         """Unless a layer asks for another engine. One that a convolution asks for takes its followers along."""

@@ -53,6 +53,10 @@ class Stage:
         steps = [task.bind(binding) for task in self._tasks]
         if self._workspace.outgrown - outgrown > _MOST_OUTGROWN:  # the earlier steps would keep those blocks
             steps = [task.bind(binding) for task in self._tasks]
+        written = (tensor for step in steps for part in step.parts() for tensor, _ in part.io.writes)
+        for tensor in (tensor for tensor in written if tensor.arena):
+            tensor.announce_change()
+            tensor.changes_in_passes = True
         tables = Tables.bytes_made - tables
         self._programs.most = max(self._programs.most, _HEAVIEST_KEPT * tables)
         return Program(steps, gpu, max(tables, self._programs.most // _SHAPES_KEPT))
