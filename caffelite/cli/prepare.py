@@ -52,8 +52,10 @@ def _require_kernels() -> None:
 
 
 def _run_net(options: argparse.Namespace) -> None:
-    for keep in None, ():  # layers are fused further where their blobs are not kept
+    keep: list[str] = []
+    for _ in range(2):  # with no blob kept and then with all, since layers are fused only between those that are not
         net = model(options, caffe_pb2.Phase.Value(options.phase), keep=keep)
+        keep = list(net.blobs)
         set_shapes(net, options)
         for value in (top for node in net.graph.nodes if node.traits.role == "input" for top in node.top):
             blob_of(value).data[...] = sample(net.graph, value, value.shape)

@@ -142,7 +142,7 @@ class Hiding:
         self._owe()
 
     def _owe(self) -> None:
-        if self._hides:
+        if self._graph.dropped:
             self._debt = _Debt(self._plan.gpu, {value: value.shape for value in self._sources}, {})
             for tensor in filter(_is_held, [*self._held, *(value.data for value in self._sources)]):
                 self._before_change(tensor)

@@ -30,7 +30,6 @@ class SGD:
         if not all(0 <= rate < math.inf for rate in rates):
             raise ModelError(f"learning_rate, momentum and weight_decay must be finite and not negative: {rates}")
         with self.net.plan.turns.lock, Gate() as gate, gate.closed():
-            self.net.graph.parameters.prepare_update()
             self._trainer.step(ops.Rates(self.learning_rate, self.momentum, decay=self.weight_decay))
 
     @property

@@ -162,7 +162,6 @@ class Solver:
         if self._team:
             self._team.average_gradients()
         with self.net.plan.turns.lock, Gate() as gate, gate.closed():
-            self.net.graph.parameters.prepare_update()
             if self.param.lr_policy == "plateau":
                 self._follow_loss(self.net.graph.loss())
             self._trainer.apply_update(settings.rates(self.param, self.lr, self._iter))
@@ -205,7 +204,6 @@ class Solver:
             rate = self.lr
             self._trainer.state.set_rates(settings.rates(param, rate, self._iter))
 
-        self.net.graph.parameters.prepare_update()
         before_update = [*self._on_gradients, *[follow_plateau] * (param.lr_policy == "plateau")]
         self._trainer.step(settings.rates(param, rate, self._iter), before_update)
         if self._due(param.display):

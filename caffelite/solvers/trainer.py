@@ -20,7 +20,7 @@ class Trainer:
         self.watch = LossWatch(self.state, net.plan, passes, losses_kept) if losses_kept else None
 
     def step(self, rates: ops.Rates, on_gradients: Sequence[Callable[[], object]] = ()) -> None:
-        self.state.set_rates(rates)
+        self._prepare(rates)
         op = self._op_for(rates, scaled=gpu_mode() and self._net.graph.has_fp16)
         joined = not (on_gradients or self._net.plan.callbacks)
         for number in range(self._passes):
@@ -32,8 +32,12 @@ class Trainer:
 
     def apply_update(self, rates: ops.Rates) -> None:
         """From gradients that the user has computed."""
-        self.state.set_rates(rates)
+        self._prepare(rates)
         self._update(self._op_for(rates))
+
+    def _prepare(self, rates: ops.Rates) -> None:
+        self._net.graph.parameters.prepare_update()
+        self.state.set_rates(rates)
 
     def _op_for(self, rates: ops.Rates, scaled: bool = False) -> ops.Update:
         return replace(self._op, clips=rates.clip >= 0, larc=rates.trust >= 0, scaled=scaled)
