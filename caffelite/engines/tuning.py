@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -17,6 +18,7 @@ from ..process.cache import cache_folder, store
 SMALLEST_TIMED = 10**6  # multiplications; below this every way takes as long as a launch
 _SHAPES_TIMED = 8  # of one layer in one process, so that a net that meets a new size in every picture does not stall
 _LONG_MS = 0.2  # one run of this length hides the host's time to launch it
+_TURN_MS = 10.0  # a run may wait about so long for other processes on the GPU
 _REPEATS = 4
 _METHODS_VERSION = 4  # raise it when a kernel gains methods, or its speed changes
 
@@ -66,13 +68,17 @@ def milliseconds(launches: Sequence[Launch], to_beat: float) -> float:
         for launch in [*launches] * times:
             launch()
 
-    def timed(work: Launch) -> float:
-        start = cuda.timed_event()
+    def least(work: Launch, times: int) -> float:
+        """All are queued before the host waits, or a GPU that others share would turn to them after every mark."""
         work()
-        return cuda.ms_between(start, cuda.timed_event())
+        marks = [cuda.timed_event()]
+        for _ in range(times):
+            work()
+            marks.append(cuda.timed_event())
+        return min(itertools.starmap(cuda.ms_between, itertools.pairwise(marks)))
 
-    run()
-    if (once := timed(run)) > _LONG_MS:
-        return once if once > 2 * to_beat else min(once, timed(run))
-    graph = cuda.capture(lambda: run(_REPEATS))
-    return min(timed(graph) for _ in range(3)) / _REPEATS
+    if (once := least(run, 1)) > 2 * to_beat + _TURN_MS:
+        return once
+    if once > _LONG_MS and (once := min(once, least(run, 1 if once > _TURN_MS else 3))) > _LONG_MS:
+        return once
+    return least(cuda.capture(lambda: run(_REPEATS)), 4) / _REPEATS
