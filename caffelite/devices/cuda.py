@@ -3,13 +3,14 @@
 Work goes to CuPy's current stream, so it is ordered with the user's own CuPy and PyTorch work.
 """
 
+import contextlib
 import functools
 import os
 import platform
 import shutil
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ INSTALL_HINT = (
     "whichever CUDA version nvidia-smi shows; a card from before 2018 (capability under 7.5) needs cuda12"
 )
 TURING = 7, 5  # CUDA 13, and cuDNN from 9.11, have dropped the cards before it
+_DLPACK_GPUS = 2, 13  # CUDA's memory, and its managed memory
 
 # cuDNN and cuBLAS handles must not be used by two threads at once, nor the device be waited for during a capture.
 launch_lock = threading.RLock()
@@ -183,6 +185,51 @@ def pinned_bytes(count: int) -> Array:
         return np.frombuffer(cupy().cuda.alloc_pinned_memory(count), np.uint8, count)
     except (MemoryError, RuntimeError) as error:
         raise EngineError(f"the host cannot pin {count} more bytes for the GPU ({error})") from None
+
+
+class Shuttle:
+    """Pinned memory through which values pass, to the GPU or from it."""
+
+    def __init__(self, size: int) -> None:
+        self.memory = pinned_bytes(size)
+        self._address, self._used = self.memory.ctypes.data, cupy().cuda.Event(disable_timing=True)
+
+    def queue(self, device_address: int, size: int, up: bool) -> None:
+        runtime, stream = cupy().cuda.runtime, cupy().cuda.get_current_stream()
+        if up:
+            runtime.memcpyAsync(device_address, self._address, size, runtime.memcpyHostToDevice, stream.ptr)
+        else:
+            runtime.memcpyAsync(self._address, device_address, size, runtime.memcpyDeviceToHost, stream.ptr)
+        self._used.record(stream)
+
+    def wait(self) -> None:
+        """Until the copy that was queued last is done."""
+        self._used.synchronize()
+
+
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """The work inside waits for no other stream's, and is done at the end."""
+    activate()
+    with cupy().cuda.Stream(non_blocking=True) as own:
+        try:
+            yield
+        finally:
+            own.synchronize()
+
+
+def on_gpu(array: Any) -> Array | None:
+    """Another library's GPU array as CuPy's, without a copy, and ready for the current stream. None for the host's."""
+    if not hasattr(array, "__dlpack_device__") or (place := array.__dlpack_device__())[0] not in _DLPACK_GPUS:
+        return None
+    if place[1] != _device_index:
+        raise EngineError(f"the array is on GPU {place[1]}, but this process uses GPU {_device_index}")
+    activate()
+    if isinstance(array, cupy().ndarray):
+        return array
+    if hasattr(array, "detach"):  # PyTorch exports nothing that needs a gradient, and NumPy's types lack bfloat16
+        array = array.detach().float() if "bfloat16" in str(array.dtype) else array.detach()
+    return cupy().from_dlpack(array)
 
 
 def record_event() -> Any:

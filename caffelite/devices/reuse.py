@@ -17,6 +17,8 @@ _ALIGNMENT = 512
 _MOST_IN_A_BLOCK = 2048  # packing takes time in proportion to the square of this
 # Sharing would order branches that could overlap, which matters most where blobs are small.
 SMALLEST_ON_GPU = 2 << 20
+_ROOM_FOR_SMALL = 24 << 20
+_RESTS = 160, 64, 24, 8  # moments
 _MARGINS = 64, 8, 2, 0  # moments around a loan in which its place is idle too, so that fewer steps wait for it
 
 
@@ -33,6 +35,17 @@ def pack(sizes: Array, starts: Array, ends: Array) -> Array:
         rivals = (offsets >= 0) & (starts <= ends[at]) & (ends >= starts[at])
         offsets[at] = _lowest_gap(offsets[rivals], sizes[rivals], sizes[at])
     return offsets
+
+
+def _pack_loosely(sizes: Array, starts: Array, ends: Array) -> Array | None:
+    """For small blobs: a place rests between two of them for as long as room allows. None if sharing gains little."""
+    if sizes.sum() <= _ROOM_FOR_SMALL:
+        return None
+    for rest in _RESTS:
+        offsets = pack(sizes, starts, ends + rest)
+        if (size := (offsets + sizes).max()) <= _ROOM_FOR_SMALL:
+            return offsets
+    return offsets if size < sizes.sum() / 2 else None
 
 
 class _Layout(NamedTuple):
@@ -90,16 +103,19 @@ class SharedMemory:
 
     def _lay_out(self, gpu: bool) -> None:
         sizes = {t: t.capacity * self._element_size(t, gpu) for t in self._lives if t not in self._places[gpu]}
-        padded = [
-            (t, size + -size % _ALIGNMENT) for t, size in sizes.items() if size >= (SMALLEST_ON_GPU if gpu else 1)
-        ]
         places: dict[Tensor, Array | None] = dict.fromkeys(sizes)
-        for first in range(0, len(padded), _MOST_IN_A_BLOCK):
-            tensors, lengths = zip(*padded[first : first + _MOST_IN_A_BLOCK])
-            starts, ends = np.array([self._lives[tensor] for tensor in tensors]).T
-            offsets = pack(np.array(lengths), starts, ends)
-            block = allocate(int((offsets + lengths).max()), Format(gpu, BYTE))
-            places |= {t: block[offset : offset + size] for t, size, offset in zip(tensors, lengths, offsets.tolist())}
-            if gpu:
-                self._latest_on_gpu = _Layout(block, offsets, np.array(lengths), starts, ends)
+        for small in True, False:
+            padded = [
+                (t, s + -s % _ALIGNMENT) for t, s in sizes.items() if s and (gpu and s < SMALLEST_ON_GPU) == small
+            ]
+            for first in range(0, len(padded), _MOST_IN_A_BLOCK):
+                tensors, lengths = zip(*padded[first : first + _MOST_IN_A_BLOCK])
+                starts, ends = np.array([self._lives[tensor] for tensor in tensors]).T
+                offsets = (_pack_loosely if small else pack)(np.array(lengths), starts, ends)
+                if offsets is None:
+                    continue
+                block = allocate(int((offsets + lengths).max()), Format(gpu, BYTE))
+                places |= {t: block[at : at + size] for t, size, at in zip(tensors, lengths, offsets.tolist())}
+                if gpu and not small:
+                    self._latest_on_gpu = _Layout(block, offsets, np.array(lengths), starts, ends)
         self._places[gpu].update(places)

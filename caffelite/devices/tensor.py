@@ -3,18 +3,22 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from . import cuda, faults
+from . import cuda, faults, staging
 from .convert import converter
 from .formats import Array, Element, Format
 from .guests import Guest
 from .memory import allocate
 from .reuse import SharedMemory
 
+if TYPE_CHECKING:
+    from .edits import Span
+
 _LARGE = 1 << 20  # elements
+_MOST_IN_PASSING = 4 << 20  # elements of a weight that are on the GPU at once, on their way to another format
 
 
 def _slot(format: Format) -> tuple[bool, Element, bool]:
@@ -59,11 +63,12 @@ class Tensor:
         self.current: tuple[Format, ...] = ()  # the copies that are up to date; the first is the one last written
         self.arena: Arena | None = None
         self._shared: SharedMemory | None = None
-        self._offset = 0
+        self.offset = 0  # in its arena
         self.capacity = 0
         self._buffers: dict[tuple[bool, Element, bool], Array] = {}
         self.lease: weakref.ref[_Lease] | None = None
         self._leased_format = self.plain(gpu=False)
+        self.checked: tuple[int, Span | None, object] = -1, None, None  # its version and digests at the last pass
         self._guests: list[Callable[[], None]] = []  # each takes back one's edits
         self.changes_in_passes = False  # some net's kernels write it
         self._watchers: tuple[weakref.WeakMethod[Callable[[Tensor], None]], ...] = ()
@@ -96,7 +101,7 @@ class Tensor:
     def _start_again(self) -> None:
         self.capacity, self._buffers, self.current, self.arena, self.lease = self.count, {}, (), None, None
         self.generation += 1
-        Tensor.epoch = object()
+        Tensor.epoch, self.checked = object(), (-1, None, None)
         if self._shared:
             self._shared.release(self)
 
@@ -126,7 +131,7 @@ class Tensor:
         slot = _slot(format)
         if slot not in self._buffers:
             if self.arena and format == self.plain(format.gpu):
-                self._buffers[slot] = self.arena.buffer(format.gpu)[self._offset : self._offset + self.capacity]
+                self._buffers[slot] = self.arena.place(format.gpu, self.offset, self.capacity)
             else:
                 shared = self._shared.take(self, format) if self._shared else None
                 self._buffers[slot] = self._allocate(format) if shared is None else shared
@@ -142,9 +147,9 @@ class Tensor:
         return allocate(self.capacity, format)
 
     def lies_in_arena(self, gpu: bool) -> bool:
-        return self.arena is not None and (
-            gpu or np.may_share_memory(self.buffer(self.plain(gpu)), self.arena.buffer(gpu))
-        )
+        if self.arena is None or gpu:
+            return self.arena is not None and not self.arena.scattered
+        return np.may_share_memory(self.buffer(self.plain(gpu)), self.arena.buffer(gpu))
 
     def read(self, format: Format) -> Array:
         """Bring one copy up to date."""
@@ -175,8 +180,11 @@ class Tensor:
         elif source.inside(None) != format:
             source = source.inside(None)
         if source.gpu != format.gpu and format == plain:
-            move = cuda.upload if format.gpu else cuda.download
+            move = staging.upload if format.gpu else staging.download
             move(self.buffer(format)[: self.count], self.read(self.plain(source.gpu))[: self.count])
+            return
+        if format.gpu and not source.gpu and self._stays_off_gpu():
+            self._upload_as(format)
             return
         if source.gpu != format.gpu or (
             source.channels_last and format.channels_last not in (None, source.channels_last)
@@ -185,6 +193,37 @@ class Tensor:
         if format.gpu:
             cuda.activate()
         converter(self.count, self.read(source), source, self.buffer(format), format)()
+
+    def _stays_off_gpu(self) -> bool:
+        """Whether it is a weight whose plain copy no kernel has asked for, so that the host's can be the only one."""
+        return self.arena is not None and self.arena.scattered and not self.has_buffer(self.plain(gpu=True))
+
+    def _upload_as(self, format: Format) -> None:
+        values, target, extent = self.read(self.plain(gpu=False)), self.buffer(format), format.channels_last
+        row = extent.channels * extent.inner if extent else 1
+        step = min(max(_MOST_IN_PASSING // row, 1) * row, self.count)
+        passing = allocate(step, self.plain(gpu=True))
+        for first in range(0, self.count, step):
+            count = min(step, self.count - first)
+            staging.upload(passing[:count], values[first : first + count])
+            piece = format._replace(channels_last=extent and extent._replace(outer=count // row))
+            converter(count, passing, self.plain(gpu=True), target[first:], piece)()
+
+    def in_passing(self) -> Array:
+        """The plain values on the GPU, for work that is queued at once. It need not keep them there."""
+        if not self._stays_off_gpu() or (self.current and self.current[0].gpu):
+            return self.read(self.plain(gpu=True))
+        passing = allocate(self.count, self.plain(gpu=True))
+        staging.upload(passing[: self.count], self.read(self.plain(gpu=False))[: self.count])
+        return passing
+
+    def overwrite(self, gpu: bool) -> Array:
+        """The plain copy, for the caller to fill with new values: the old ones are not fetched."""
+        self.announce_change()
+        self.notice_edits()
+        buffer = self.buffer(self.plain(gpu))
+        self.written(self.plain(gpu))
+        return buffer[: self.count]
 
     def peek(self) -> Array:
         """The values on the host, for reading only: the other copies stay up to date."""
@@ -253,6 +292,15 @@ class Tensor:
             hand_back()
         self._notice_lease()
 
+    def is_viewed(self, gpu: bool) -> bool:
+        return self.lease is not None and self._leased_format.gpu == gpu and self.lease() is not None
+
+    def held_on_host(self) -> Array | None:
+        """The values, if the one way for a user to change them unseen is a view on the host."""
+        if self.is_viewed(gpu=False) and not self._guests and self._leased_format in self.current:
+            return self._buffers[False, self.element, False][: self.count]
+        return None
+
     def _notice_lease(self) -> None:
         if self.lease:
             if self._leased_format in self.current:
@@ -262,6 +310,8 @@ class Tensor:
 
     def refresh_view(self, after_gpu: bool = False) -> None:
         """On the host a view stays live, even if a kernel has written another layout. A pinned one always does."""
+        if self._leased_format in self.current:
+            return
         if self.is_pinned(self._leased_format.gpu) or (self.lease and not (after_gpu or self._leased_format.gpu)):
             self.read(self._leased_format)
 
@@ -269,7 +319,7 @@ class Tensor:
         host, values = self.plain(gpu=False), self.peek() if self.current else None
         # A user's layer may have kept a view from its `setup`: then the host's copy stays where it is.
         held = {slot: buffer for slot, buffer in self._buffers.items() if self.lease and not slot[0]}
-        self.arena, self._offset, self.capacity, self._buffers = arena, offset, self.count, held
+        self.arena, self.offset, self.capacity, self._buffers = arena, offset, self.count, held
         self.generation += 1
         Tensor.epoch = object()
         if values is not None:
@@ -278,12 +328,15 @@ class Tensor:
 
 
 class Arena:
-    """One allocation on each device behind the plain copies of many tensors, so that one launch covers them all."""
+    """One allocation on each device behind the plain copies of many tensors, so that one launch covers them all.
+
+    If it is `scattered`, its tensors have their own on the GPU: there inference needs few weights' plain copies.
+    """
 
     ALIGNMENT = 256  # elements
 
-    def __init__(self, tensors: Sequence[Tensor], element: Element) -> None:
-        self.element = element
+    def __init__(self, tensors: Sequence[Tensor], element: Element, scattered: bool = False) -> None:
+        self.element, self.scattered = element, scattered
         self.offsets: list[int] = []
         self.size = 0
         self._buffers: dict[bool, Array] = {}
@@ -293,7 +346,13 @@ class Arena:
         for tensor, offset in zip(tensors, self.offsets):
             tensor.move_into(self, offset)
 
+    def place(self, gpu: bool, offset: int, count: int) -> Array:
+        if gpu and self.scattered:
+            return allocate(count + -count % self.ALIGNMENT, Format(gpu, self.element))[:count]
+        return self.buffer(gpu)[offset : offset + count]
+
     def buffer(self, gpu: bool) -> Array:
+        assert not (gpu and self.scattered)
         if gpu not in self._buffers:
             self._buffers[gpu] = allocate(self.size, Format(gpu, self.element))
         return self._buffers[gpu]

@@ -45,7 +45,7 @@ class Derived:
 
     def __init__(self, io: "Operands", result: Any, launches: Sequence[Launch]) -> None:
         self.io, self.result, self._launches = io, result, launches
-        self._sources = [tensor for tensor, _ in io.reads]
+        self._sources = [*(tensor for tensor, _ in io.reads), *io.followed]
         self._generations = [tensor.generation for tensor in self._sources]
         self._versions: list[int] | None = None
 
@@ -54,6 +54,9 @@ class Derived:
 
     def refresh(self) -> None:
         if (versions := [tensor.version for tensor in self._sources]) != self._versions:
+            if any(format.gpu for tensor in self._sources for format in tensor.current[:1]):
+                for tensor in self.io.followed:  # passes write its sources, so this may soon run in a CUDA graph
+                    tensor.read(tensor.plain(gpu=True))
             self.io.run(self._launches)
             self._versions = versions
 
@@ -95,6 +98,7 @@ class Operands:
     writes: list[tuple[Tensor, Format]] = field(default_factory=list, init=False)
     skipped: list[Tensor] = field(default_factory=list, init=False)  # what the unfused layers would have written
     mirrored: list[tuple[Tensor, Format]] = field(default_factory=list, init=False)
+    followed: list[Tensor] = field(default_factory=list, init=False)  # read in no format that is bound
     derived_arrays: list[Derived] = field(default_factory=list, init=False)
     later: list["Operands"] = field(default_factory=list, init=False)
     launches: list[Launch] = field(default_factory=list, init=False)  # of a step made by `then`
@@ -105,6 +109,11 @@ class Operands:
     def read(self, tensor: Tensor, format: Format) -> Array:
         self.reads.append((tensor, format))
         return self._trim(tensor.buffer(format), tensor.count)
+
+    def follow(self, tensor: Tensor) -> Callable[[], Array]:
+        """For a `derived` array: what a launch calls for a weight's plain values, which need not stay on the GPU."""
+        self.followed.append(tensor)
+        return tensor.in_passing
 
     def write(self, tensor: Tensor, format: Format) -> Array:
         """The kernel must overwrite every value."""
@@ -177,6 +186,7 @@ class Operands:
 
     def tensors(self) -> Iterator[Tensor]:
         for io in self, *(derived.io for derived in self.derived_arrays):
+            yield from io.followed
             for tensor, format in io.reads + io.writes:
                 yield from (tensor, format.within.whole) if format.within else (tensor,)
 

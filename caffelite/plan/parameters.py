@@ -66,7 +66,7 @@ class Parameters:
                 self._by_name[spec.name], self._first_by_name[spec.name] = self.distinct[-1], (node, at)
 
     def gather(self, element: Element) -> None:
-        self.data = Arena([parameter.value.data for parameter in self.distinct], element)
+        self.data = Arena([parameter.value.data for parameter in self.distinct], element, scattered=True)
         self.diff = Arena([parameter.value.diff for parameter in self.distinct], element)
 
     def replace(self, node: Node, values: Sequence[Value], nodes: Sequence[Node]) -> None:

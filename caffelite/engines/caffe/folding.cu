@@ -15,9 +15,13 @@ __global__ void fold_channels(Index channels, double epsilon, const Wide<T>* own
   }
 }
 
-// Weights are (groups, rows, channels of a group, run).
-template <class W>
-__global__ void fold_weights(Index count, Index run, Index per_group, Index group_size, const W* weights,
-                             const W* factors, W* folded) {
-  FOR_EACH(at, count) folded[at] = weights[at] * factors[at / group_size * per_group + at / run % per_group];
+// Weights are (groups, rows, channels of a group, run). Seen as (outer, channels, inner), they go channels-last.
+template <class T>
+__global__ void fold_weights(Index count, Index run, Index per_group, Index group_size, Index channels, Index inner,
+                             const Wide<T>* weights, const Wide<T>* factors, T* folded) {
+  FOR_EACH(to, count) {
+    const Index pixel = quotient(to, channels), outer = quotient(pixel, inner);
+    const Index at = (outer * channels + to - pixel * channels) * inner + pixel - outer * inner;
+    folded[to] = T(weights[at] * factors[quotient(at, group_size) * per_group + remainder(quotient(at, run), per_group)]);
+  }
 }

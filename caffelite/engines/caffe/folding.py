@@ -28,15 +28,14 @@ def fold_channels(io: Operands, epilogue: ops.Epilogue, count: int, element: Ele
     return folded, [Function(__file__, "fold_channels", element).over(count, epsilon, *given, *folded)]
 
 
-def fold_weights(io: Operands, op: ops.Conv | ops.Gemm, factors: Array, element: Element) -> tuple[Array, Launch]:
-    """Into scratch memory, wide and in Caffe's layout."""
+def fold_weights(io: Operands, op: ops.Conv | ops.Gemm, factors: Array, format: Format) -> tuple[Array, Launch]:
     weights = io.params[0]
-    rows, columns = weights.shape[:2]
+    count, (rows, columns) = weights.count, weights.shape[:2]
     if op.transposed:
-        layout = weights.count // (rows * columns), columns, weights.count // getattr(op, "groups", 1)
+        layout = count // (rows * columns), columns, count // getattr(op, "groups", 1)
     else:
-        layout = weights.count // rows, rows, weights.count
-    source, folded = io.read(weights.data, Format(True, element.wide)), io.scratch(weights.count, element.wide.storage)
-    return folded, Function(__file__, "fold_weights", element.wide).over(
-        weights.count, *layout, source, factors, folded
-    )
+        layout = count // rows, rows, count
+    _, channels, inner = format.channels_last or (1, 1, 1)
+    source, folded = io.follow(weights.data), allocate(count, format)
+    function = Function(__file__, "fold_weights", format.element)
+    return folded, lambda: function.over(count, *layout, channels, inner, source(), factors, folded)()
