@@ -5,6 +5,8 @@ NVRTC, and every launch's arguments are checked against the compiled signature.
 """
 
 import collections
+import contextlib
+import ctypes
 import functools
 import re
 import types
@@ -13,7 +15,7 @@ from unittest.mock import MagicMock
 import numpy as np
 
 from caffelite.blob import Value
-from caffelite.devices import cuda, faults, launch, libraries, mode
+from caffelite.devices import cuda, faults, launch, libraries, mode, staging
 from caffelite.devices.formats import FLOAT64
 from caffelite.engines import Registry, tuning
 from caffelite.engines.caffe import gemm, head, lt
@@ -59,6 +61,18 @@ def _kind(argument):
     return "double" if isinstance(argument, float) else "word"
 
 
+class Shuttle:
+    def __init__(self, counts, size):
+        self.memory, self._counts = np.zeros(size, np.uint8), counts
+
+    def queue(self, address, size, up):
+        self._counts["uploads" if up else "downloads"] += 1
+        ctypes.memmove(*(address, self.memory.ctypes.data)[:: 1 if up else -1], size)
+
+    def wait(self):
+        pass
+
+
 class DryGpu:
     def __init__(self):
         self.compiles = False
@@ -76,6 +90,8 @@ class DryGpu:
             "chip": lambda: cuda.Chip("dry", (9, 0), 132, 80 << 30),
             "chosen_chip": lambda: cuda.chip(),
             "wait_for_stream": lambda: None,
+            "Shuttle": functools.partial(Shuttle, self.counts),
+            "apart": contextlib.nullcontext,
             "zeros": self._counted("allocations", np.zeros),
             "address": lambda array: array.ctypes.data,
             "upload": self._counted("uploads", np.copyto),
@@ -91,6 +107,7 @@ class DryGpu:
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(cuda, name, replacement)
+        monkeypatch.setattr(staging, "_idle", collections.deque())
         monkeypatch.setattr(mode, "_gpu_mode", True)
         monkeypatch.setattr(Registry.engines["CUDNN"], "kernels_for", lambda _: [])
         monkeypatch.setattr(libraries, "why_no_cudnn", lambda: "")

@@ -193,7 +193,7 @@ class Net(PycaffeMembers):
     def forward_all(self, blobs: Iterable[str] | None = None, **inputs: Array) -> dict[str, Array]:
         """`forward` over any number of samples, a batch at a time. The results are copies."""
         blobs = listed(blobs, self.inputs)
-        return over_batches(self.blobs, inputs, lambda batch: [self.forward(blobs, **batch)])[0]
+        return over_batches(self.blobs, inputs, lambda batch: [self.forward(blobs, **batch)], self._has_own_passes())[0]
 
     def forward_backward_all(
         self, blobs: Iterable[str] | None = None, diffs: Iterable[str] | None = None, **arrays: Array
@@ -206,8 +206,12 @@ class Net(PycaffeMembers):
             with self._turn():
                 return [self.forward(blobs, **inputs), self.backward(diffs, **batch)]
 
-        outputs, gradients = over_batches(self.blobs, arrays, both)
+        outputs, gradients = over_batches(self.blobs, arrays, both, self._has_own_passes())
         return outputs, gradients
+
+    def _has_own_passes(self) -> bool:
+        """A subclass's may expect NumPy arrays, and change them."""
+        return all(getattr(getattr(self, name), "__module__", None) == __name__ for name in ("forward", "backward"))
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         """Give the first layer, a MemoryData, the arrays that it goes round. They are not copied."""
@@ -358,8 +362,6 @@ class Net(PycaffeMembers):
 
     def _views(self, field: str, wanted: Iterable[str]) -> dict[str, Array]:
         """Copies, on a net that threads share: another's pass would overwrite a view before it was read."""
-        if self.plan.gpu:
-            cuda.wait_for_stream()
         views = {}
         for name in wanted:
             try:
@@ -368,6 +370,8 @@ class Net(PycaffeMembers):
                 self.plan.shed_memory()
                 with blame(self.graph.producer[self.graph.named[name]].place):
                     raise
+        if self.plan.gpu:  # only now, so that the outputs' conversions are queued while the pass still runs
+            cuda.wait_for_stream()
         return views if self._home else {name: view.copy() for name, view in views.items()}
 
 

@@ -36,6 +36,8 @@ class _Copy(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, spare: "_Copy | None" = None) -> "_Copy":
+        if tensor.arena and (held := tensor.held_on_host()) is not None:  # without counting it as edited
+            return cls(tensor.plain(gpu=False), held.copy())
         tensor.notice_edits()
         if not tensor.current:
             return cls()

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..devices import cuda
+from ..devices import cuda, edits
 from ..devices.formats import Format
 from ..devices.launch import Launch
 from ..devices.tensor import Tensor
@@ -117,8 +117,7 @@ class Program:
 
     def run(self, timer: Timer | None = None) -> None:
         leased = [tensor for tensor in self._tensors if tensor.lease]
-        for tensor in leased:
-            tensor.notice_edits()
+        edits.notice_edits(leased)
         if timer:
             for step in self._bound:
                 timer(step.node, step.run_parts)

@@ -68,8 +68,8 @@ def _whole(arena: Arena, tensors: Sequence[Tensor], gpu: bool) -> Array:
     return arena.buffer(gpu)[: arena.size]
 
 
-def _weights(parameters: Parameters, gpu: bool) -> Array:
-    return _whole(parameters.data, [each.value.data for each in parameters.distinct], gpu)
+def _weights(parameters: Parameters) -> Array:
+    return _whole(parameters.data, [each.value.data for each in parameters.distinct], gpu=False)
 
 
 def _gradients(parameters: Parameters, gpu: bool) -> Array:
@@ -95,8 +95,11 @@ class NCCL:
 
     def bcast(self) -> None:
         """Give every rank the weights of rank 0."""
-        weights = _weights(self._parameters, gpu=True)
-        self._communicator.bcast(cuda.address(weights), weights.size, self._type, 0, cuda.stream())
+        for tensor in (each.value.data for each in self._parameters.distinct if each.value.count):
+            tensor.notice_edits()
+            weights = tensor.read(tensor.plain(gpu=True))
+            tensor.written(tensor.plain(gpu=True))
+            self._communicator.bcast(cuda.address(weights), tensor.count, self._type, 0, cuda.stream())
 
     def _average(self) -> None:
         diffs = _gradients(self._parameters, gpu=True)
@@ -141,7 +144,7 @@ class Team:
     def share_weights_once(self) -> None:
         """Those that rank 0 has at the first step. Equal updates keep them equal."""
         if not self._sharing:
-            for chunk in self._chunks(_weights(self._parameters, gpu=False)):
+            for chunk in self._chunks(_weights(self._parameters)):
                 self.comm.Bcast(chunk)
             self._sharing = True
 

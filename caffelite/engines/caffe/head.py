@@ -9,7 +9,6 @@ import numpy as np
 from ... import ops
 from ...blob import Value
 from ...devices import cuda
-from ...devices.convert import converter
 from ...devices.formats import Array, Extent, Format
 from ...devices.launch import Launch
 from ...devices.memory import allocate
@@ -230,10 +229,8 @@ class HeadKernel(TunedKernel):
 
     def _folded(self, io: Operands) -> tuple[tuple[Array, Array, Array], Sequence[Launch]]:
         folded, launches = fold_channels(io, self.op.epilogue, self._above.channels, self.element)
-        wide, multiply = fold_weights(io, self.op, folded.factors, self.element)
-        format, weights = self.activation(io.params[0]), allocate(self.weight_count, self.plain)
-        narrow = converter(self.weight_count, wide, self.wide, weights, format)
-        return (weights, folded.bias, folded.narrow_bias), [*launches, multiply, narrow]
+        weights, multiply = fold_weights(io, self.op, folded.factors, self.activation(io.params[0]))
+        return (weights, folded.bias, folded.narrow_bias), [*launches, multiply]
 
     def _input(self, io: Operands, value: Value) -> Array:
         return io.read(value.data, self.wide if self.reads_plain_input else self.placed(value, self._bottom_portion)[0])
