@@ -86,6 +86,7 @@ class DryGpu:
             "fill_bytes": lambda array, byte: array.view(np.uint8).fill(byte),
             "new_fault": lambda describe: faults.Fault(np.zeros(2), describe, lambda: None),
             "compile_function": self._function,
+            "allow_shared_memory": lambda *_: None,
             "Lanes": lambda: self,
             "capture": self._counted("captures", self._capture),
         }

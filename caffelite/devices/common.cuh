@@ -9,6 +9,14 @@ using Index = long long;
 
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
+// In a graph a kernel may start early, and until this returns it may read nothing but weights; see head_starts.py.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 struct Half {
   unsigned short bits;
   Half() = default;
@@ -33,6 +41,11 @@ struct BFloat16 {
   }
   DEVICE operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
+
+DEVICE float half_of(unsigned pair, bool high, BFloat16) {
+  return __uint_as_float(high ? pair & 0xffff0000 : pair << 16);
+}
+DEVICE float half_of(unsigned pair, bool high, Half half) { return half.bits = pair >> 16 * high, half; }
 
 // The type that arithmetic on T is done in.
 template <class T> struct Widen {
@@ -86,6 +99,20 @@ template <int N, bool LAST_USE = false, class T> DEVICE Pack<T, N> load(const T*
   return bits.pack;
 }
 
+// Zeros unless `inside`. Only whole words are chosen between: with packs, the compiler moves each byte, and each load
+// waits for the last.
+template <int N, class T, class W> DEVICE void load_wide(W (&to)[N], const T* from, bool inside) {
+  if constexpr (sizeof(T) * N < 4 || sizeof(T) > 2) {
+    Pack<T, N> values = {};
+    if (inside) values = load<N>(from);
+    UNROLL for (int k = 0; k < N; ++k) to[k] = values.at[k];
+  } else {
+    Pack<unsigned, N / 2> pairs = {};
+    if (inside) pairs = load<N / 2>(reinterpret_cast<const unsigned*>(from));
+    UNROLL for (int k = 0; k < N; ++k) to[k] = half_of(pairs.at[k / 2], k % 2, T());
+  }
+}
+
 template <bool LAST_USE = false, int N, class T> DEVICE void store(T* to, Pack<T, N> pack) {
   PackBits<T, N> bits;
   auto* words = reinterpret_cast<typename PackBits<T, N>::Words*>(to);
@@ -95,6 +122,8 @@ template <bool LAST_USE = false, int N, class T> DEVICE void store(T* to, Pack<T
   else
     *words = bits.words;
 }
+
+DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 template <class W> DEVICE W warp_sum(W value) {
   UNROLL for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);

@@ -3,12 +3,14 @@
 Work goes to CuPy's current stream, so it is ordered with the user's own CuPy and PyTorch work.
 """
 
+import contextlib
 import functools
 import os
 import platform
 import shutil
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import EngineError, OutOfGpuMemoryError
-from . import faults
+from . import faults, head_starts
 from .formats import Array
 from .interrupts import uninterrupted
 
@@ -39,6 +41,7 @@ class Chip:
     capability: tuple[int, int]
     multiprocessors: int
     memory: int
+    shared_memory: int = 48 << 10  # the most that one block can ask for
 
 
 @functools.cache
@@ -76,7 +79,8 @@ def describe(index: int) -> Chip:
         raise EngineError(f"there is no GPU {index}: {device_count()} found, numbered from 0")
     found = cupy().cuda.runtime.getDeviceProperties(index)
     capability = found["major"], found["minor"]
-    return Chip(found["name"].decode(), capability, found["multiProcessorCount"], found["totalGlobalMem"])
+    sizes = found["multiProcessorCount"], found["totalGlobalMem"], found["sharedMemPerBlockOptin"]
+    return Chip(found["name"].decode(), capability, *sizes)
 
 
 @functools.cache
@@ -230,20 +234,36 @@ def new_fault(describe_value: Callable[[float], str]) -> faults.Fault:
 def compile_function(source: str, name: str) -> Any:
     """One instance of a kernel template. CuPy keeps the binary in its disk cache."""
     activate()
-    module = cupy().RawModule(code=source, options=("--std=c++17",), name_expressions=[name])
-    return module.get_function(name).kernel
+    module = cupy().RawModule(code=head_starts.with_waits(source), options=("--std=c++17",), name_expressions=[name])
+    kernel = module.get_function(name).kernel
+    head_starts.waiting_kernels[kernel.ptr] = kernel
+    return kernel
 
 
-def capture(work: Callable[[], None]) -> Callable[[], None]:
+def allow_shared_memory(function: Any, size: int) -> None:
+    """Without this a block gets at most 48 KiB."""
+    driver = cupy().cuda.driver
+    driver.funcSetAttribute(function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
+
+
+def capture(work: Callable[[], object]) -> Callable[[], None]:
     """Record `work` as a CUDA graph without running it; return what launches the graph."""
-    recorder = cupy().cuda.Stream(non_blocking=True)  # the default stream cannot be captured
-    with recorder:
-        recorder.begin_capture()
+    runtime = cupy().cuda.runtime
+    with cupy().cuda.Stream(non_blocking=True) as recorder, contextlib.ExitStack() as ending:
+        runtime.streamBeginCapture(recorder.ptr)  # the default stream cannot be captured
         try:
             work()
         finally:
-            graph = recorder.end_capture()
-    return graph.launch
+            ending.callback(runtime.graphDestroy, graph := runtime.streamEndCapture(recorder.ptr))
+        if chip().capability >= (9, 0) and runtime.driverGetVersion() >= head_starts.OLDEST_DRIVER:
+            head_starts.give_head_starts(graph)
+        executable = runtime.graphInstantiate(graph)
+
+    def launch() -> None:
+        runtime.graphLaunch(executable, stream())
+
+    weakref.finalize(launch, runtime.graphExecDestroy, executable).atexit = False
+    return launch
 
 
 class Lanes:

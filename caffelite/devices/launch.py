@@ -54,14 +54,18 @@ class Function:
     def __init__(self, module_file: str, name: str, *arguments: Element | str | int) -> None:
         self._function = _compiled(module_file, name, *arguments)
 
-    def bind(self, blocks: int, threads: int, *arguments: Any, cooperative: bool = False) -> Launch:
+    def bind(self, blocks: int, threads: int, *arguments: Any, cooperative: bool = False, shared: int = 0) -> Launch:
         """Nothing checks `arguments`: an int arrives as Index, a float as double, and None as a null pointer.
 
         A cooperative launch guarantees that all blocks run at once, so that they may wait for each other.
+        `shared` is each block's dynamic shared memory, in bytes.
         """
         assert 0 < blocks <= MOST_BLOCKS
         values = tuple(int(value) if isinstance(value, bool) else value for value in arguments)
-        return functools.partial(self._function, (blocks,), (threads,), values, 0, None, cooperative)
+        return functools.partial(self._function, (blocks,), (threads,), values, shared, None, cooperative)
+
+    def allow_shared_memory(self, size: int) -> None:
+        cuda.allow_shared_memory(self._function, size)
 
     def fits_cluster(self, threads: int) -> bool:
         return libraries.fits_cluster(self._function, threads)
