@@ -20,6 +20,11 @@ template <int R> struct Strip {
   }
 };
 
+// Keeps a value in its register. Otherwise the compiler works each address out again from its terms.
+DEVICE void hold(int& value) { asm("" : "+r"(value)); }
+DEVICE void hold(float& value) { asm("" : "+f"(value)); }
+DEVICE void hold(double&) {}
+
 // Some channels of one image, in which offsets fit 32 bits.
 template <class T> struct View {
   T* first;
@@ -27,13 +32,17 @@ template <class T> struct View {
   int channels;
   DEVICE View(T* all, Index image, int channel, Plane plane, int channels)
       : first(all + image * (plane.height * plane.width * channels) + channel), plane(plane), channels(channels) {}
-  DEVICE T* at(int row, int column) const { return first + (row * plane.width + column) * channels; }
+  DEVICE T* at(int row, int column) const {
+    T* top = first + column * channels;
+    int down = row * (plane.width * channels);
+    asm("" : "+l"(top));
+    __builtin_assume(__isGlobal(top));
+    hold(down);
+    return top + down;
+  }
   // Zeros outside the plane.
   template <int N, class W> DEVICE void fetch(W (&to)[N], int row, int column) const {
-    decltype(load<N>(first)) values = {};
-    if (unsigned(row) < unsigned(plane.height) && unsigned(column) < unsigned(plane.width))
-      values = load<N>(at(row, column));
-    UNROLL for (int k = 0; k < N; ++k) to[k] = values.at[k];
+    load_wide(to, at(row, column), unsigned(row) < unsigned(plane.height) & unsigned(column) < unsigned(plane.width));
   }
 };
 
@@ -41,23 +50,38 @@ template <class T> struct View {
 template <class T, int N, int K, int S, int PAD, int R, bool BACK, Rectifier ACT>
 __global__ void __launch_bounds__(256, 2)
     depthwise(Index strips, const Geometry g, const Coefficients<Wide<T>> coefficients, double slope, const T* source,
-              const T* weights, T* target) {
+              const T* weights, T* target, Index size, Index share) {
   using W = Wide<T>;
   constexpr int FIRST = BACK ? -((K - 1 - PAD) / S) : -PAD, LAST = BACK ? (R - 1 + PAD) / S : (R - 1) * S + K - 1 - PAD;
   const unsigned across_channels = g.channels / N, thread = blockIdx.x * 256 + threadIdx.x;
   const int channel = thread % across_channels * N, step = gridDim.x * 256 / across_channels;
-  if (thread / across_channels >= step) return;
   W w[N * K * K];
   UNROLL for (int pack = 0; pack < K * K; ++pack) {
-    const auto loaded = load<N>(weights + channel * K * K + pack * N);
-    UNROLL for (int k = 0; k < N; ++k) w[pack * N + k] = loaded.at[k];
+    W loaded[N];
+    load_wide(loaded, weights + channel * K * K + pack * N, true);
+    UNROLL for (int k = 0; k < N; ++k) w[pack * N + k] = loaded[k];
   }
-  const Epilogue<W, N, true, ACT> after(coefficients, channel, slope);
-  for (Index place = thread / across_channels; place < strips; place += step) {
-    const Strip<R> strip(place, g.target);
+  UNROLL for (int k = 0; k < N * K * K; ++k) hold(w[k]);
+  W own_slope = slope;
+  hold(own_slope);
+  const Epilogue<W, N, true, ACT> after(coefficients, channel, own_slope);
+  Index place = thread / across_channels < step ? thread / across_channels : strips;
+  Strip<R> next(place, g.target);
+  Index ahead = blockIdx.x * share;
+  await_earlier_kernels();
+  for (; place < strips; place += step) {
+    const Strip<R> strip = next;
+    if (place + step < strips) next = Strip<R>(place + step, g.target);
     const View<const T> from(source, strip.image, channel, g.source, g.channels);
     const View<T> to(target, strip.image, channel, g.target, g.channels);
-    W sums[R][N] = {};
+#if __CUDA_ARCH__ >= 900
+    // The grid moves through the source at a steady pace, so each block fetches a share of the next turn's to the L2
+    // cache.
+    if (ahead += gridDim.x* share; threadIdx.x == 0 && share && ahead + share <= size)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source + ahead), "r"(int(share * sizeof(T))));
+#endif
+    W sums[R][N];
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int k = 0; k < N; ++k) sums[r][k] = after.bias[k];
     UNROLL for (int across = 0; across < K; ++across) {
       const int shifted = strip.column + PAD - across;
       if (BACK && shifted % S) continue;
@@ -74,7 +98,7 @@ __global__ void __launch_bounds__(256, 2)
     }
     UNROLL for (int r = 0; r < R; ++r) if (strip.row + r < g.target.height) {
       Pack<T, N> result;
-      UNROLL for (int k = 0; k < N; ++k) result.at[k] = T(after.activate(sums[r][k] + after.bias[k], k));
+      UNROLL for (int k = 0; k < N; ++k) result.at[k] = T(after.activate(sums[r][k], k));
       store(to.at(strip.row + r, strip.column), result);
     }
   }

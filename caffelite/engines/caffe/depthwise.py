@@ -46,8 +46,10 @@ class DepthwiseKernel(HeadKernel):
         function = Function(__file__, "depthwise", *self._variant, rows, back, given.rectifier)
         arguments = geometry, *given.arguments, *((y, weights, x) if back else (x, weights, y))
         across = self.op.channels // self._pack
-        blocks = max(min(blocks_for(strips * across), 6 * cuda.chip().multiprocessors), blocks_for(across))
-        return [function.bind(blocks, THREADS, strips, *arguments)]
+        blocks = max(min(blocks_for(strips * across), 2 * cuda.chip().multiprocessors), blocks_for(across))
+        size = self.op.batch * self.op.channels * math.prod(sizes[back])
+        share = size * THREADS // (strips * across) // 8 * 8 if self.op.window.stride[0] == 1 else 0  # else no gain
+        return [function.bind(blocks, THREADS, strips, *arguments, size, share)]
 
     def _weights(self, rows: int, io: Operands, arrays: Arrays) -> list[Launch]:
         strips, geometry = self._geometry(self.op.window.input, self.op.window.output, rows)
@@ -70,5 +72,5 @@ class DepthwiseKernel(HeadKernel):
         return self.with_epilogue(slide) if direction == "forward" and self.op.epilogue.add else slide
 
     def candidates(self, direction: Direction) -> Iterator[Candidate]:
-        for rows in (4, 8) if direction == "data" and self.op.window.stride[0] == 2 else (4, 7, 2):
+        for rows in (4, 8) if direction == "data" and self.op.window.stride[0] == 2 else (4, 7, 2, 1):
             yield Candidate(f"depthwise #{rows}", functools.partial(self._method, direction, rows))

@@ -79,7 +79,10 @@ __global__ void pool(Index packs, Geometry g, const T* x, T* y, Winner* winners)
     if (K) {
       UNROLL for (int tap = 0; tap < K * K; ++tap) {
         const int down = tap / max(K, 1), across = tap % max(K, 1);
-        if (unsigned(top + down) < g.down.input && unsigned(left + across) < g.across.input) take(down, across);
+        if (METHOD == MAX)  // which a value taken twice leaves alone. With no branch, the loads overlap.
+          take(max(min(down, g.down.input - 1 - top), -top), max(min(across, g.across.input - 1 - left), -left));
+        else if (unsigned(top + down) < g.down.input && unsigned(left + across) < g.across.input)
+          take(down, across);
       }
     } else {
       for (int down = max(-top, 0); down < min(g.down.kernel, g.down.input - top); ++down)
