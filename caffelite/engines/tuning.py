@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,8 @@ SMALLEST_TIMED = 10**6  # multiplications; below this every way takes as long as
 _SHAPES_TIMED = 8  # of one layer in one process, so that a net that meets a new size in every picture does not stall
 _LONG_MS = 0.2  # one run of this length hides the host's time to launch it
 _TURN_MS = 10.0  # a run may wait about so long for other processes on the GPU
-_REPEATS = 4
-_METHODS_VERSION = 4  # raise it when a kernel gains methods, or its speed changes
+_REPEATS, _BRIEF_REPEATS = 4, 12
+_METHODS_VERSION = 5  # raise it when a kernel gains methods, or its speed changes
 
 _shapes_met: dict[Hashable, set[Hashable]] = defaultdict(set)
 
@@ -63,22 +63,27 @@ def may_time(layer: Hashable, shape: Hashable) -> bool:
     return shape in _shapes_met[layer]
 
 
-def milliseconds(launches: Sequence[Launch], to_beat: float) -> float:
-    def run(times: int = 1) -> None:
-        for launch in [*launches] * times:
-            launch()
+def _repeated(launches: Sequence[Launch], times: int = 1) -> Launch:
+    return lambda: [launch() for launch in [*launches] * times]
 
-    def least(work: Launch, times: int) -> float:
-        """All are queued before the host waits, or a GPU that others share would turn to them after every mark."""
+
+def _least(work: Launch, times: int, repeats: int = 1) -> Callable[[], float]:
+    """All are queued before the host waits, or a GPU that others share would turn to them after every mark."""
+    work()
+    marks = [cuda.timed_event()]
+    for _ in range(times):
         work()
-        marks = [cuda.timed_event()]
-        for _ in range(times):
-            work()
-            marks.append(cuda.timed_event())
-        return min(itertools.starmap(cuda.ms_between, itertools.pairwise(marks)))
+        marks.append(cuda.timed_event())
+    return lambda: min(itertools.starmap(cuda.ms_between, itertools.pairwise(marks))) / repeats
 
-    if (once := least(run, 1)) > 2 * to_beat + _TURN_MS:
-        return once
-    if once > _LONG_MS and (once := min(once, least(run, 1 if once > _TURN_MS else 3))) > _LONG_MS:
-        return once
-    return least(cuda.capture(lambda: run(_REPEATS)), 4) / _REPEATS
+
+def trial(launches: Sequence[Launch], to_beat: float | None) -> Callable[[], float]:
+    """What gives their milliseconds. With no time to beat they are known to be brief, and only that call waits."""
+    run, repeats = _repeated(launches), _BRIEF_REPEATS if to_beat is None else _REPEATS
+    if to_beat is None:
+        run()
+    elif (once := _least(run, 1)()) > 2 * to_beat + _TURN_MS or (
+        once > _LONG_MS and (once := min(once, _least(run, 1 if once > _TURN_MS else 3)())) > _LONG_MS
+    ):
+        return lambda: once
+    return _least(cuda.capture(_repeated(launches, repeats)), 3, repeats)

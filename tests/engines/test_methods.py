@@ -111,9 +111,9 @@ def test_every_method_works_inside_a_concat_and_a_slice(gpu, phase, engine, prec
 
 @pytest.fixture
 def timed(gpu, monkeypatch, tmp_path):
-    calls, measure = [], tuning.milliseconds
+    calls, measure = [], tuning.trial
     monkeypatch.setenv("CAFFELITE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(tuning, "milliseconds", lambda *given: calls.append(1) or measure(*given))
+    monkeypatch.setattr(tuning, "trial", lambda *given: calls.append(1) or measure(*given))
 
     def run(size=32, **options):
         """As a new process would. Returns how many methods were timed."""

@@ -1,5 +1,6 @@
 """What the GPU's convolutions and matrix products share: folding, the epilogue, and choosing methods by timing."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple, get_args
@@ -53,6 +54,7 @@ class _Timed(NamedTuple):
 
 
 _SCRATCH_WORTH_ALL = 8 << 30  # bytes: a method must be 1% faster for every 80 MB more that it takes
+_BRIEF_WORK, _BRIEF_SCRATCH = 1 << 30, 16 << 20  # up to which all methods are queued, and waited for once
 
 # Some of the libraries' ReLUs turn NaN into 0, which would hide a net that has diverged.
 _keeps_nan: dict[tuple[str, str], bool] = {}
@@ -81,6 +83,7 @@ class HeadKernel(TunedKernel):
         ]
         self._below, self._above = sides[::-1] if conv.transposed else sides
         self.weight_count = conv.filters * conv.channels // conv.groups * math.prod(window.kernel)
+        self.work = self.weight_count * conv.batch * math.prod(window.output)  # multiplications
         self.outputs = Channels(self._above.as_rows() if channels_last else self._above, self.element)
         directions = get_args(Direction)[: 1 + setting.backward * (1 + setting.input_gradient)]
         portions = channels_last and self.takes_portions and not conv.transposed
@@ -158,8 +161,7 @@ class HeadKernel(TunedKernel):
     def _choose(self, direction: Direction) -> tuple[str, Method, float | None]:
         conv, setting = self.conv, self.setting
         job = self._job(direction)
-        work = self.weight_count * conv.batch * math.prod(conv.window.output)
-        if self.by_default and not setting.deterministic and work >= tuning.SMALLEST_TIMED:
+        if self.by_default and not setting.deterministic and self.work >= tuning.SMALLEST_TIMED:
             if (known := tuning.recall(job)) and (found := next(self._built(direction, known[0]), None)):
                 return *found, known[1]
             layer = self.element, conv.channels, conv.filters, conv.groups, conv.window.kernel, conv.window.stride
@@ -205,19 +207,27 @@ class HeadKernel(TunedKernel):
     def _time(self, direction: Direction) -> list[_Timed]:
         """Empty if there is no room for a trial beside the net's own blobs."""
         try:
-            times, arrays, failure = list[_Timed](), self._samples(direction, _ORDINARY), ""
+            arrays, failure = self._samples(direction, _ORDINARY), ""
         except MemoryError:
             return []
+        trials, least = list[tuple[str, Method, Callable[[], float], int]](), math.inf
+        queued = []  # holds their scratch memory
         for name, method in self._built(direction):
             io = Operands(Workspace())
             try:
-                ms = tuning.milliseconds(method(io, arrays), min((entry.ms for entry in times), default=math.inf))
-                times.append(_Timed(name, method, ms, sum(block.nbytes for block in io.owned)))
+                launches, scratch = method(io, arrays), sum(block.nbytes for block in io.owned)
+                if self.work <= _BRIEF_WORK and scratch <= _BRIEF_SCRATCH:
+                    queued.append(io)
+                    ms = tuning.trial(launches, None)
+                else:
+                    ms = tuning.trial(launches, least)
+                    least = min(least, ms())
+                trials.append((name, method, ms, scratch))
             except EngineError as error:  # such as no room for its workspace
                 failure = str(error)
-        if failure and not times:
+        if failure and not trials:
             raise Unsupported(f"each of its methods failed, the last with: {failure}")
-        return times
+        return [_Timed(name, method, ms(), scratch) for name, method, ms, scratch in trials]
 
     def activation(self, value: Value) -> Format:
         """Also right for the weights: in all three the channels come just before the spatial axes."""
@@ -296,3 +306,13 @@ class HeadKernel(TunedKernel):
                 x, dy = self._input(step, source), step.read(product.diff, self.activation(target))
                 step.launches += self._methods["weights"](step, Arrays(x, step.gradient(0, self.wide), dy))
         return launches
+
+
+def fastest(kinds: Sequence[Callable[..., HeadKernel]], op: ops.Conv | ops.Gemm, setting: Setting) -> HeadKernel:
+    """The first, unless it has been timed and another has a better time."""
+    best = kinds[0](op, setting)
+    for kind in kinds[1:]:
+        with contextlib.suppress(Unsupported):
+            if best.cost is not None and ((other := kind(op, setting)).cost or math.inf) < best.cost:
+                best = other
+    return best

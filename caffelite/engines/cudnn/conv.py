@@ -11,6 +11,7 @@ from ...devices.convert import converter
 from ...devices.formats import FLOAT32, Format
 from ...devices.launch import Launch
 from ...devices.libraries import StatusError
+from ..caffe.direct import direct_wins
 from ..caffe.head import Arrays, Candidate, Direction, HeadKernel, Method
 from ..kernel import Operands, Setting, Unsupported
 from ..operands import Workspace
@@ -36,6 +37,7 @@ class ConvKernel(HeadKernel):
         channels_last = setting.convolves_channels_last(len(op.window.kernel))
         self._blocks = block_shapes(op) if channels_last else []
         self.reads_plain_input = bool(self._blocks)
+        self.by_default &= not direct_wins(op, setting)
         super().__init__(op, setting, channels_last)
 
     def _kind(self, direction: Direction) -> Kind:
