@@ -3,11 +3,12 @@ import math
 import numpy as np
 
 from ... import ops
+from ...blob import blob_of
 from ...devices.formats import Array
 from ...errors import CaffeliteError, ModelError, logger
 from ...layer import Blobs, register_layer
 from ...proto.schema import enum_name, optional
-from ..base import ArrayLayer, Traits, positive
+from ..base import ArrayLayer, Traits, peek, positive
 from .boxes import DETECTION_COLUMNS, best_first, decode, prior_count, suppress, write_detections
 from .checks import not_negative, peek_finite
 from .result_files import ResultFiles
@@ -25,6 +26,7 @@ class DetectionOutputLayer(ArrayLayer):
         bottoms=(3, 4), tops=(1, 1), labels=(2,), shape_only=(3,), tops_with_gradient=0, placement="host", row_axis=2
     )
     settings_field = "detection_output_param"
+    has_prelude = True
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         settings, nms = self.settings, self.settings.nms_param
@@ -48,6 +50,9 @@ class DetectionOutputLayer(ArrayLayer):
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         self._priors = prior_count(bottom[0], bottom[1], bottom[2], self._classes, self._box_classes)
+        limits = self._per_image, self._classes * min(self._priors, self._per_class or self._priors)
+        rows = min(limit for limit in limits if limit is not None)
+        self.save_for_backward((bottom[0].shape[0], 1 + rows, DETECTION_COLUMNS - 1))
 
     def _result_files(self) -> ResultFiles | None:
         """Published deploy prototxts name files on their authors' machines, and must run all the same."""
@@ -59,17 +64,24 @@ class DetectionOutputLayer(ArrayLayer):
             return None
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
+        tables = peek(blob_of(self.saved_values[0])) if self.on_gpu else None
+        with np.errstate(all="ignore"):  # a box may grow to infinity, as it does in SSD
+            if tables is None or tables[:, 0, 0].min() < 0:  # then the host says which value is not finite
+                images = self._on_host(bottom)
+            else:
+                images = [table[1 : 1 + int(table[0, 0])] for table in tables]
+            write_detections(top[0], images)
+            if self._files:
+                self._files.add(images)
+
+    def _on_host(self, bottom: Blobs) -> list[Array]:
         num = bottom[0].shape[0]
         offsets = peek_finite(bottom[0], "offsets").reshape(num, self._priors, self._box_classes, 4)
         scores = peek_finite(bottom[1], "scores").reshape(num, self._priors, self._classes)
         priors, variances = peek_finite(bottom[2], "priors").reshape(2, self._priors, 1, 4)
-        with np.errstate(all="ignore"):  # a box may grow to infinity, as it does in SSD
-            if not self.settings.variance_encoded_in_target:
-                offsets = offsets * variances
-            images = [self._detect(priors[:, 0], *image) for image in zip(offsets, scores)]
-            write_detections(top[0], images)
-            if self._files:
-                self._files.add(images)
+        if not self.settings.variance_encoded_in_target:
+            offsets = offsets * variances
+        return [self._detect(priors[:, 0], *image) for image in zip(offsets, scores)]
 
     def _decode(self, priors: Array, offsets: Array) -> Array:
         boxes = decode(self._code_type, priors, offsets)
@@ -100,4 +112,5 @@ class DetectionOutputLayer(ArrayLayer):
     def op(self) -> ops.Op:
         settings, nms = self.settings, self.settings.nms_param
         rules = settings.clip, settings.background_label_id, self._least_score, nms.nms_threshold, nms.eta
-        return ops.Detection(self._code_type, *rules, self._per_class, self._per_image)
+        sizes = self._priors, self._classes, self._box_classes, settings.variance_encoded_in_target
+        return ops.Detection(*sizes, self._code_type, *rules, self._per_class, self._per_image)
