@@ -1,17 +1,15 @@
 """Whole nets on one GPU: caffelite against PyTorch, eager and compiled, on the same prototxts and weights.
 
-    python benchmarks/nets.py [--nets alexnet,vgg16] [--jobs infer-1] [--precisions bf16] [--out nets.tsv]
+    python benchmarks/nets.py [--zoo DIR] [--nets alexnet,vgg16] [--jobs infer-1] [--precisions bf16] [--out nets.tsv]
 
-Each net and job has a process of its own, so that torch.compile can work on all of them at once. They take turns on
-the GPU, and nothing is timed while any is compiling or checking.
+Workers on all cores compile the nets and let both sides choose their kernels. Then, on a quiet machine, they time one
+net after another. Only tf32 and fp32 at batch 128, whose steps are long, are timed while others compile, with the GPU
+to themselves. Each figure is saved as it comes. docs/cpu.md says what the zoo must hold.
 """
 
 import argparse
 import contextlib
-import copy
 import csv
-import functools
-import gc
 import multiprocessing
 import os
 import statistics
@@ -19,178 +17,164 @@ import sys
 import time
 import traceback
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
-import race_nets
-from race_nets import JOBS, NETS, RATES
+from race_nets import JOBS, MODELS, NETS, Model, milliseconds
 
 import caffelite
+from caffelite.devices.cores import thread_count
 
 PRECISIONS = "bf16", "tf32", "fp32"
 COLUMNS = "net", "job", "precision", "measure", "value"
-CHECKS_AT_ONCE = 3  # as many as the GPU's memory holds
+SHOWN = "caffelite", "compiled", "eager", "caffelite from NumPy", "compiled from NumPy", "eager from NumPy"
+SHOWN += "default keep", "default keep from NumPy", "with NMS", "caffelite MiB", "eager MiB"
+SEATS = 4  # nets at batch 1 that may choose their kernels at once: those leave the GPU nearly idle
+WIDE_WORKERS = 2  # one builds while the other has the GPU
+
+
+class Gpu:
+    def __init__(self, context):
+        self._door, self._seats = context.Lock(), context.Semaphore(SEATS)
+
+    @contextlib.contextmanager
+    def taken(self, whole=True):
+        with contextlib.ExitStack() as held:
+            with self._door:
+                for _ in range(SEATS if whole else 1):
+                    held.enter_context(self._seats)
+            yield
 
 
 class Race:
-    def __init__(self, name, job, options, report):
-        import cupy
-        import torch
-        from torch_net import TorchNet
+    """One net at one job. `prepare` may run beside other work, and `finish` needs a quiet machine."""
 
-        caffelite.set_mode_gpu()
-        caffelite.init_log(1)
-        self.name, self.job, self.training, self._report = name, job, job.startswith("train"), report
-        self.torch, self.pool, self.values = torch, cupy.get_default_memory_pool(), race_nets.weights(name)
-        # Dropout's masks differ between the two, so the comparison of results leaves it out.
-        nets = [race_nets.build(name, job, "fp32", self.values, dropout) for dropout in (True, False)]
-        self.inputs, self._modules = race_nets.pictures(nets[0]), [TorchNet(net) for net in nets]
-        self._nets = {each: race_nets.build(name, job, each, self.values) for each in options.precisions}
-        torch.backends.cudnn.benchmark_limit = options.trials
-        # Load the libraries now, and not while the others wait for their turn.
-        torch.nn.Conv2d(8, 8, 3).cuda()(torch.ones(8, 8, 8, 8).cuda()).sum().backward()
+    def __init__(self, name, job, precisions, options, gpu, report):
+        import race_sides
 
-    def report(self, precision, measure, value):
-        self._report.put((self.name, self.job, precision, measure, value))
+        self._sides, self._gpu, self._precisions = race_sides, gpu, precisions
+        self._report = lambda *fields: report.put((name, job, *fields))
+        self._model, self._zoo, self._waiting = Model(name, job, options.zoo), job.startswith("zoo"), []
+        self._large, self._exact = self._model.batch > 1, None
 
-    def tidy(self):
-        gc.collect()
-        self.torch.cuda.empty_cache()
-        self.pool.free_all_blocks()
-
-    def theirs(self, precision, dropout=True, compiled=False, benchmark=True):
-        """The module, what computes its result and gradients, and a whole step."""
-        torch = self.torch
-        torch.backends.cudnn.benchmark = benchmark
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
-        module = copy.deepcopy(self._modules[not dropout]).cuda().to(memory_format=torch.channels_last)
-        x, *labels = (torch.from_numpy(array).cuda() for array in self.inputs)
-        x = x.to(memory_format=torch.channels_last)
-        if not self.training and precision == "bf16":
-            module, x = module.bfloat16(), x.bfloat16()
-        run = (
-            torch.compile(module.train(self.training), mode="reduce-overhead")
-            if compiled
-            else module.train(self.training)
-        )
-        rate, momentum, decay = RATES
-        optimiser = torch.optim.SGD(module.parameters(), rate, momentum, weight_decay=decay, fused=True)
-
-        def infer():
-            with torch.no_grad():
-                return run(x)
-
-        def differentiate():
-            optimiser.zero_grad()
-            with torch.autocast("cuda", torch.bfloat16, enabled=precision == "bf16"):
-                loss = run(x, *labels)
-            loss.backward()
-            return loss
-
-        def train():
-            differentiate()
-            optimiser.step()
-
-        return (module, differentiate, train) if self.training else (module, infer, infer)
-
-    def their_results(self, precision, **options):
-        """The output, and the gradients by the name and index of our parameter."""
-        module, compute, _ = self.theirs(precision, dropout=False, **options)
-        return {"output": compute().detach().float(), **(module.gradients() if self.training else {})}
-
-    @functools.cached_property
-    def exact(self):
-        """Only after all timing: PyTorch would keep these untimed choices of algorithm under cudnn.benchmark too."""
-        return self.their_results("fp32", benchmark=False)
-
-    def check(self, precision):
-        """Each side's distance from PyTorch in true float32. Ours may be three times eager's, or below a floor."""
-        torch, net = self.torch, race_nets.build(self.name, self.job, precision, self.values, dropout=False)
-        net.forward_pass()
-        net.backward_pass()
-        output = sum((net.blob_loss_weights[name] or 1) * net.blobs[name].data for name in net.outputs)
-        learnt = [(name, at) for name, at in self._modules[0].gradients() if self.training]
-        ours = {(name, at): torch.from_dlpack(net.params[name][at].gpu_diff).clone() for name, at in learnt}
-        del net
-        self.tidy()
-        sides = ours | {"output": torch.tensor(output).cuda()}, self.their_results(precision), self.exact
+    def _check(self, precision):
+        """Our distance from PyTorch in true float32 may be three times eager's, or below a floor."""
+        sides, without = self._sides, ("DetectionOutput", "Dropout")[: 1 + self._model.training]  # masks would differ
+        ours, eager = (side(self._model, precision, without=without) for side in (sides.Ours, sides.Theirs))
+        exact = None if self._exact or precision == "fp32" else sides.Theirs(self._model, "fp32", without=without)
         floors = {"output": 1e-4 if precision == "fp32" else 2e-3, "gradient": 0.02}
-        for what, keys in ("output", ["output"]), ("gradient", learnt):
-            if keys:
-                *found, exact = (torch.cat([side[key].reshape(-1) for key in keys]) for side in sides)
-                mine, peer = (float((values - exact).norm() / exact.norm()) for values in found)
-                self.report(precision, f"{what} error", mine)
-                self.report(precision, f"{what} error of eager", peer)
-                self.report(precision, f"{what} agrees", float(mine <= max(3 * peer, floors[what])))
+        with self._gpu.taken(self._large):
+            theirs = eager.results()
+            self._exact = self._exact or (exact.results() if exact else theirs)
+            sides.tidy()
+            for what, mine, peer in sides.errors(ours.results(self._exact), theirs, self._exact):
+                self._report(precision, f"{what} error", mine)
+                self._report(precision, f"{what} error of eager", peer)
+                self._report(precision, f"{what} agrees", float(mine <= max(3 * peer, floors[what])))
+            del ours, eager, theirs, exact
+            sides.tidy()
 
-    def time_ours(self, precision):
-        self.tidy()
-        before, net = self.pool.used_bytes(), self._nets.pop(precision)
-        step = race_nets.step_of(net, self.job)
-        self.report(precision, "caffelite", race_nets.milliseconds(step, caffelite.synchronize))
-        self.report(precision, "caffelite MiB", (self.pool.used_bytes() - before) / 2**20)
+    def _entrants(self, precision):
+        ours, model = self._sides.Ours, self._model
+        yield "caffelite", ours(model, precision)
+        if model.detects:
+            yield "with NMS", ours(model, precision, without=())
+        if not model.training and precision != "tf32" and not self._zoo:
+            yield "default keep", ours(model, precision, keep=None)
+        if precision == "bf16" or not self._zoo:
+            yield "eager", self._sides.Theirs(model, precision)
 
-        def from_host():
-            for name, array in zip(net.inputs, self.inputs):
-                net.blobs[name].data[...] = array
-            return step() if self.training else net.forward()
+    def _warm_up(self, precision, name, side):
+        mebibytes = side.warm_up()
+        if name in ("caffelite", "eager"):
+            self._report(precision, f"{name} MiB", mebibytes)
 
-        if precision == "bf16":
-            self.report(precision, "from the host", race_nets.milliseconds(from_host, caffelite.synchronize, 0.1))
+    def _time(self, precision, name, side):
+        if isinstance(side, self._sides.Theirs):
+            side.configure()
+        self._report(precision, name, milliseconds(side.step, side.wait))
+        if f"{name} from NumPy" in SHOWN and (
+            precision == "bf16" or (name != "caffelite" and not self._model.training)
+        ):
+            side.from_numpy()
+            self._report(precision, f"{name} from NumPy", milliseconds(side.from_numpy, side.wait, 0.03))
 
-    def time_eager(self, precision):
-        self.tidy()
-        cuda = self.torch.cuda
-        before, step = cuda.memory_allocated(), self.theirs(precision)[2]
-        step()  # cudnn.benchmark's trials take memory that later steps do not
-        cuda.reset_peak_memory_stats()
-        self.report(precision, "eager", race_nets.milliseconds(step, cuda.synchronize))
-        self.report(precision, "eager MiB", (cuda.max_memory_allocated() - before) / 2**20)
+    def _compile(self):
+        """Inductor times kernels as they first run, so the GPU is taken as soon as it has compiled them."""
+        from torch._dynamo.callback import callback_handler
+
+        side, unclaimed = self._sides.Theirs(self._model, "bf16", compiled=True), [self._gpu.taken(self._large)]
+        with contextlib.ExitStack() as held:
+            claim = callback_handler.register_end_callback(lambda _: unclaimed and held.enter_context(unclaimed.pop()))
+            held.callback(callback_handler.remove_end_callback, claim)
+            side.warm_up()
+            self._sides.tidy()
+        self._waiting.append(("bf16", "compiled", side))
+
+    def prepare(self):
+        for precision in self._precisions:
+            self._check(precision)  # in which both sides choose their kernels
+            for name, side in self._entrants(precision):
+                if not self._large:
+                    with self._gpu.taken(whole=False):
+                        self._warm_up(precision, name, side)
+                if self._large and precision != "bf16":
+                    with self._gpu.taken():
+                        self._run(precision, name, side)
+                        del side
+                        self._sides.tidy()
+                else:
+                    self._waiting.append((precision, name, side))
+        self._exact = None
+        if "bf16" in self._precisions:
+            self._compile()
+
+    def _run(self, precision, name, side):
+        if self._large and name != "compiled":  # there is no room for all of those at once
+            self._warm_up(precision, name, side)
+        self._time(precision, name, side)
+
+    def finish(self):
+        while self._waiting:
+            self._run(*self._waiting.pop(0))
+            if self._large:
+                self._sides.tidy()
 
 
-def work(name, job, options, turn, room, everyone, report):
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4" if job.startswith("train") else "1")
-    started = time.perf_counter()
+def work(number, cells, options, gpu, everyone, report):
+    """Without `everyone`, its cells need no quiet machine."""
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3" if number < 6 else "1")  # those start on the longest
+    import torch
+    import torch._dynamo
+    import torch._functorch.config
 
-    def phase(title, action, lock=turn):
-        """One that fails is reported, and keeps nobody waiting."""
+    torch.set_num_threads(1)
+    torch._functorch.config.force_non_lazy_backward_lowering = True  # or it would compile while it has the GPU
+    torch._dynamo.config.recompile_limit = 100  # a worker's nets may all count as one function
+    caffelite.set_mode_gpu()
+    caffelite.init_log(1)
+
+    @contextlib.contextmanager
+    def reported(name, job):
+        """One that fails keeps nobody waiting."""
         try:
-            with lock or contextlib.nullcontext():
-                return action()
+            yield
         except Exception:
             traceback.print_exc()
             report.put((name, job, "", "failed", 1.0))
-        finally:
-            if everyone.wait() == 0:
-                print(f"{time.perf_counter() - started:4.0f} s: {title}", file=sys.stderr, flush=True)
 
-    def against_eager(precision):
-        race.time_eager(precision)  # also lets cudnn.benchmark choose on a quiet GPU for the compiled model
-        race.time_ours(precision)
-        race.tidy()
-
-    def check_all():
-        for precision in options.precisions:
-            race.check(precision)
-            race.tidy()
-
-    def compile_model():
-        step = race.theirs("bf16", compiled=True)[2]
-        step()
-        race.tidy()
-        return [step]
-
-    def time_compiled():
-        race.report("bf16", "compiled", race_nets.milliseconds(compiled.pop(), race.torch.cuda.synchronize))
-        race.torch.compiler.reset()
-        race.tidy()
-
-    race = phase("built the models", lambda: Race(name, job, options, report), lock=None)
-    for precision in options.precisions:
-        phase(f"timed {precision}", functools.partial(against_eager, precision))
-    phase("checked the results", check_all, lock=room)
-    if "bf16" in options.precisions:
-        compiled = phase("compiled", compile_model, lock=None)
-        phase("timed the compiled models", time_compiled)
+    races = []
+    for name, job, precisions in iter(cells.get, None):
+        with reported(name, job):
+            races.append((name, job, Race(name, job, precisions, options, gpu, report)))
+            races[-1][-1].prepare()
+            report.put(f"{name} {job} is ready in {', '.join(precisions)}")
+    if everyone:
+        everyone.wait()
+        with gpu.taken():
+            for name, job, race in races:
+                with reported(name, job):
+                    race.finish()
     report.put(None)
 
 
@@ -199,44 +183,62 @@ def summarise(rows):
     for name, job, precision, measure, value in rows:
         cells[job, precision].setdefault(name, {})[measure] = value
     for (job, precision), nets in sorted(cells.items()):
-        print(f"\n{job} {precision}: ms for caffelite, compiled, eager, from the host; MiB for caffelite, eager")
-        for name, found in nets.items():
-            times = "".join(
-                f"{found.get(key, np.nan):9.3f}" for key in ("caffelite", "compiled", "eager", "from the host")
-            )
+        shown = [key for key in SHOWN if any(key in found for found in nets.values())]
+        print(f"\n{job} {precision}, in ms: {'; '.join(shown)}")
+        for name, found in sorted(nets.items()):
             wrong = [key for key, value in found.items() if key == "failed" or (key.endswith("agrees") and not value)]
-            print(
-                f"  {name:13}{times}{found.get('caffelite MiB', np.nan):8.0f}{found.get('eager MiB', np.nan):8.0f}",
-                *wrong and ["WRONG:", *wrong],
-            )
-        for peer in "compiled", "eager":
-            if ratios := [
-                found[peer] / found["caffelite"] for found in nets.values() if {peer, "caffelite"} <= set(found)
-            ]:
-                print(f"  {statistics.geometric_mean(ratios):.2f} times {peer}; at worst {min(ratios):.2f}")
+            figures = (f"{found.get(key, np.nan):9.{0 if 'MiB' in key else 3}f}" for key in shown)
+            print(f"  {name:16}{''.join(figures)}", *wrong and ["WRONG:", *wrong])
+        pairs = [("caffelite", "compiled"), ("caffelite", "eager"), ("caffelite from NumPy", "compiled from NumPy")]
+        for ours, peer in *pairs, ("default keep from NumPy", "eager from NumPy"):
+            if ratios := [found[peer] / found[ours] for found in nets.values() if {ours, peer} <= set(found)]:
+                print(f"  {ours}: {statistics.geometric_mean(ratios):.2f} times {peer}; at worst {min(ratios):.2f}")
+
+
+def cells_of(options):
+    """Those that wait for a quiet machine, with the longest to compile first, and the others."""
+    zoo = sorted(path.parent.name for path in options.zoo.glob("architectures/*/case.json")) if options.zoo else []
+    quiet, wide = [], []
+    for job in options.jobs:
+        in_zoo = job.startswith("zoo")
+        precisions = [each for each in options.precisions if not (in_zoo and each == "tf32")]
+        early = [each for each in precisions if each != "bf16" and JOBS[job] > 1]
+        for name in (name for name in (zoo if in_zoo else NETS) if name in (options.nets or [name])):
+            text = ((options.zoo / "architectures" if in_zoo else MODELS) / name / "deploy.prototxt").read_text()
+            length = text.count("bottom") * (4 if job.startswith("train") else 1)
+            quiet.append((length, name, job, [each for each in precisions if each not in early]))
+            wide.append((name, job, early[::-1]))
+    return [cell[1:] for cell in sorted(quiet, reverse=True) if cell[-1]], [cell for cell in wide if cell[-1]]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for flag, default in ("--nets", NETS), ("--jobs", JOBS), ("--precisions", PRECISIONS):
+    for flag, default in ("--nets", ()), ("--jobs", JOBS), ("--precisions", PRECISIONS):
         parser.add_argument(flag, type=lambda text: text.split(","), default=list(default))
-    parser.add_argument("--trials", type=int, default=10, help="engines that cudnn.benchmark times for a layer")
+    parser.add_argument("--zoo", type=Path, help="a folder of models, for the job zoo-1")
+    parser.add_argument("--workers", type=int, default=max(thread_count() - WIDE_WORKERS, 1), help="that compile")
     parser.add_argument("--show", action="store_true", help="only print the results that are in --out")
     parser.add_argument("--out", default="nets.tsv")
-    options, context = parser.parse_args(), multiprocessing.get_context("spawn")
+    options, context, started = parser.parse_args(), multiprocessing.get_context("spawn"), time.perf_counter()
     if options.show:
         with open(options.out, newline="") as file:
             return summarise((*row[:-1], float(row[-1])) for row in list(csv.reader(file, delimiter="\t"))[1:])
-    cells = [(name, job) for name in options.nets for job in options.jobs]
-    shared = context.Lock(), context.Semaphore(CHECKS_AT_ONCE), context.Barrier(len(cells)), context.Queue()
-    for cell in cells:
-        context.Process(target=work, args=(*cell, options, *shared)).start()
+    gpu, report, (quiet, wide), crews = Gpu(context), context.Queue(), cells_of(options), []
+    for cells, count in (quiet, min(len(quiet), options.workers)), (wide, min(len(wide), WIDE_WORKERS)):
+        queue, everyone = context.Queue(), context.Barrier(count) if count and cells is quiet else None
+        for cell in cells + [None] * count:
+            queue.put(cell)
+        crews += [(queue, options, gpu, everyone, report)] * count
+    for number, crew in enumerate(crews):
+        context.Process(target=work, args=(number, *crew)).start()
     rows = []
     with open(options.out, "w", newline="", buffering=1) as file:
         writer = csv.writer(file, delimiter="\t", lineterminator="\n")
         writer.writerow(COLUMNS)
-        for _ in cells:
-            for row in iter(shared[-1].get, None):
+        for row in (row for _ in crews for row in iter(report.get, None)):
+            if isinstance(row, str):
+                print(f"{time.perf_counter() - started:4.0f} s: {row}", file=sys.stderr, flush=True)
+            else:
                 rows.append(row)
                 writer.writerow([*row[:-1], f"{row[-1]:.5g}"])
     summarise(rows)

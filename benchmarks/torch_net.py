@@ -1,10 +1,11 @@
 """A PyTorch module with the layers and weights of a caffelite net, written as a PyTorch user would."""
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.nn import functional
 
 import caffelite
+from caffelite import ops
 
 
 class LRN(nn.Module):
@@ -29,86 +30,141 @@ class Apply(nn.Module):
         return self.function(*inputs)
 
 
-def _pooling(settings):
-    if settings.global_pooling:
-        return nn.AdaptiveAvgPool2d(1) if settings.pool == settings.AVE else nn.AdaptiveMaxPool2d(1)
-    kind = nn.AvgPool2d if settings.pool == settings.AVE else nn.MaxPool2d
-    return kind(settings.kernel_size, settings.stride, settings.pad, ceil_mode=settings.stride > 1)
+class Scale(nn.Module):
+    def forward(self, x):
+        y = x * self.weight.view(-1, 1, 1)
+        return y + self.bias.view(-1, 1, 1) if hasattr(self, "bias") else y
 
 
-def _module(layer, scale):
-    """`scale` is the Scale layer that follows a BatchNorm."""
-    param, arrays = layer.layer_param, [torch.from_numpy(blob.data.copy()) for blob in layer.blobs]
-    match layer.type:
-        case "Convolution":
-            settings, (filters, depth, *kernel) = param.convolution_param, arrays[0].shape
-            stride, pad = (*settings.stride, 1)[0], (*settings.pad, 0)[0]
-            made = nn.Conv2d(
-                depth * settings.group, filters, kernel, stride, pad, 1, settings.group, len(arrays) > 1, device="meta"
-            )
-        case "InnerProduct":
-            made = nn.Sequential(nn.Flatten(), nn.Linear(*arrays[0].shape[::-1], len(arrays) > 1, device="meta"))
-        case "BatchNorm":
-            made = nn.BatchNorm2d(len(arrays[0]), param.batch_norm_param.eps)
-            made.running_mean, made.running_var = (total / arrays[2].clamp(min=1) for total in arrays[:2])
-            arrays = [torch.from_numpy(blob.data.copy()) for blob in scale.blobs]
+class Normalize(Scale):
+    def forward(self, x):
+        return super().forward(functional.normalize(x))
+
+
+class ROIPooling(nn.Module):
+    """As masked maxima down and then across, since PyTorch has none of its own. For one picture."""
+
+    def __init__(self, settings):
+        super().__init__()
+        self.bins, self.scale = (settings.pooled_h, settings.pooled_w), settings.spatial_scale
+
+    def _inside(self, first, last, bins, size):
+        edges = torch.arange(bins + 1, device=first.device) * (last - first + 1).clamp(min=1)[:, None] / bins
+        places = torch.arange(size, device=first.device) - first[:, None, None]
+        return (places >= edges[:, :-1, None].floor()) & (places < edges[:, 1:, None].ceil())
+
+    def forward(self, x, rois):
+        left, top, right, bottom = (rois[:, 1:].float() * self.scale + 0.5).floor().unbind(1)
+        down = self._inside(top, bottom, self.bins[0], x.shape[2])[:, None, :, :, None]
+        across = self._inside(left, right, self.bins[1], x.shape[3])[:, None, None]
+        rows = torch.where(down, x[:, :, None], -torch.inf).amax(3)
+        return torch.where(across, rows[:, :, :, None], -torch.inf).amax(4).nan_to_num(neginf=0)
+
+
+def _pooling(op):
+    window = op.window
+    if window.kernel == window.input and window.output == (1, 1):
+        return nn.AdaptiveAvgPool2d(1) if op.method == "AVE" else nn.AdaptiveMaxPool2d(1)
+    axes = zip(window.input, window.kernel, window.pad, window.stride)
+    rounds_up = window.output != tuple((size + 2 * pad - kernel) // stride + 1 for size, kernel, pad, stride in axes)
+    kind = nn.AvgPool2d if op.method == "AVE" else nn.MaxPool2d
+    return kind(window.kernel, window.stride, window.pad, ceil_mode=rounds_up)
+
+
+def _convolution(op):
+    window, kind = op.window, nn.ConvTranspose2d if op.transposed else nn.Conv2d
+    sizes = (op.filters, op.channels) if op.transposed else (op.channels, op.filters)
+    settings = {"dilation": window.dilation, "groups": op.groups, "bias": op.biased, "device": "meta"}
+    return kind(*sizes, window.kernel, window.stride, window.pad, **settings)
+
+
+def _without_weights(node):
+    param, shape = node.param, node.top[0].shape
+    match node.type:
         case "ReLU":
-            return nn.ReLU(inplace=True)
+            slope = param.relu_param.negative_slope
+            return nn.LeakyReLU(slope, inplace=True) if slope else nn.ReLU(inplace=True)
+        case "Sigmoid":
+            return nn.Sigmoid()
         case "Pooling":
-            return _pooling(param.pooling_param)
+            return _pooling(node.op())
+        case "ROIPooling":
+            return ROIPooling(param.roi_pooling_param)
         case "LRN":
             return LRN(param.lrn_param)
         case "Dropout":
             return nn.Dropout(param.dropout_param.dropout_ratio)
-        case "Eltwise":
+        case "Eltwise" if node.op() == ops.Sum((1, 1)):
             return Apply(torch.add)
+        case "Axpy":
+            return Apply(lambda factor, x, y: factor * x + y)
         case "Concat":
-            return Apply(lambda *parts: torch.cat(parts, 1))
+            axis = node.op().axis
+            return Apply(lambda *parts: torch.cat(parts, axis))
+        case "Flatten" | "Reshape":
+            return Apply(lambda x: x.reshape(shape))
+        case "Permute":
+            order = node.layer.order
+            return Apply(lambda x: x.permute(order))
+        case "ShuffleChannel":
+            groups = node.op().groups
+            return Apply(lambda x: x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2))
+        case "Crop" if param.crop_param.axis == 2:
+            down, across = (list(param.crop_param.offset) * 2 or [0, 0])[:2]
+            return Apply(lambda x, _: x[:, :, down : down + shape[2], across : across + shape[3]])
+        case "Interp":
+            return Apply(lambda x, *_: functional.interpolate(x, shape[2:], mode="bilinear", align_corners=True))
         case "Softmax":
-            return nn.Softmax(1)
+            return nn.Softmax(node.op().axis)
         case "SoftmaxWithLoss":
             weight = (*param.loss_weight, 1)[0]
             return Apply(lambda scores, labels: weight * functional.cross_entropy(scores.flatten(1), labels))
+    raise NotImplementedError(f"no PyTorch form of {node.type}")
+
+
+def _arrays(node):
+    return [torch.from_numpy(blob.data.copy()) for blob in node.layer.blobs]
+
+
+def _module(node, scale):
+    """`scale` is the Scale layer that belongs to a BatchNorm, if any does."""
+    arrays = _arrays(node)
+    match node.op():
+        case ops.Conv() as op:
+            made = _convolution(op)
+        case ops.Gemm() as op:
+            made = nn.Sequential(nn.Flatten(), nn.Linear(op.inputs, op.outputs, op.biased, device="meta"))
+        case ops.Norm() as op:
+            made = nn.BatchNorm2d(len(arrays[0]), op.epsilon, affine=scale is not None)
+            made.running_mean, made.running_var = (total / arrays[2].clamp(min=1) for total in arrays[:2])
+            arrays = _arrays(scale) if scale else []
+        case _ if node.type in ("Scale", "Normalize"):
+            made = Scale() if node.type == "Scale" else Normalize()
         case _:
-            raise NotImplementedError(f"no PyTorch form of {layer.type}")
+            return _without_weights(node)
     for name, array in zip(("weight", "bias"), arrays):
         setattr(made[1] if isinstance(made, nn.Sequential) else made, name, nn.Parameter(array))
     return made
 
 
-class TorchNet(nn.Module):
-    """Takes the net's inputs, and returns the sum of its outputs: its probabilities, or its weighted losses."""
+def torch_net(net: caffelite.Net):
+    """A module from the net's inputs to a dict of its outputs, and its parameters' names by our layers and indices.
 
-    def __init__(self, net: caffelite.Net):
-        super().__init__()
-        self.inputs, self.outputs, self.wiring, self.owners = net.inputs, net.outputs, [], []
-        self.steps, same = nn.ModuleList(), {}
-        for at, (name, layer) in enumerate(net.layer_dict.items()):
-            bottoms = [same.get(blob, blob) for blob in net.bottom_names[name]]
-            if layer.type in ("Split", "Scale"):
-                same |= dict.fromkeys(net.top_names[name], bottoms[0])
-            elif layer.type != "Input":
-                self.steps.append(_module(layer, net.layers[min(at + 1, len(net.layers) - 1)]))
-                self.wiring.append((bottoms, net.top_names[name][0]))
-                self.owners.append(net.layers[at + 1].layer_param.name if layer.type == "BatchNorm" else name)
-        last_use = {blob: at for at, (bottoms, _) in enumerate(self.wiring) for blob in bottoms}
-        self.finished = [
-            [b for b in bottoms if last_use[b] == at and b != top] for at, (bottoms, top) in enumerate(self.wiring)
-        ]
-
-    def forward(self, *inputs):
-        blobs = dict(zip(self.inputs, inputs))
-        for step, (bottoms, top), finished in zip(self.steps, self.wiring, self.finished):
-            blobs[top] = step(*[blobs[name] for name in bottoms])
-            for name in finished:  # so that eager frees what a hand-written model would
-                blobs.pop(name, None)
-        results = [blobs[name] for name in self.outputs]
-        return sum(results[1:], results[0])
-
-    def gradients(self):
-        """By the name and index of caffelite's parameter."""
-        return {
-            (owner, at): p.grad
-            for owner, step in zip(self.owners, self.steps)
-            for at, p in enumerate(step.parameters())
-        }
+    SSD's priors are constants, and are left out.
+    """
+    graph, steps, names, blobs, merged = fx.Graph(), {}, {}, {}, None
+    for node, after in zip(net.graph.nodes, [*net.graph.nodes[1:], None]):
+        bottoms = [blobs.get(name) for name in node.bottom_names]
+        if node.type == "Input":
+            blobs |= {name: graph.placeholder(f"input_{len(blobs) + at}") for at, name in enumerate(node.top_names)}
+        elif node.type == "Split" or node is merged:
+            blobs |= dict.fromkeys(node.top_names, bottoms[0])
+        elif node.type != "PriorBox" and None not in bottoms:
+            scaled = node.type == "BatchNorm" and after and after.type == "Scale" and after.bottom == node.top
+            merged, key = after if scaled else None, f"step_{node.index}"
+            steps[key] = _module(node, merged)
+            blobs[node.top_names[0]] = graph.call_module(key, tuple(bottoms))
+            own = enumerate(steps[key].named_parameters(key))
+            names |= {((merged or node).name, at): name for at, (name, _) in own}
+    graph.output({name: blobs[name] for name in net.outputs if name in blobs and name not in net.inputs})
+    return fx.GraphModule(steps, graph), names
