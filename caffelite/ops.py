@@ -291,9 +291,14 @@ class Detection(Op):
     """Decoding and suppression within each class. Its layer is not planned, and calls the kernel for each image.
 
     From (priors, 4), offsets of (priors, 1 or classes, 4) and scores of (priors, classes) to rows of (label, score,
-    box), by label and falling score.
+    box), by label and falling score. A GPU's kernel runs as the layer's prelude instead, and saves a table for each
+    image: a row that starts with the count, or -1 if an input is not finite, and then the best `most_kept` rows.
     """
 
+    priors: int
+    classes: int
+    box_classes: int
+    variance_in_target: bool
     code: str  # SSD's code_type
     clips: bool
     background: int

@@ -54,6 +54,7 @@ class Tensor:
     def __init__(self, element: Element) -> None:
         self.element = element
         self.count = 0
+        self.planned = True  # otherwise no plan depends on its size, so a new one leaves the epoch alone
         self.generation = 0  # counts the times that the buffers moved
         self.version = 0  # counts the times that it was written
         self.current: tuple[Format, ...] = ()  # the copies that are up to date; the first is the one last written
@@ -83,7 +84,8 @@ class Tensor:
 
     def resize(self, count: int) -> None:
         """Within its capacity a tensor keeps its memory and values; beyond it, it starts again from zeros."""
-        Tensor.epoch = object()
+        if self.planned:
+            Tensor.epoch = object()
         if count == self.count:
             return
         self.announce_change()

@@ -66,6 +66,7 @@ class ArrayLayer(Layer):
     # A bottom's shape changes with every batch. The layer gets a stage of its own, so that no other is bound again,
     # and its plain maths is for NumPy alone.
     runs_apart: bool
+    has_prelude: bool  # it is not planned, but a GPU's kernel can fill its saved values in the stage before it
     exports_one_size: bool  # its `onnx` holds the picture's height and width
     settings_field: str  # the block of the schema that `settings` is
     fills: bool  # whether the fillers run

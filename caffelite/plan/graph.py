@@ -64,6 +64,8 @@ class Graph:
         analysis.find_lanes(self.nodes)
 
         consumed = {value: node for node in self.nodes for value in node.bottom}
+        for value in (value for node in self.nodes if node.has_prelude for value in node.top):
+            value.data.planned = value.diff.planned = value in consumed  # the number of rows changes with each picture
         self.losses = [pair for node in self.nodes for pair in zip(node.top, node.loss_weights) if pair[1]]
         self.inputs = [name for node in self.nodes if node.traits.role == "input" for name in node.top_names]
         self.outputs = sorted(n for n, value in self.named.items() if value not in consumed and n != AUTOMATIC_TOP)

@@ -106,6 +106,10 @@ class Node:
         return not self.planned or getattr(self.layer, "runs_apart", False)
 
     @property
+    def has_prelude(self) -> bool:
+        return self.array_layer is not None and getattr(self.layer, "has_prelude", False)
+
+    @property
     def saved(self) -> Sequence[Value]:
         return self.array_layer.saved_values if self.array_layer else ()
 

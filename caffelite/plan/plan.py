@@ -24,7 +24,7 @@ from .node import Node
 from .program import Timer
 from .select import Choice, Selector
 from .stage import Stage, holding_device
-from .tasks import ClearGradients, HandOver, LayerTask, Refill, Task
+from .tasks import ClearGradients, HandOver, LayerTask, Refill, Task, with_preludes
 
 _WHOLE_PASSES_KEPT = 32  # or as many short ones as have that many layers
 
@@ -128,7 +128,7 @@ class Plan:
         """A layer that runs itself may give its tops any shape, so what follows it is planned only once it has run."""
         stages: list[Callable[[bool, Timer | None], None]] = []
         for alone, run in itertools.groupby(
-            tasks, lambda task: task.node if task.node and task.node.cuts_pass else None
+            with_preludes(tasks), lambda task: task.node if task.node and task.node.cuts_pass else None
         ):
             if alone is None or alone.planned:
                 stages.append(Stage(list(run), self.selector, self._workspace).run)

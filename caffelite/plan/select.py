@@ -162,7 +162,9 @@ def _kernel(engine: Engine, node: Node, setting: Setting, gpu: bool) -> Kernel |
             raise Unsupported("a user's layer runs on the host, as it is written")
         return None
     if not node.planned:
-        if not (engine.gpu or engine.plain):
+        if engine.gpu and node.has_prelude and not all(value.count for value in node.bottom[:1]):
+            raise Unsupported("a blob is empty")
+        if node.has_prelude if engine.gpu else not engine.plain:
             return offer(engine, node.op(), setting, tuned_only=True)
         if not engine.plain or (engine.gpu and node.traits.placement != "either"):
             raise Unsupported("it has no kernel for this layer")

@@ -1,7 +1,7 @@
 """The things that a pass does, before they are bound to engines and buffers."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -121,6 +121,30 @@ class LayerTask(Task):
                 node.layer.forward(bottom, top)
             if not self.backward:
                 node.accept_shapes()
+
+
+class Prelude(Task):
+    """The part of an unplanned layer's work whose shapes are known ahead. It joins the CUDA graph before the layer."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def reshape(self) -> Hashable:
+        self._node.reshape()
+        return tuple(value.shape for value in self._node.bottom)
+
+    def bind(self, binding: Binding) -> Step:
+        node, io = self._node, _operands(self._node, binding.workspace)
+        kernel = binding.selector.choose([node], binding.gpu)[node].kernel
+        with blame(node.place):
+            return Step(io, kernel.forward(io) if kernel and kernel.gpu else [], True, node)
+
+
+def with_preludes(tasks: Sequence[Task]) -> Iterator[Task]:
+    for task in tasks:
+        if task.node and task.node.has_prelude and not task.backward:
+            yield Prelude(task.node)
+        yield task
 
 
 class Refill(Task):

@@ -66,10 +66,11 @@ class _Stopwatch:
         work()
         self._spans[node].append((start, self._now()))
 
-    def of(self, node: Node) -> tuple[int, float]:
+    def of(self, node: Node, on_gpu: bool) -> tuple[int, float]:
         spans = self._spans[node]
+        passes = len(spans) // (2 if on_gpu and node.has_prelude else 1)
         total = sum(cuda.ms_between(start, end) if self._gpu else 1000 * (end - start) for start, end in spans)
-        return len(spans), total / max(len(spans), 1)
+        return passes, total / max(passes, 1)
 
 
 def _whole_ms(run: Callable[[], None]) -> float:
@@ -96,8 +97,9 @@ def measure(plan: Plan, iterations: int, backward: bool) -> Profile:
         plan.timer = None
     synchronize()
     rows = [
-        LayerTimes(node.name, node.layer.type, choice.engine, *watches[0].of(node), *watches[1].of(node))
+        LayerTimes(node.name, node.layer.type, choice.engine, *forward, *backward_times)
         for node, choice in plan.choices().items()
+        for forward, backward_times in [[watch.of(node, choice.runner.gpu) for watch in watches]]
     ]
     forward_ms, backward_ms = [*(sum(column) / iterations for column in zip(*times)), 0.0][:2]
     return Profile(rows, forward_ms, backward_ms)

@@ -85,7 +85,7 @@ def test_an_engine_whose_methods_all_fail_is_refused(dry_gpu, monkeypatch):
     monkeypatch.setattr(tuning, "SMALLEST_TIMED", 0)
     monkeypatch.setattr(tuning, "recall", lambda _: None)
     monkeypatch.setattr(tuning, "may_time", lambda *_: True)
-    monkeypatch.setattr(tuning, "milliseconds", fails)
+    monkeypatch.setattr(tuning, "trial", fails)
     assert "plain maths" in build(inputs(x=(2, 8)), dense("fc", "x", 8)).explain()
 
 

@@ -35,9 +35,13 @@ def launch_what_no_case_does(folder):
             net = BLOCKS[name].net(phase, precision="bf16")
             net.forward_pass()
             net.backward_pass()
+    next(case for case in CASES if case.kind == "DetectionOutput").net("fp32").forward()
     net = next(case for case in CASES if case.kind == "MultiBoxLoss").net("fp32")  # in fp64 it has no kernel
     net.forward()
     net.backward()
+    inference = {"phase": caffelite.TEST, "force_backward": False, "precision": "bf16"}
+    build(inputs(x=(1, 3, 96, 96)), conv("first", "x", 8), conv("next", "first", 8), **inference).forward_pass()
+    build(inputs(x=(1, 2048)), dense("fc", "x", 8), **inference).forward_pass()
     net = build(inputs(x=(2, 8, 5, 5)), conv("c", "x", 8))
     net.forward_pass()
     net.backward_pass()

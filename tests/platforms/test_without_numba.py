@@ -120,6 +120,6 @@ def test_a_net_on_the_gpu_does_not_ask_for_numba(dry_gpu, monkeypatch):
     monkeypatch.setattr(tuning, "recall", lambda _: None)
     monkeypatch.setattr(tuning, "remember", lambda *_: None)
     monkeypatch.setattr(tuning, "may_time", lambda *_: True)
-    monkeypatch.setattr(tuning, "milliseconds", lambda *_: 1.0)
+    monkeypatch.setattr(tuning, "trial", lambda *_: lambda: 1.0)
     monkeypatch.setattr(Registry.engines["NUMBA"], "why_absent", pytest.fail)
     assert build(inputs(x=(2, 8)), dense("fc", "x", 8)).engines["fc"] == "CAFFE"

@@ -9,8 +9,11 @@ from .accuracy import AccuracyKernel
 from .attention import AttentionKernel
 from .channels import PReLUKernel, ScaleKernel
 from .depthwise import DepthwiseKernel, is_depthwise
+from .detection import DetectionKernel
+from .direct import DirectKernel, direct_wins, suits_direct
 from .dropout import DropoutKernel
 from .functions import FunctionKernel
+from .head import fastest
 from .join import JoinKernel
 from .lrn import LRNKernel
 from .matmul import MatmulKernel
@@ -21,14 +24,20 @@ from .pointwise import ForkKernel, PointwiseKernel, ProductKernel, SumKernel
 from .pool import PoolKernel
 from .recurrent import CellKernel
 from .softmax import StagedSoftmaxKernel
+from .stem import StemKernel, suits_stem
 from .winograd import WinogradKernel, suits_winograd
 
 
 class _AnyConvolution(TunedKernel):
-    def __new__(cls, op: ops.Conv, setting: Setting) -> Any:
-        if is_depthwise(op):
+    def __new__(cls, op: ops.Conv | ops.Gemm, setting: Setting) -> Any:
+        if isinstance(op, ops.Conv) and is_depthwise(op):
             return DepthwiseKernel(op, setting)
-        return WinogradKernel(op, setting) if suits_winograd(op, setting) else MatmulKernel(op, setting)
+        own = [StemKernel] * suits_stem(op, setting) + [DirectKernel] * suits_direct(op, setting)
+        if own:
+            return fastest(own if direct_wins(op, setting) else [*own, MatmulKernel], op, setting)
+        if isinstance(op, ops.Conv) and suits_winograd(op, setting):
+            return WinogradKernel(op, setting)
+        return MatmulKernel(op, setting)
 
 
 register_kernel("CAFFE", ops.Accuracy)(AccuracyKernel)
@@ -36,10 +45,11 @@ register_kernel("CAFFE", ops.Attention)(AttentionKernel)
 register_kernel("CAFFE", ops.ChannelsLast)(ChannelsLastKernel)
 register_kernel("CAFFE", ops.Constant)(ConstantKernel)
 register_kernel("CAFFE", ops.Conv)(_AnyConvolution)
+register_kernel("CAFFE", ops.Detection)(DetectionKernel)
 register_kernel("CAFFE", ops.Dropout)(DropoutKernel)
 register_kernel("CAFFE", ops.Fork)(ForkKernel)
 register_kernel("CAFFE", ops.Function)(FunctionKernel)
-register_kernel("CAFFE", ops.Gemm)(MatmulKernel)
+register_kernel("CAFFE", ops.Gemm)(_AnyConvolution)
 register_kernel("CAFFE", ops.Join)(JoinKernel)
 register_kernel("CAFFE", ops.LRN)(LRNKernel)
 register_kernel("CAFFE", ops.MultiBox)(MultiBoxKernel)
