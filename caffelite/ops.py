@@ -257,6 +257,137 @@ class LRN(AxisOp):
     k: float
 
 
+class Operand(NamedTuple):
+    learnt: bool  # it is among the parameters, or else among the bottoms
+    at: int
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """y = activation(x * factor + bias + addend), where x and the addend are bottoms of this shape.
+
+    The factor and the bias span `axes` of its axes, from `axis` on. If it is `gated` the factor passes through a
+    sigmoid first. With that or an activation, no backward pass follows.
+    """
+
+    shape: Shape
+    axis: int
+    axes: int
+    factor: Operand | None = None
+    bias: Operand | None = None
+    x: int = 0
+    addend: int | None = None
+    gated: bool = False
+    activation: Pointwise | None = None  # ReLU or ReLU6
+
+
+@dataclass(frozen=True)
+class Standardise(Op):
+    """y = scale * u / (sqrt(sum(u ** 2) + epsilon) + margin) over each set of values. Any parameter is the scale.
+
+    If it is `centred`, u is x less its mean, and the sum is a mean too. Otherwise u is x.
+    """
+
+    shape: Shape
+    over: Literal["item", "plane", "pixel"]
+    centred: bool
+    divides: bool = True
+    epsilon: float = 0.0
+    margin: float = 0.0
+
+
+@dataclass(frozen=True)
+class Resample(Op):
+    """Each plane is multiplied by a banded matrix down, and by another across."""
+
+    shape: Shape
+    size: Shape  # of the top's planes
+    terms: Callable[[int], tuple[Array, Array, Array]]  # on axis 0 or 1 of a plane: outputs, their inputs, and weights
+
+
+class Cut(NamedTuple):
+    """Places along one axis. A step of 0 repeats one."""
+
+    size: int
+    start: int = 0
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class Rearrange(Op):
+    """The first bottom is seen in the shape `view`. Each axis is cut, and then they are put in the `order`."""
+
+    shape: Shape
+    result: Shape
+    view: Shape
+    cuts: tuple[Cut, ...]
+    order: Shape
+
+    @classmethod
+    def sliced(cls, shape: Shape, slices: tuple[slice, ...]) -> "Rearrange":
+        """For x[slices]."""
+        spans = [range(size)[part] for size, part in zip(shape, slices + (slice(None),) * len(shape))]
+        cuts = tuple(Cut(len(span), span.start, span.step) for span in spans)
+        return cls(shape, tuple(map(len, spans)), shape, cuts, tuple(range(len(shape))))
+
+
+@dataclass(frozen=True)
+class PointwiseLoss(Op):
+    """The sum of a term for each x in the first bottom and its target t in the second, over a divisor.
+
+    SQUARE, ABSOLUTE and SMOOTH are of x - t. SMOOTH may have weights on that, and on the term, as two more bottoms.
+    For the hinges and LOG, the second bottom has one of the `labels` for each item.
+    """
+
+    term: Literal["SQUARE", "ABSOLUTE", "SMOOTH", "LOGISTIC", "HINGE", "SQUARED_HINGE", "LOG"]
+    shape: Shape  # that all the bottoms share, or else flat
+    divisor: float | None  # None: the number of targets that are not ignored, or 1
+    constant: float = 0.0  # SMOOTH's steepness, or the least x that LOG counts
+    ignored: int | None = None
+    labels: Labels | None = None
+
+
+@dataclass(frozen=True)
+class Largest(AxisOp):
+    """For each outer and inner index: the positions of the `count` largest values, those values, or one then the other.
+
+    NaN is the largest value, and a tie goes to the last.
+    """
+
+    count: int
+    positions: bool
+    values: bool
+
+
+@dataclass(frozen=True)
+class RegionPool(Op):
+    """Pooling over a grid of bins in each ROI of the second bottom. The methods are those of the three layers."""
+
+    method: Literal["MAX", "POSITION_SENSITIVE", "ALIGN"]
+    shape: Shape
+    result: Shape
+    scale: float
+    samples: int = 0  # of ALIGN, along a bin's side; 0 is one for each cell
+
+    FARTHEST: ClassVar[int] = 2**31  # the forks keep corners in ints
+
+    def complaint(self, at: int, roi: Array) -> str:
+        return (
+            f"ROI {at} is ({', '.join(f'{value:g}' for value in roi.tolist())}); it needs the index of one of "
+            f"the {self.shape[0]} images, then four finite corners below {self.FARTHEST}"
+        )
+
+
+@dataclass(frozen=True)
+class PlaneLRN(Op):
+    """y = x * (1 + weight * sum(x ** 2 over a square of side `size`)) ** -beta."""
+
+    shape: Shape
+    size: int
+    weight: float
+    beta: float
+
+
 @dataclass(frozen=True)
 class Join(AxisOp):
     """`shape` is the whole, which is the top of a Concat and the bottom of a Slice."""
