@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+from .. import ops
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from .base import ArrayLayer, Traits, canonical_axis
@@ -20,7 +21,7 @@ class CropLayer(ArrayLayer):
         spans = [slice(start, start + size) for start, size in zip(offsets * len(shape), like[axis:])]
         if len(shape) != len(like) or any(span.stop > size for span, size in zip(spans, shape[axis:])):
             raise ModelError(f"a bottom of shape {shape} has no crop like {like} from axis {axis} at offset {offsets}")
-        self._region = (..., *spans)
+        self._shape, self._region = shape, (*[slice(None)] * axis, *spans)
         top[0].reshape(shape[:axis] + like[axis:])
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
@@ -29,3 +30,6 @@ class CropLayer(ArrayLayer):
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         bottom[0].diff[...] = 0
         bottom[0].diff[self._region] = top[0].diff
+
+    def op(self) -> ops.Op:
+        return ops.Rearrange.sliced(self._shape, self._region)

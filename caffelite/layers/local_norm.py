@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from .. import ops
 from ..devices.formats import Array
@@ -57,10 +58,10 @@ class LRNLayer(ArrayLayer):
         direct = top[0].diff * scale**-beta
         bottom[0].diff[...] = direct - 2 * self._weight * beta * x * self._neighbours(direct * x / scale)
 
-    def op(self) -> ops.Op | None:
+    def op(self) -> ops.Op:
         settings = self.settings
         if not self._across:
-            return None
+            return ops.PlaneLRN(self._shape, settings.local_size, self._weight, settings.beta)
         return ops.LRN(self._shape, 1, settings.local_size, settings.alpha, settings.beta, settings.k)
 
 
@@ -73,7 +74,7 @@ class MVNLayer(ArrayLayer):
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         blob = bottom[0]
-        shape = blob.num, blob.channels, blob.height, blob.width
+        self._shape = shape = blob.num, blob.channels, blob.height, blob.width
         self._groups = math.prod(shape[: 1 if self.settings.across_channels else 2])
         top[0].reshape(shape)
 
@@ -99,3 +100,10 @@ class MVNLayer(ArrayLayer):
             through_deviation = self.xp.where(deviation > 0, self._mean(dx * y) / deviation, 0)
             dx = dx / (deviation + self.settings.eps) - y * through_deviation
         bottom[0].diff[...] = dx.reshape(bottom[0].shape)
+
+    def op(self) -> ops.Op:
+        settings = self.settings
+        over: Literal["item", "plane"] = "item" if settings.across_channels else "plane"
+        return ops.Standardise(
+            self._shape, over, centred=True, divides=settings.normalize_variance, margin=settings.eps
+        )

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from .. import ops
 from ..blob import Blob
-from ..devices.formats import Array, Extent
+from ..devices.formats import Array, Extent, Shape
 from ..errors import DataError, ModelError
 from ..layer import Blobs, register_layer
 from ..proto.schema import enum_name, optional
@@ -19,6 +20,11 @@ _SMALLEST_PROBABILITY = 1e-20
 _SMALLEST_DISTANCE = 1e-4  # Caffe adds this below the line of ContrastiveLoss's gradient
 
 
+def common_shape(bottom: Blobs) -> Shape:
+    """For a PointwiseLoss."""
+    return bottom[0].shape if all(blob.shape == bottom[0].shape for blob in bottom) else (bottom[0].count,)
+
+
 class _Loss(ArrayLayer):
     traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", is_loss=True, tops_with_gradient=1)
 
@@ -26,7 +32,7 @@ class _Loss(ArrayLayer):
         if not bottom[0].shape or bottom[0].shape[:1] != bottom[1].shape[:1]:
             raise ModelError(f"needs two batches of one size, not shapes {bottom[0].shape} and {bottom[1].shape}")
         self._rows = bottom[0].shape[0], math.prod(bottom[0].shape[1:])
-        self._items = max(self._rows[0], 1)
+        self._items, self._shape = max(self._rows[0], 1), common_shape(bottom)
         top[0].reshape()
 
 
@@ -56,6 +62,9 @@ class EuclideanLossLayer(_Loss):
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         self._pull(bottom, propagate_down, self._gaps(bottom) * (top[0].diff / self._items))
+
+    def op(self) -> ops.Op | None:
+        return ops.PointwiseLoss("SQUARE", self._shape, self._items)
 
 
 @register_layer("ContrastiveLoss")
@@ -92,6 +101,9 @@ class ContrastiveLossLayer(EuclideanLossLayer):
         factors = self._terms(bottom)[1] * (top[0].diff / self._items)
         self._pull(bottom, propagate_down, self._gaps(bottom) * factors[:, None])
 
+    def op(self) -> None:
+        return None
+
 
 class _LabelledLoss(_Loss):
     """A loss with one class index for each item."""
@@ -126,6 +138,10 @@ class HingeLossLayer(_LabelledLoss):
         slopes = self.xp.sign(margins) if enum_name(self.settings, "norm") == "L1" else 2 * margins
         bottom[0].diff.reshape(self._rows)[...] = slopes * signs * (top[0].diff / self._items)
 
+    def op(self) -> ops.Op:
+        term: Literal["HINGE", "SQUARED_HINGE"] = "HINGE" if self.settings.norm == 1 else "SQUARED_HINGE"
+        return ops.PointwiseLoss(term, self._rows, self._items, labels=ops.Labels(self._rows[1]))
+
 
 @register_layer("MultinomialLogisticLoss")
 class MultinomialLogisticLossLayer(_LabelledLoss):
@@ -141,6 +157,11 @@ class MultinomialLogisticLossLayer(_LabelledLoss):
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         slopes = -top[0].diff / self._items / self._floored(bottom)
         bottom[0].diff.reshape(self._rows)[...] = self.xp.where(self._one_hot(bottom), slopes, 0)
+
+    def op(self) -> ops.Op:
+        return ops.PointwiseLoss(
+            "LOG", self._rows, self._items, _SMALLEST_PROBABILITY, labels=ops.Labels(self._rows[1])
+        )
 
 
 @register_layer("SigmoidCrossEntropyLoss")
@@ -187,6 +208,11 @@ class SigmoidCrossEntropyLossLayer(_Loss):
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         x, t = bottom[0].data, bottom[1].data.reshape(bottom[0].shape)
         bottom[0].diff[...] = self._counted_share(sigmoid(self.xp, x) - t, t) * top[0].diff
+
+    def op(self) -> ops.Op | None:
+        if self.layer_param.loss_param.class_balanced:
+            return None
+        return ops.PointwiseLoss("LOGISTIC", self._shape, self._divisor, ignored=self._ignored)
 
 
 @register_layer("InfogainLoss")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from .. import ops
 from ..devices.formats import Extent
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
@@ -57,6 +58,12 @@ class ArgMaxLayer(ArrayLayer):
         if not 1 <= settings.top_k <= self._extent.channels:
             raise ModelError(f"top_k is {settings.top_k}; it must be from 1 to the {self._extent.channels} candidates")
         top[0].reshape(output)
+        along = settings.HasField("axis")
+        span = (shape, axis) if along else (self._extent, 1)
+        self._op = ops.Largest(*span, settings.top_k, not (along and settings.out_max_val), settings.out_max_val)
+
+    def op(self) -> ops.Op:
+        return self._op
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         xp, settings, x = self.xp, self.settings, bottom[0].data.reshape(self._extent)

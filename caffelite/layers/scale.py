@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from .. import ops
 from ..blob import Blob
-from ..devices.formats import Array, Extent
+from ..devices.formats import Array, Extent, Shape
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from ..proto.schema import optional
@@ -29,14 +29,20 @@ class _BroadcastLayer(ArrayLayer):
             self.add_param(shape, optional(settings, "filler"), self._initial_value)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        self._shape = shape = bottom[0].shape
+        shape = bottom[0].shape
         operand = (self.blobs[0] if self._learnt else bottom[1]).shape
-        self._axis = axis = canonical_axis(self.settings.axis, shape) if operand else 0
+        axis = canonical_axis(self.settings.axis, shape) if operand else 0
         for sizes in [operand, *(blob.shape for blob in self.blobs)]:
             if sizes != shape[axis : axis + len(operand)]:
                 raise ModelError(f"values of shape {sizes} do not match a bottom of shape {shape} from axis {axis} on")
-        self._extent = Extent.around(shape, axis, len(operand))
+        self._spread(shape, axis, len(operand), top)
+
+    def _spread(self, shape: Shape, axis: int, axes: int, top: Blobs) -> None:
+        self._span, self._extent = (shape, axis, axes), Extent.around(shape, axis, axes)
         top[0].reshape(shape)
+
+    def _source(self) -> ops.Operand:
+        return ops.Operand(self._learnt, 0 if self._learnt else 1)
 
     def _operand(self, bottom: Blobs) -> Blob:
         return self.blobs[0] if self._learnt else bottom[1]
@@ -79,8 +85,12 @@ class ScaleLayer(_BroadcastLayer):
         if propagate_down[0]:
             self.xp.multiply(dy, factors.data.reshape(-1, 1), out=bottom[0].diff.reshape(dy.shape))
 
-    def op(self) -> ops.Op | None:
-        return ops.Scale(self._shape, self._axis) if self._learnt and len(self.blobs[0].shape) == 1 else None
+    def op(self) -> ops.Op:
+        shape, axis, axes = self._span
+        if self._learnt and axes == 1:
+            return ops.Scale(shape, axis)
+        bias = ops.Operand(learnt=True, at=int(self._learnt)) if self.settings.bias_term else None
+        return ops.Broadcast(*self._span, self._source(), bias)
 
 
 @register_layer("Bias")
@@ -100,3 +110,6 @@ class BiasLayer(_BroadcastLayer):
             self._operand_back(bottom, top[0].diff)
         if propagate_down[0]:
             bottom[0].diff[...] = top[0].diff
+
+    def op(self) -> ops.Op:
+        return ops.Broadcast(*self._span, bias=self._source())

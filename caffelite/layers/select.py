@@ -26,6 +26,12 @@ class TileLayer(ArrayLayer):
         axis = canonical_axis(self.settings.axis, shape)
         self._tiled = math.prod(shape[:axis]), tiles, math.prod(shape[axis:])
         top[0].reshape(*shape[:axis], shape[axis] * tiles, *shape[axis + 1 :])
+        view = *shape[:axis], 1, *shape[axis:]
+        cuts = tuple(ops.Cut(tiles, step=0) if at == axis else ops.Cut(size) for at, size in enumerate(view))
+        self._op = ops.Rearrange(shape, top[0].shape, view, cuts, tuple(range(len(view))))
+
+    def op(self) -> ops.Op:
+        return self._op
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         top[0].data.reshape(self._tiled)[...] = bottom[0].data.reshape(self._tiled[0], 1, -1)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ... import ops
 from ...devices import cuda
+from ...devices.formats import Array, Element
 from ...devices.launch import THREADS, Function, Launch, blocks_for, by_value
 from ..kernel import Operands, Setting
 from .channels import WARP, Coefficients
@@ -21,6 +22,11 @@ def is_depthwise(op: ops.Conv) -> bool:
         return False
     square = window.stride in ((1, 1), (2, 2)) and window.pad[0] == window.pad[1] < window.kernel[0]
     return square and window.dilation == (1, 1) and op.channels * math.prod(size + 32 for size in window.input) < 2**30
+
+
+def add_splits(wide: Element, count: int, splits: int, partials: Array, totals: Array) -> Launch:
+    threads = blocks_for(8 * count, WARP) * WARP
+    return Function(__file__, "add_splits", wide).over(threads, count, splits, partials, totals)
 
 
 class DepthwiseKernel(HeadKernel):
@@ -57,10 +63,9 @@ class DepthwiseKernel(HeadKernel):
         splits = min(max(4 * cuda.chip().multiprocessors // tiles, 1), blocks_for(strips, THREADS // lanes))
         partials = io.scratch(splits * self.weight_count, wide.storage)
         gather = Function(__file__, "depthwise_weights", *self._variant, rows)
-        threads = blocks_for(8 * self.weight_count, WARP) * WARP
         return [
             gather.bind(tiles * splits, THREADS, strips, geometry, lanes, splits, arrays.below, arrays.above, partials),
-            Function(__file__, "add_splits", wide).over(threads, self.weight_count, splits, partials, arrays.weights),
+            add_splits(wide, self.weight_count, splits, partials, arrays.weights),
         ]
 
     def _method(self, direction: Direction, rows: int) -> Any:

@@ -1,6 +1,6 @@
 // Planes are (outer, height, width, depth): depth is the channels if they are last, and otherwise 1.
 // A thread takes N neighbours in depth. A small square kernel K and its stride S are constants; otherwise they are 0.
-#include "../../devices/common.cuh"
+#include "teams.cuh"
 
 struct Axis {
   int input, output, kernel, pad, stride;
@@ -95,6 +95,33 @@ __global__ void pool(Index packs, Geometry g, const T* x, T* y, Winner* winners)
     store(y + pack * N, METHOD == MAX && PAIRED<T, N> ? best.pack : pooled);
     if (METHOD == MAX_WITH_WINNERS) store(winners + pack * N, taps);
   }
+}
+
+// For few outputs with large windows. A block has `lanes` teams, each of which shares a window. In depth neighbouring
+// threads are in different teams, and in a plain plane they are in the same one.
+template <class T, int N>
+__global__ void __launch_bounds__(256) average_in_teams(Index packs, const Geometry g, Index lanes, const T* x, T* y) {
+  using W = Wide<T>;
+  const int size = 256 / int(lanes), lane = g.depth > 1 ? threadIdx.x % int(lanes) : threadIdx.x / size;
+  const int member = g.depth > 1 ? threadIdx.x / int(lanes) : threadIdx.x % size;
+  const Index pack = blockIdx.x * lanes + lane;
+  const Place out(pack, g.down.output, g.across.output, g.depth, N);
+  const int top = max(g.down.start(out.row), 0), left = max(g.across.start(out.column), 0);
+  const int height = max(min(g.down.start(out.row) + g.down.kernel, g.down.input) - top, 0);
+  const int width = max(min(g.across.start(out.column) + g.across.kernel, g.across.input) - left, 0);
+  const T* corner = x + ((out.outer * g.down.input + top) * g.across.input + left) * g.depth + out.depth;
+  const int skipped = g.across.input - width, taps = pack < packs ? height * width : 0;
+  W sums[N] = {};
+#pragma unroll 8
+  for (int tap = member; tap < taps; tap += size) {
+    const auto values = load<N>(corner + (skipped ? tap + tap / width * skipped : tap) * g.depth);
+    UNROLL for (int k = 0; k < N; ++k) sums[k] += W(values.at[k]);
+  }
+  team_sum<N>(sums, g.depth > 1 ? 256 - int(lanes) : size - 1);
+  const W area = W(g.down.counted(out.row)) * g.across.counted(out.column);
+  Pack<T, N> pooled;
+  UNROLL for (int k = 0; k < N; ++k) pooled.at[k] = T(sums[k] / area);
+  if (member == 0 && pack < packs) store(y + pack * N, pooled);
 }
 
 // Each input gathers from the windows that hold it, so no two threads write one value.

@@ -6,9 +6,11 @@ import numpy as np
 
 from ... import ops
 from ...devices.formats import BYTE, Array, Format
-from ...devices.launch import Function, Launch, by_value
+from ...devices.launch import THREADS, Function, Launch, blocks_for, by_value
 from ..kernel import Operands, Setting, TunedKernel, Unsupported
+from .teams import team_size
 
+_SMALLEST_SHARED = 32  # values in a window that a team of threads averages
 _UNROLLED: dict[object, tuple[int, int]] = {
     ((size, size), (step, step)): (size, step) for size, step in ((2, 2), (3, 1), (3, 2))
 }
@@ -27,16 +29,23 @@ class PoolKernel(TunedKernel):
         )
         if max(*map(max, self._axes), reach) >= 2**29:
             raise Unsupported("a plane is too large for its 32-bit coordinates")
+        self._depth = op.planes[1] if self.channels_last else 1
+        self._geometry = by_value([*self._axes[0], *self._axes[1], self._depth], np.int32)
         self._has_winners = op.method == "MAX" and setting.backward
         self._winner = BYTE if math.prod(op.window.kernel) <= 128 else self.element.wide
 
     def _launch(self, name: str, count: int, *arrays: Array) -> list[Launch]:
-        depth = self.op.planes[1] if self.channels_last else 1
-        pack = math.gcd(self.element.per_pack, self._winner.per_pack, depth)
+        pack = math.gcd(self.element.per_pack, self._winner.per_pack, self._depth)
         method = "MAX_WITH_WINNERS" if self._has_winners else "MAX" if self.op.method == "MAX" else "AVERAGE"
         constants = _UNROLLED.get((self.op.window.kernel, self.op.window.stride), (0, 0))
         function = Function(__file__, name, self.element, pack, *constants, method, self._winner)
-        return [function.over(count // pack, by_value([*self._axes[0], *self._axes[1], depth], np.int32), *arrays)]
+        return [function.over(count // pack, self._geometry, *arrays)]
+
+    def _average_in_teams(self, count: int, x: Array, y: Array) -> list[Launch]:
+        pack, taps = math.gcd(self.element.per_pack, self._depth), math.prod(self.op.window.kernel)
+        size = team_size(count // pack, taps, pack * self.element.size) if self._depth > 1 else team_size(count, taps)
+        function, lanes = Function(__file__, "average_in_teams", self.element, pack), THREADS // size
+        return [function.bind(blocks_for(count // pack, lanes), THREADS, count // pack, self._geometry, lanes, x, y)]
 
     def _winners(self, io: Operands) -> Format:
         return self.activation(io.top[0])._replace(element=self._winner)
@@ -44,6 +53,8 @@ class PoolKernel(TunedKernel):
     def forward(self, io: Operands) -> list[Launch]:
         x = io.read(io.bottom[0].data, self.activation(io.bottom[0]))
         y = io.write(io.top[0].data, self.activation(io.top[0]))
+        if self.op.method == "AVE" and math.prod(self.op.window.kernel) >= _SMALLEST_SHARED:
+            return self._average_in_teams(io.top[0].count, x, y)
         winners = io.write(io.saved[0].data, self._winners(io)) if self._has_winners else None
         return self._launch("pool", io.top[0].count, x, y, winners)
 

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+from ... import ops
 from ...devices.formats import Extent
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
@@ -17,7 +18,7 @@ class AxpyLayer(ArrayLayer):
         if x != y or len(x) < 2 or a[:2] != x[:2] or any(size != 1 for size in a[2:]):
             raise ModelError(f"needs bottoms of shapes (N, C, 1, 1), (N, C, H, W) and (N, C, H, W), not {a}, {x}, {y}")
         self._extent = Extent.around(x, 1)
-        self._per_channel = (*x[:2], 1)
+        self._shape, self._per_channel = x, (*x[:2], 1)
         top[0].reshape(x)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
@@ -33,3 +34,6 @@ class AxpyLayer(ArrayLayer):
             self.xp.multiply(gradient, a.data.reshape(self._per_channel), out=x.diff.reshape(self._extent))
         if propagate_down[2]:
             y.diff[...] = top[0].diff
+
+    def op(self) -> ops.Op:
+        return ops.Broadcast(self._shape, 0, 2, factor=ops.Operand(learnt=False, at=0), x=1, addend=2)

@@ -1,8 +1,10 @@
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ... import ops
 from ...devices.formats import Array, Shape
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
@@ -27,7 +29,8 @@ class InterpLayer(ArrayLayer):
         if min(self._cropped) < 1:
             raise ModelError(f"pad_beg {begin} and pad_end {end} leave nothing of the bottom of shape {shape}")
         self.window = (..., *(slice(-begin, size + end) for size in shape[2:]))
-        top[0].reshape(*shape[:2], *self._output_size(bottom))
+        self._shape, self._size = shape, self._output_size(bottom)
+        top[0].reshape(*shape[:2], *self._size)
 
     def _output_size(self, bottom: Blobs) -> Shape:
         settings = self.settings
@@ -56,6 +59,15 @@ class InterpLayer(ArrayLayer):
             values = _sparse_product(self.xp, values, axis, size, inputs, outputs, weights)
         bottom[0].diff[...] = 0
         bottom[0].diff[self.window] = values
+
+    def op(self) -> ops.Op:
+        terms = functools.partial(_cropped_bilinear, -self.settings.pad_beg, self._cropped, self._size)
+        return ops.Resample(self._shape, self._size, terms)
+
+
+def _cropped_bilinear(start: int, cropped: Shape, size: Shape, axis: int) -> tuple[Array, Array, Array]:
+    outputs, inputs, weights = _bilinear(cropped[axis], size[axis])
+    return outputs, start + inputs, weights
 
 
 def _bilinear(inputs: int, outputs: int) -> tuple[Array, Array, Array]:

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+from ... import ops
 from ...devices.formats import Extent
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
@@ -23,3 +24,6 @@ class L1LossLayer(EuclideanLossLayer):
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         self._pull(bottom, propagate_down, self.xp.sign(self._gaps(bottom)) * (top[0].diff / self._divisor))
+
+    def op(self) -> ops.Op:
+        return ops.PointwiseLoss("ABSOLUTE", self._shape, self._divisor)

@@ -1,5 +1,7 @@
 from collections.abc import Sequence
+from typing import Literal
 
+from ... import ops
 from ...devices.formats import Array, Extent
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
@@ -28,7 +30,7 @@ class NormalizeLayer(ArrayLayer):
             raise ModelError(f"needs a bottom with at least 2 axes, not of shape {shape}")
         if self.blobs[0].shape not in ((), shape[1:2]):
             raise ModelError(f"has scales for {self.blobs[0].count} channels, but its bottom's shape is {shape}")
-        self._extent = Extent.around(shape, 1)
+        self._shape, self._extent = shape, Extent.around(shape, 1)
         top[0].reshape(shape)
 
     def _sum(self, values: Array) -> Array:
@@ -51,3 +53,7 @@ class NormalizeLayer(ArrayLayer):
         if propagate_down[0]:
             scaled = dy * scale.data.reshape(-1, 1)
             bottom[0].diff.reshape(self._extent)[...] = (scaled - unit * self._sum(scaled * unit)) / norms
+
+    def op(self) -> ops.Op:
+        over: Literal["item", "pixel"] = "item" if self.settings.across_spatial else "pixel"
+        return ops.Standardise(self._shape, over, centred=False, epsilon=self.epsilon)

@@ -18,6 +18,13 @@ class _Transposition(ArrayLayer):
     view: Shape
     order: Shape
 
+    def _shape_top(self, bottom: Blobs, top: Blobs, *shape: int) -> None:
+        self._shapes = bottom[0].shape, shape
+        top[0].reshape(shape)
+
+    def op(self) -> ops.Op:
+        return ops.Rearrange(*self._shapes, self.view, tuple(map(ops.Cut, self.view)), self.order)
+
     def _transposed_shape(self) -> Shape:
         return tuple(self.view[axis] for axis in self.order)
 
@@ -39,10 +46,10 @@ class PermuteLayer(_Transposition):
         self.order = (*order, *(axis for axis in range(len(self.view)) if axis not in order))
         if len(self.order) != len(self.view):
             raise ModelError(f"order {order} must name axes of the bottom of shape {self.view}, none of them twice")
-        top[0].reshape(self._transposed_shape())
+        self._shape_top(bottom, top, *self._transposed_shape())
 
-    def op(self) -> ops.Op | None:
-        return ops.ChannelsLast(self.view) if self.order == (0, *range(2, len(self.view)), 1) else None
+    def op(self) -> ops.Op:
+        return ops.ChannelsLast(self.view) if self.order == (0, *range(2, len(self.view)), 1) else super().op()
 
 
 @register_layer("Transpose")
@@ -55,7 +62,7 @@ class TransposeLayer(_Transposition):
         self.view, self.order = bottom[0].shape, tuple(self.settings.dim)
         if sorted(self.order) != list(range(len(self.view))):
             raise ModelError(f"dim {list(self.order)} must name each axis of the bottom of shape {self.view} once")
-        top[0].reshape(self._transposed_shape())
+        self._shape_top(bottom, top, *self._transposed_shape())
 
 
 @register_layer("ShuffleChannel")
@@ -94,12 +101,12 @@ class ReorgLayer(_Transposition):
             raise ModelError(f"the square of stride {stride} must divide the channels of the bottom of shape {shape}")
         if reverse:
             self.view, self.order = (num, stride, stride, depth, height, width), (0, 3, 4, 1, 5, 2)
-            top[0].reshape(num, depth, height * stride, width * stride)
+            self._shape_top(bottom, top, num, depth, height * stride, width * stride)
         elif height % stride or width % stride:
             raise ModelError(f"stride {stride} must divide the height and width of the bottom of shape {shape}")
         else:
             self.view, self.order = (num, depth, height, stride, width, stride), (0, 3, 5, 1, 2, 4)
-            top[0].reshape(num, channels * stride**2, height // stride, width // stride)
+            self._shape_top(bottom, top, num, channels * stride**2, height // stride, width // stride)
 
 
 class PixelShuffleLayer(_Transposition):
@@ -114,14 +121,20 @@ class PixelShuffleLayer(_Transposition):
         if rest:
             raise ModelError(f"the square of pixelshuffler {side} must divide the channels of a bottom of {shape}")
         self.view, self.order = (num, depth, side, side, height, width), (0, 1, 4, 2, 5, 3)
-        top[0].reshape(num, depth, height * side, width * side)
+        self._shape_top(bottom, top, num, depth, height * side, width * side)
 
 
 class _Selection(ArrayLayer):
     """The top is the `_slices` of the bottom."""
 
     traits = _MOVES
-    _slices: tuple[slice, ...]
+
+    def _select(self, bottom: Blobs, top: Blobs, slices: tuple[slice, ...]) -> None:
+        self._slices, self._op = slices, ops.Rearrange.sliced(bottom[0].shape, slices)
+        top[0].reshape(self._op.result)
+
+    def op(self) -> ops.Op:
+        return self._op
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         top[0].data[...] = bottom[0].data[self._slices]
@@ -138,8 +151,8 @@ class ReverseLayer(_Selection):
     settings_field = "reverse_param"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        self._slices = (slice(None),) * canonical_axis(self.settings.axis, bottom[0].shape) + (slice(None, None, -1),)
-        top[0].reshape(bottom[0].shape)
+        axis = canonical_axis(self.settings.axis, bottom[0].shape)
+        self._select(bottom, top, (slice(None),) * axis + (slice(None, None, -1),))
 
 
 @register_layer("CropCenter")
@@ -154,5 +167,4 @@ class CropCenterLayer(_Selection):
             raise ModelError(f"needs one crop_size for each axis of the bottom of shape {shape}, not {cuts}")
         if any(cut and 2 * cut >= size for size, cut in zip(shape, cuts)):
             raise ModelError(f"crop_size {cuts} leaves nothing of the bottom of shape {shape}")
-        self._slices = tuple(slice(cut, size - cut) for size, cut in zip(shape, cuts))
-        top[0].reshape([size - 2 * cut for size, cut in zip(shape, cuts)])
+        self._select(bottom, top, tuple(slice(cut, size - cut) for size, cut in zip(shape, cuts)))

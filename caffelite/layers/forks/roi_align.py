@@ -20,6 +20,7 @@ class ROIAlignLayer(RegionLayer):
     """
 
     settings_field = "roi_align_param"
+    _method = "ALIGN"
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         if self.layer_param.HasField("roi_pooling_param"):
@@ -34,7 +35,7 @@ class ROIAlignLayer(RegionLayer):
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         self._grid = positive("pooled_h", self.settings.pooled_h), positive("pooled_w", self.settings.pooled_w)
-        top[0].reshape(self._roi_count(bottom), image_shape(bottom[0])[1], *self._grid)
+        self._shape_top(bottom, top, image_shape(bottom[0])[1])
 
     def _matrices(self, first: Array, last: Array, bins: int, size: int) -> Array:
         """On one axis, each cell's share of each bin: (ROIs, bins, size)."""

@@ -4,17 +4,16 @@ The bins' edges are found in float32 at every precision: where the forks' roundi
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ... import ops
 from ...devices.formats import Array, Shape
 from ...errors import DataError, ModelError
 from ...layer import Blobs, register_layer
 from ..base import ArrayLayer, Traits, image_shape, positive
 from .checks import all_positive
-
-_FARTHEST = 2**31  # the forks keep corners in ints
 
 
 class _Bins(NamedTuple):
@@ -32,6 +31,8 @@ class RegionLayer(ArrayLayer):
 
     traits = Traits(bottoms=(2, 2), tops=(1, 1), backward_reads="bottom", labels=(1,))
     _grid: Shape
+    _method: Literal["MAX", "POSITION_SENSITIVE", "ALIGN"]
+    _samples = 0
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         self._scale = all_positive("spatial_scale", [self.settings.spatial_scale])[0]
@@ -41,23 +42,24 @@ class RegionLayer(ArrayLayer):
             corners = np.sort(random.random((len(array), 2, 2)), axis=1) * image[::-1]
             array.reshape(-1, 5)[:, 1:] = corners.reshape(-1, 4)
 
-    def _roi_count(self, bottom: Blobs) -> int:
+    def _shape_top(self, bottom: Blobs, top: Blobs, depth: int) -> None:
         shape = bottom[1].shape
         if len(shape) < 2 or bottom[1].count != 5 * shape[0]:
             raise ModelError(f"needs ROIs of shape (count, 5), each (image, x1, y1, x2, y2), not {shape}")
-        return shape[0]
+        top[0].reshape(shape[0], depth, *self._grid)
+        self._op = ops.RegionPool(self._method, bottom[0].shape, top[0].shape, self._scale, self._samples)
+
+    def op(self) -> ops.Op:
+        return self._op
 
     def _rois(self, bottom: Blobs) -> Array:
         xp, rois, images = self.xp, bottom[1].data.reshape(-1, 5).astype(np.float32), bottom[0].shape[0]
         index = rois[:, 0]
         good = (index >= 0) & (index < images) & (index == xp.floor(index))
-        good &= (abs(rois[:, 1:]) * max(self._scale, 1) < _FARTHEST).all(axis=1)
+        good &= (abs(rois[:, 1:]) * max(self._scale, 1) < ops.RegionPool.FARTHEST).all(axis=1)
         if not good.all():
             at = int(good.argmin())
-            raise DataError(
-                f"ROI {at} is ({', '.join(f'{value:g}' for value in rois[at].tolist())}); it needs the index of one of "
-                f"the {images} images, then four finite corners below {_FARTHEST}"
-            )
+            raise DataError(self._op.complaint(at, rois[at]))
         return rois
 
 
@@ -85,10 +87,11 @@ class ROIPoolingLayer(_RegionPooling):
     """y[r, c, i, j] = max(x[image of r, c] over bin (i, j) of round(ROI r * spatial_scale)); an empty bin gives 0."""
 
     settings_field = "roi_pooling_param"
+    _method = "MAX"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         self._grid = positive("pooled_h", self.settings.pooled_h), positive("pooled_w", self.settings.pooled_w)
-        top[0].reshape(self._roi_count(bottom), image_shape(bottom[0])[1], *self._grid)
+        self._shape_top(bottom, top, image_shape(bottom[0])[1])
 
     def _edges(self, first: Array, last: Array, steps: Array) -> tuple[Array, Array]:
         xp, first, last = self.xp, self._round(first * self._scale), self._round(last * self._scale)
@@ -154,6 +157,7 @@ class PSROIPoolingLayer(_RegionPooling):
     """
 
     settings_field = "psroi_pooling_param"
+    _method = "POSITION_SENSITIVE"
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         side, depth = (positive(name, getattr(self.settings, name)) for name in ("group_size", "output_dim"))
@@ -163,7 +167,7 @@ class PSROIPoolingLayer(_RegionPooling):
                 f"output_dim {depth} and group_size {side} need {depth * side**2} channels, not {bottom[0].shape}"
             )
         self._grid, self._table_shape = (side, side), (num, channels, height + 1, width + 1)
-        top[0].reshape(self._roi_count(bottom), depth, side, side)
+        self._shape_top(bottom, top, depth)
 
     def _edges(self, first: Array, last: Array, steps: Array) -> tuple[Array, Array]:
         xp, first, end = self.xp, self._round(first) * self._scale, (self._round(last) + 1) * self._scale

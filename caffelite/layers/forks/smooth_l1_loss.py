@@ -1,11 +1,13 @@
 import math
 from collections.abc import Sequence
 
+from ... import ops
 from ...devices.formats import Array, Extent
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
 from ..base import ArrayLayer, Traits
 from ..labels import loss_divisor
+from ..losses import common_shape
 from .checks import all_positive
 
 
@@ -32,6 +34,7 @@ class SmoothL1LossLayer(ArrayLayer):
         if len({shape + (1,) * (axes - len(shape)) for shape in shapes}) > 1:  # (R, 84) goes with (R, 84, 1, 1)
             raise ModelError(f"all bottoms must have one shape, not {', '.join(map(str, shapes))}")
         self._divisor = loss_divisor(self.layer_param.loss_param, Extent.around(shapes[0], 1), self._normalization)
+        self._shape = common_shape(bottom)
         top[0].reshape(())
 
     def _terms(self, bottom: Blobs) -> tuple[Array, list[Array]]:
@@ -54,3 +57,7 @@ class SmoothL1LossLayer(ArrayLayer):
         for blob, wanted, sign in zip(bottom, propagate_down, (1, -1)):
             if wanted:
                 blob.diff[...] = slopes.reshape(blob.shape) * (sign * top[0].diff / self._divisor)
+
+    def op(self) -> ops.Op | None:
+        one_top = len(self.layer_param.top) < 2
+        return ops.PointwiseLoss("SMOOTH", self._shape, self._divisor, self._steepness) if one_top else None

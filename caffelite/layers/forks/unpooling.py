@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ... import ops
 from ...devices.formats import Array
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
-from ...ops import Window
 from ...proto.schema import enum_name
 from ..base import ArrayLayer, Traits, image_shape, same_shapes
 from ..windows import per_side, taps
@@ -42,14 +42,14 @@ class UnpoolingLayer(ArrayLayer):
             self.traits = replace(self.traits, backward_reads="bottom")
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        num, channels, *sizes = image_shape(bottom[0])
+        num, channels, *sizes = self._shape = image_shape(bottom[0])
         same_shapes(bottom)
         last_starts = [(size - 1) * step for size, step in zip(sizes, self._stride)]
         size = self._size or tuple(start + side for start, side in zip(last_starts, self._kernel))
         if not self._masked and any(start >= side for start, side in zip(last_starts, size)):
             raise ModelError(f"a top of {size} is too small for a bottom of {tuple(sizes)} at stride {self._stride}")
         reach = (1, 1) if self._method == "MAX" else self._kernel
-        self._window = Window(size, tuple(sizes), reach, (0, 0), self._stride, (1, 1))
+        self._window = ops.Window(size, tuple(sizes), reach, (0, 0), self._stride, (1, 1))
         top[0].reshape(num, channels, *size)
 
     def _spans(self, xp: Any, axis: int) -> tuple[Array, Array]:
@@ -87,9 +87,18 @@ class UnpoolingLayer(ArrayLayer):
 
     def _spreading(self, axis: int) -> Array:
         """The matrix from an axis of the bottom to that of the top."""
+        outputs, inputs, weights = self._terms(axis)
+        matrix = np.zeros((self._window.input[axis], self._window.output[axis]))
+        matrix[outputs, inputs] = weights
+        return matrix
+
+    def _terms(self, axis: int) -> tuple[Array, Array, Array]:
         starts, lengths = self._spans(np, axis)
-        offsets = np.arange(self._window.input[axis])[:, None] - starts
-        return ((offsets >= 0) & (offsets < lengths)) / (lengths if self._method == "AVE" else 1.0)
+        inputs, taps = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
+        return starts[inputs] + taps, inputs, 1 / lengths[inputs] if self._method == "AVE" else np.ones(len(inputs))
+
+    def op(self) -> ops.Op | None:
+        return None if self._masked else ops.Resample(self._shape, self._window.input, self._terms)
 
     def onnx(self, *bottom: Any) -> Any:
         x, size = bottom[0], self._window.input

@@ -1,9 +1,11 @@
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ... import ops
 from ...devices.formats import Array, Shape
 from ...errors import DataError, ModelError
 from ...layer import Blobs, register_layer
@@ -31,6 +33,11 @@ def put_last(xp: Any, x: Array, places: Array, y: Array) -> None:
     last = sources[places] == order
     y[...] = 0
     y.reshape(-1)[places[last]] = x.ravel()[last]
+
+
+def _nearest(size: Shape, scales: Shape, axis: int) -> tuple[Array, Array, Array]:
+    outputs = np.arange(size[axis])
+    return outputs, outputs // scales[axis], np.ones(size[axis])
 
 
 @register_layer("Upsample")
@@ -64,7 +71,7 @@ class UpsampleLayer(ArrayLayer):
         return tuple(positive(name, getattr(self.settings, name)) for name in names) if given else ()
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        num, channels, height, width = image_shape(bottom[0])
+        num, channels, height, width = self._shape = image_shape(bottom[0])
         same_shapes(bottom)
         if self._size and not self._unpools:
             self._scales = self._scales_to_size(height, width)
@@ -97,3 +104,9 @@ class UpsampleLayer(ArrayLayer):
 
     def _places(self, bottom: Blobs, top: Blobs) -> Array:
         return mask_places(self.xp, bottom[1].data, top[0].shape, "upsample_h and upsample_w")
+
+    def op(self) -> ops.Op | None:
+        size = tuple(side * scale for side, scale in zip(self._shape[2:], self._scales))
+        return (
+            None if self._unpools else ops.Resample(self._shape, size, functools.partial(_nearest, size, self._scales))
+        )
