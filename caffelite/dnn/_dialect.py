@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import ops
-from ..devices.formats import Extent, Shape
+from ..devices.formats import Shape
 from ..errors import ModelError
 from ..layer import Blobs
 from ..layers.base import canonical_axis
@@ -54,8 +54,7 @@ class CountedScale(ScaleLayer):
             raise ModelError(
                 f"values of shape {bottom[1].shape} do not match a bottom of shape {shape} from axis {axis}"
             )
-        self._extent = Extent.around(shape, axis, spans[0])
-        top[0].reshape(shape)
+        self._spread(shape, axis, spans[0], top)
 
 
 def _looser_class(layer: Any) -> type | None:

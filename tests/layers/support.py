@@ -45,7 +45,7 @@ REFUSALS = [
     Refusal("CAFFE", _NO_METHOD, "Convolution-strided Convolution-stem Convolution-wide-stride"),
     Refusal("CAFFE", _NO_METHOD, "Convolution-1d Convolution-3d Convolution-two-bottoms"),
     Refusal("CAFFE", _NO_METHOD, "Convolution-dilated-groups Convolution-halves DepthwiseConvolution-doubling"),
-    Refusal("CAFFE", _NO_METHOD, "Deconvolution-*"),
+    Refusal("CAFFE", _NO_METHOD, "Deconvolution-dilated-groups Deconvolution-1d"),
     Refusal("CUDNN", "only the plain ReLU, TanH and Sigmoid", "ReLU-leaky-in-place ReLU6-*"),
     Refusal("CUDNN", "its MAX gradient needs blobs", "Pooling-max* Pooling-ceil-mode"),
     Refusal("CUDNN", "a window that hangs over the padding", "Pooling-average-overhang"),

@@ -7,25 +7,36 @@ from .. import register_kernel
 from ..kernel import Setting, TunedKernel
 from .accuracy import AccuracyKernel
 from .attention import AttentionKernel
+from .broadcast import BroadcastKernel
 from .channels import PReLUKernel, ScaleKernel
+from .deconvolution import DeconvolutionKernel, is_thin_deconvolution
 from .depthwise import DepthwiseKernel, is_depthwise
 from .dropout import DropoutKernel
 from .functions import FunctionKernel
 from .join import JoinKernel
+from .largest import LargestKernel
+from .losses import PointwiseLossKernel
 from .lrn import LRNKernel
 from .matmul import MatmulKernel
 from .moves import ChannelsLastKernel, ConstantKernel, ShuffleKernel
 from .multibox import MultiBoxKernel
 from .norm import NormKernel
+from .plane_lrn import PlaneLRNKernel
 from .pointwise import ForkKernel, PointwiseKernel, ProductKernel, SumKernel
 from .pool import PoolKernel
+from .rearrange import RearrangeKernel
 from .recurrent import CellKernel
+from .regions import RegionPoolKernel
+from .resample import ResampleKernel
 from .softmax import StagedSoftmaxKernel
+from .standardise import StandardiseKernel
 from .winograd import WinogradKernel, suits_winograd
 
 
 class _AnyConvolution(TunedKernel):
     def __new__(cls, op: ops.Conv, setting: Setting) -> Any:
+        if is_thin_deconvolution(op):
+            return DeconvolutionKernel(op, setting)
         if is_depthwise(op):
             return DepthwiseKernel(op, setting)
         return WinogradKernel(op, setting) if suits_winograd(op, setting) else MatmulKernel(op, setting)
@@ -33,6 +44,7 @@ class _AnyConvolution(TunedKernel):
 
 register_kernel("CAFFE", ops.Accuracy)(AccuracyKernel)
 register_kernel("CAFFE", ops.Attention)(AttentionKernel)
+register_kernel("CAFFE", ops.Broadcast)(BroadcastKernel)
 register_kernel("CAFFE", ops.ChannelsLast)(ChannelsLastKernel)
 register_kernel("CAFFE", ops.Constant)(ConstantKernel)
 register_kernel("CAFFE", ops.Conv)(_AnyConvolution)
@@ -41,15 +53,22 @@ register_kernel("CAFFE", ops.Fork)(ForkKernel)
 register_kernel("CAFFE", ops.Function)(FunctionKernel)
 register_kernel("CAFFE", ops.Gemm)(MatmulKernel)
 register_kernel("CAFFE", ops.Join)(JoinKernel)
+register_kernel("CAFFE", ops.Largest)(LargestKernel)
 register_kernel("CAFFE", ops.LRN)(LRNKernel)
 register_kernel("CAFFE", ops.MultiBox)(MultiBoxKernel)
 register_kernel("CAFFE", ops.Norm)(NormKernel)
+register_kernel("CAFFE", ops.PlaneLRN)(PlaneLRNKernel)
 register_kernel("CAFFE", ops.Pointwise)(PointwiseKernel)
+register_kernel("CAFFE", ops.PointwiseLoss)(PointwiseLossKernel)
 register_kernel("CAFFE", ops.Pool)(PoolKernel)
 register_kernel("CAFFE", ops.PReLU)(PReLUKernel)
 register_kernel("CAFFE", ops.Product)(ProductKernel)
+register_kernel("CAFFE", ops.Rearrange)(RearrangeKernel)
 register_kernel("CAFFE", ops.Recurrent)(CellKernel)
+register_kernel("CAFFE", ops.RegionPool)(RegionPoolKernel)
+register_kernel("CAFFE", ops.Resample)(ResampleKernel)
 register_kernel("CAFFE", ops.Scale)(ScaleKernel)
 register_kernel("CAFFE", ops.Shuffle)(ShuffleKernel)
 register_kernel("CAFFE", ops.Softmax)(StagedSoftmaxKernel)
+register_kernel("CAFFE", ops.Standardise)(StandardiseKernel)
 register_kernel("CAFFE", ops.Sum)(SumKernel)

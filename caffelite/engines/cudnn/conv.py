@@ -11,6 +11,7 @@ from ...devices.convert import converter
 from ...devices.formats import FLOAT32, Format
 from ...devices.launch import Launch
 from ...devices.libraries import StatusError
+from ..caffe.deconvolution import is_thin_deconvolution
 from ..caffe.head import Arrays, Candidate, Direction, HeadKernel, Method
 from ..kernel import Operands, Setting, Unsupported
 from ..operands import Workspace
@@ -34,6 +35,7 @@ class ConvKernel(HeadKernel):
         if len(op.window.kernel) > 3:
             raise Unsupported("it has more than three spatial axes")
         channels_last = setting.convolves_channels_last(len(op.window.kernel))
+        self.by_default = not (is_thin_deconvolution(op) and op.channels == op.groups)  # ours is faster, even untimed
         self._blocks = block_shapes(op) if channels_last else []
         self.reads_plain_input = bool(self._blocks)
         super().__init__(op, setting, channels_last)
