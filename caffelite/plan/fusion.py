@@ -93,7 +93,7 @@ class ChainFusion(Fusion):
         return replace(head, epilogue=epilogue) if len(shape) == 2 + spatial_axes else None
 
 
-def _role(node: Node) -> str | None:
+def role_of(node: Node) -> str | None:
     match node.op():
         case ops.Conv() | ops.Gemm() if len(node.bottom) == 1:
             return "head"
@@ -166,12 +166,12 @@ def _may_follow(parts: dict[str, Node], role: str | None, node: Node, wiring: Wi
 
 
 def chain(first: Node, wiring: Wiring, taken: Container[Node]) -> Fusion | None:
-    role = _role(first)
+    role = role_of(first)
     if role in (None, "activation", "fork"):
         return None
     parts, last = {str(role): first}, first
     while (node := wiring.consumer.get(last.top[0])) and node not in taken:
-        if not _may_follow(parts, role := _role(node), node, wiring):
+        if not _may_follow(parts, role := role_of(node), node, wiring):
             break
         parts[str(role)] = last = node
     return ChainFusion(parts) if len(parts) > 1 else None

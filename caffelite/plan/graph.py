@@ -14,6 +14,7 @@ from .alignment import warn_of_shifted_crops
 from .composites import Composite, Holder, is_composite
 from .compositions import gated, ungated
 from .fusion import Wiring, chain, find_fusions, loss
+from .gates import gate
 from .joins import find_joints
 from .keep import DroppedBlob, dropped_values, refuse
 from .node import AUTOMATIC_TOP, Node, blame
@@ -78,7 +79,7 @@ class Graph:
         self.dropped = self.dropped_without(keep)
         renamed = {value for value, name in self.name_of.items() if self.named[name] is not value}
         wiring = Wiring(self.nodes, self.producer, self._consumer, self.name_of, self.dropped, renamed)
-        self.fusions = find_fusions(wiring, gated, chain, loss, ungated)
+        self.fusions = find_fusions(wiring, gated, gate, chain, loss, ungated)
         analysis.share_memory(self.nodes, self.producer, self.fusions, self.dropped)
         self.joints = find_joints(wiring, self.fusions)
 
