@@ -1,5 +1,6 @@
 """Choosing each layer's engine."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -58,10 +59,12 @@ class Selector:
 
     def _setting(self, node: Node, wiring: Node | Fusion, precision: str) -> Setting:
         element = PRECISIONS[precision]
+        # A bottom with one pixel, such as Axpy's factors, is the same in either layout.
+        leaders = [value for value in wiring.bottom if math.prod(value.shape[2:]) > 1] or wiring.bottom
         return Setting(
             element.wide if node.exact else element,
             tf32=precision == "tf32" and not node.exact,
-            channels_last=bool(wiring.bottom) and wiring.bottom[0] in self._channels_last,
+            channels_last=bool(leaders) and leaders[0] in self._channels_last,
             backward=node.runs_backward,
             input_gradient=any(wiring.propagate_down),
             deterministic=self._deterministic,
