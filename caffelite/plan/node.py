@@ -55,6 +55,8 @@ class Node:
                 layer.settings = getattr(spec.param, field)
                 if "engine" in layer.settings.DESCRIPTOR.fields_by_name:  # as in `softmax_param { engine: CUDNN }`
                     nested_engine = enum_name(layer.settings, "engine")
+                if (field, nested_engine) == ("convolution_param", "CAFFE"):  # written to avoid an old cuDNN's limits
+                    nested_engine = "DEFAULT"
         if (own := blocks.read_block(spec.param)) is not None:
             layer.settings = own
 
