@@ -90,6 +90,13 @@ class Scale(AxisOp):
 
 
 @dataclass(frozen=True)
+class StoredNorm(AxisOp):
+    """Batch normalisation whose parameters are a factor, a bias, and the mean and variance that it uses."""
+
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class PReLU(AxisOp):
     """A learnt negative slope for each channel."""
 
@@ -231,6 +238,41 @@ class Pool(Op):
 
 
 @dataclass(frozen=True)
+class MaskedPool(Pool):
+    """MAX, with a second top for each winner's position in its plane."""
+
+
+@dataclass(frozen=True)
+class Unpool(Op):
+    """Each value goes to the place in its plane that the second bottom names. Of two for one place, the last stays."""
+
+    shape: Shape
+    size: Shape  # of the top's planes
+    settings: str  # those that set the size
+
+    def complaint(self, place: float) -> str:
+        return (
+            f"the mask holds {place:.9g}, which is no place in a plane of {self.size[0]} x {self.size[1]}; "
+            f"the top must have the size of the Pooling layer's bottom (see {self.settings})"
+        )
+
+
+@dataclass(frozen=True)
+class Total(Op):
+    """The factor times the sum of a term of each value, over every axis from `axis` on."""
+
+    shape: Shape
+    axis: int
+    term: Literal["VALUE", "ABSOLUTE", "SQUARE"]
+    factor: float
+
+
+@dataclass(frozen=True)
+class Maximum(Op):
+    """Of two bottoms, element by element. A tie goes to the second."""
+
+
+@dataclass(frozen=True)
 class Sum(Op):
     coefficients: tuple[float, ...]
 
@@ -345,6 +387,14 @@ class PointwiseLoss(Op):
     constant: float = 0.0  # SMOOTH's steepness, or the least x that LOG counts
     ignored: int | None = None
     labels: Labels | None = None
+    balanced: int = 0  # of LOGISTIC: in each of so many items, a target of 0 or 1 has the other's share as its weight
+
+    @staticmethod
+    def unbalanced(target: float) -> str:
+        return (
+            f"class_balanced needs targets of 0 and 1, not {target:g}; "
+            "pass edge maps of 0 to 255 through a Threshold layer with `threshold: 127.5`"
+        )
 
 
 @dataclass(frozen=True)

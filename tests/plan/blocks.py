@@ -28,6 +28,11 @@ def add(name, first, second):
     return layer(name, "Eltwise", f"{first} {second}", name) + rectify(name)
 
 
+def excite(blob, product):
+    mean = layer(f"{blob}/mean", "Pooling", blob, f"{blob}/mean", "pooling_param { pool: AVE global_pooling: true }")
+    return mean + product + layer(f"{blob}/gate", "Sigmoid", f"{blob}/up", f"{blob}/up")
+
+
 class Block(NamedTuple):
     shape: tuple
     layers: list
@@ -129,6 +134,19 @@ BLOCKS = {
             layer("hard", "Eltwise", "up mix", "hard", PRODUCT),
         ],
         "hard",
+    ),
+    "excited": Block(
+        (3, 8, 7, 6),
+        [
+            convolve("stem", "x", 16) + convolve("a", "stem", 16) + excite("a", convolve("a/up", "a/mean", 16)),
+            layer("first", "Axpy", "a/up a stem", "first") + rectify("first"),
+            convolve("b", "first", 16) + excite("b", dense("b/up", "b/mean", 16)),
+            layer("gated", "Scale", "b b/up", "b", "scale_param { axis: 0 }") + add("second", "first", "b"),
+            layer("unit", "Normalize", "second", "unit", "norm_param { across_spatial: false }"),
+            layer("zoom", "Interp", "unit", "zoom", "interp_param { zoom_factor: 2 }"),
+            layer("cut", "Crop", "zoom x", "cut", "crop_param { offset: 2 }") + layer("bias", "Bias", "cut", "cut"),
+        ],
+        "cut",
     ),
     "preactivated": Block(
         (4, 6, 5, 5),

@@ -17,12 +17,13 @@ from .join import JoinKernel
 from .largest import LargestKernel
 from .losses import PointwiseLossKernel
 from .lrn import LRNKernel
+from .masks import UnpoolKernel
 from .matmul import MatmulKernel
 from .moves import ChannelsLastKernel, ConstantKernel, ShuffleKernel
 from .multibox import MultiBoxKernel
-from .norm import NormKernel
+from .norm import NormKernel, StoredNormKernel
 from .plane_lrn import PlaneLRNKernel
-from .pointwise import ForkKernel, PointwiseKernel, ProductKernel, SumKernel
+from .pointwise import ForkKernel, MaximumKernel, PointwiseKernel, ProductKernel, SumKernel
 from .pool import PoolKernel
 from .rearrange import RearrangeKernel
 from .recurrent import CellKernel
@@ -30,6 +31,7 @@ from .regions import RegionPoolKernel
 from .resample import ResampleKernel
 from .softmax import StagedSoftmaxKernel
 from .standardise import StandardiseKernel
+from .totals import TotalKernel
 from .winograd import WinogradKernel, suits_winograd
 
 
@@ -55,6 +57,8 @@ register_kernel("CAFFE", ops.Gemm)(MatmulKernel)
 register_kernel("CAFFE", ops.Join)(JoinKernel)
 register_kernel("CAFFE", ops.Largest)(LargestKernel)
 register_kernel("CAFFE", ops.LRN)(LRNKernel)
+register_kernel("CAFFE", ops.MaskedPool)(PoolKernel)
+register_kernel("CAFFE", ops.Maximum)(MaximumKernel)
 register_kernel("CAFFE", ops.MultiBox)(MultiBoxKernel)
 register_kernel("CAFFE", ops.Norm)(NormKernel)
 register_kernel("CAFFE", ops.PlaneLRN)(PlaneLRNKernel)
@@ -71,4 +75,7 @@ register_kernel("CAFFE", ops.Scale)(ScaleKernel)
 register_kernel("CAFFE", ops.Shuffle)(ShuffleKernel)
 register_kernel("CAFFE", ops.Softmax)(StagedSoftmaxKernel)
 register_kernel("CAFFE", ops.Standardise)(StandardiseKernel)
+register_kernel("CAFFE", ops.StoredNorm)(StoredNormKernel)
 register_kernel("CAFFE", ops.Sum)(SumKernel)
+register_kernel("CAFFE", ops.Total)(TotalKernel)
+register_kernel("CAFFE", ops.Unpool)(UnpoolKernel)
