@@ -11,7 +11,6 @@ import fnmatch
 from dataclasses import replace
 from unittest import mock
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from timing import as_graph, on_gpu
@@ -121,10 +120,9 @@ def prepared(shapes, text, peer, precision):
 
 def report(title, shape, precision, calls):
     own, eager, graphed = (1e3 * on_gpu(call, calls=4, repeats=5) for call in calls)
-    size, ratio = " x ".join(map(str, shape)), np.minimum(eager, graphed) / own
-    print(
-        f"{title:30} {size:20} {precision}  ours {own:6.3f} ms  eager {eager:7.3f}  graph {graphed:7.3f}  {ratio:5.2f} x"
-    )
+    size, ratio = " x ".join(map(str, shape)), min(eager, graphed) / own
+    times = f"ours {own:6.3f} ms  eager {eager:7.3f}  graph {graphed:7.3f}"
+    print(f"{title:30} {size:20} {precision}  {times}  {ratio:5.2f} x", flush=True)
 
 
 def main():

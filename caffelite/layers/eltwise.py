@@ -58,6 +58,6 @@ class EltwiseLayer(ArrayLayer):
         return self.xp.asarray(order)[self.xp.stack([bottom[index].data for index in order]).argmax(axis=0)]
 
     def op(self) -> ops.Op | None:
-        if self._operation == "PROD" and len(self._coefficients) == 2:
-            return ops.Product()
-        return ops.Sum(self._coefficients) if self._operation == "SUM" else None
+        if self._operation == "SUM":
+            return ops.Sum(self._coefficients)
+        return {"PROD": ops.Product(), "MAX": ops.Maximum()}[self._operation] if len(self._coefficients) == 2 else None

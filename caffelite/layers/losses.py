@@ -184,10 +184,7 @@ class SigmoidCrossEntropyLossLayer(_Loss):
         xp, t = self.xp, targets.reshape(self._rows)
         counted = xp.ones(t.shape, bool) if self._ignored is None else xp.trunc(t) != self._ignored
         if (bad := counted & (t != 0) & (t != 1)).any():
-            raise DataError(
-                f"class_balanced needs targets of 0 and 1, not {float(t[bad][0]):g}; "
-                "pass edge maps of 0 to 255 through a Threshold layer with `threshold: 127.5`"
-            )
+            raise DataError(ops.PointwiseLoss.unbalanced(float(t[bad][0])))
         ones = (counted & (t == 1)).sum(axis=1, keepdims=True) / xp.maximum(counted.sum(axis=1, keepdims=True), 1)
         return xp.where(t == 1, 1 - ones, ones).astype(t.dtype).reshape(targets.shape)
 
@@ -209,10 +206,9 @@ class SigmoidCrossEntropyLossLayer(_Loss):
         x, t = bottom[0].data, bottom[1].data.reshape(bottom[0].shape)
         bottom[0].diff[...] = self._counted_share(sigmoid(self.xp, x) - t, t) * top[0].diff
 
-    def op(self) -> ops.Op | None:
-        if self.layer_param.loss_param.class_balanced:
-            return None
-        return ops.PointwiseLoss("LOGISTIC", self._shape, self._divisor, ignored=self._ignored)
+    def op(self) -> ops.Op:
+        balanced = self._items * self.layer_param.loss_param.class_balanced
+        return ops.PointwiseLoss("LOGISTIC", self._shape, self._divisor, ignored=self._ignored, balanced=balanced)
 
 
 @register_layer("InfogainLoss")

@@ -77,9 +77,10 @@ class PoolingLayer(_PoolingBase):
         Pooler(self.xp, self.method, self.window).backward(top[0].diff, bottom[0].diff, winners, self._input(bottom))
 
     def op(self) -> ops.Op | None:
-        if self._has_mask or self.method not in ("MAX", "AVE"):
+        if self.method not in ("MAX", "AVE"):
             return None
-        return ops.Pool("MAX" if self.method == "MAX" else "AVE", self._planes, self.window)
+        kind = ops.MaskedPool if self._has_mask else ops.Pool
+        return kind("MAX" if self.method == "MAX" else "AVE", self._planes, self.window)
 
 
 @register_layer("SPP")

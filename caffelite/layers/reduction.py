@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from .. import ops
 from ..devices.formats import Extent
@@ -9,6 +10,8 @@ from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from ..proto.schema import enum_name
 from .base import ArrayLayer, Traits, canonical_axis
+
+_TERMS: dict[str, Literal["ABSOLUTE", "SQUARE"]] = {"ASUM": "ABSOLUTE", "SUMSQ": "SQUARE"}
 
 
 @register_layer("Reduction")
@@ -23,7 +26,11 @@ class ReductionLayer(ArrayLayer):
         axis = canonical_axis(self.settings.axis, shape)
         self._rows = math.prod(shape[:axis]), math.prod(shape[axis:])
         self._factor = self.settings.coeff / (max(self._rows[1], 1) if self._operation == "MEAN" else 1)
+        self._op = ops.Total(shape, axis, _TERMS.get(self._operation, "VALUE"), self._factor)
         top[0].reshape(shape[:axis])
+
+    def op(self) -> ops.Op:
+        return self._op
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         x = bottom[0].data.reshape(self._rows)

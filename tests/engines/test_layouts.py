@@ -17,12 +17,14 @@ from ..layers.cases import CASES, deconvolution, pooling
 from ..layers.support import net_on
 from ..layers.test_cases import results
 from ..nets import TOLERANCE, assert_close, noise, on_numpy
+from ..plan.blocks import BLOCKS
+from ..plan.test_fusion import both_passes, runs
 from .test_methods import each_method
 
-GENERAL = (
-    ops.Broadcast | ops.Largest | ops.PlaneLRN | ops.PointwiseLoss | ops.Rearrange | ops.RegionPool | ops.Resample
-) | ops.Standardise
+GENERAL = ops.Broadcast, ops.Largest, ops.MaskedPool, ops.Maximum, ops.PlaneLRN, ops.PointwiseLoss, ops.Rearrange
+GENERAL += ops.RegionPool, ops.Resample, ops.Standardise, ops.StoredNorm, ops.Total, ops.Unpool
 MAPS, ODD = (3, 16, 12, 10), (2, 5, 33, 37)
+BALANCED = "loss_param { class_balanced: true ignore_label: 2 normalization: VALID }"
 PIXELS = "norm_param { across_spatial: false channel_shared: false }"
 
 
@@ -60,12 +62,16 @@ SETS = [
     Case("MVN", "items", {"x": MAPS}, "mvn_param { across_channels: true }"),
     Case("Normalize", "items", {"x": MAPS}, "norm_param { channel_shared: false }"),
     Case("Normalize", "rows", {"x": (5, 1200)}, PIXELS),
+    *(Case("Reduction", str(axis), {"x": MAPS}, f"reduction_param {{ axis: {axis} coeff: 2 }}") for axis in (0, 2, 3)),
+    Case("SigmoidCrossEntropyLoss", "balanced", {"x": ODD, "t": ODD}, BALANCED, values={"t": labels(3)}),
 ]
 OTHERS = [
     Case("Interp", "pyramid", {"x": (2, 8, 2, 1)}, "interp_param { height: 30 width: 31 }"),
     Case("Interp", "many-planes", {"x": (3, 7, 9, 9)}, "interp_param { height: 130 width: 101 }"),
     Case("Interp", "shrink", {"x": MAPS}, "interp_param { height: 5 width: 4 pad_end: -1 }"),
     Case("Upsample", "maps", {"x": MAPS}, "upsample_param { scale: 2 }"),
+    Case("Upsample", "clashes", {"x": MAPS, "mask": MAPS}, values={"mask": labels(100)}),
+    Case("Eltwise", "ties", {"x": ODD, "z": ODD}, "eltwise_param { operation: MAX }", values={"x": ties, "z": ties}),
     Case("Crop", "maps", {"x": MAPS, "like": (1, 1, 7, 4)}, "crop_param { offset: [3, 4] }"),
     Case("Crop", "channels", {"x": MAPS, "like": (2, 8, 12, 9)}, "crop_param { axis: 0 offset: [1, 4, 0, 1] }"),
     Case("Tile", "channels", {"x": MAPS}, "tile_param { axis: 1 tiles: 2 }"),
@@ -172,3 +178,15 @@ def moves(draw):
 @given(moves())
 def test_any_rearrangement(layout, case):
     check(case, "fp32")
+
+
+@pytest.mark.parametrize("phase", [caffelite.TRAIN, caffelite.TEST])
+def test_a_16_bit_net_stays_in_one_graph_and_one_layout(dry_gpu, phase):
+    net = BLOCKS["excited"].net(phase, precision="bf16")
+    for _ in range(3):
+        both_passes(net, phase)
+    assert dry_gpu.counts["captures"] <= 1 + 2 * (phase == caffelite.TRAIN) and "plain maths" not in net.explain()
+    chosen = {node.name: choice.kernel for node, choice in net.plan.choices().items()}
+    assert all(chosen[name].channels_last for name in ("first", "gated", "unit", "zoom", "cut", "bias"))
+    fused = {("a/gate", "first", "first/act"), ("b/gate", "gated", "second", "second/act")}
+    assert (fused <= set(runs(net))) == (phase == caffelite.TEST)

@@ -8,10 +8,8 @@ template <class W> struct Scored {
   W loss, slope;
 };
 
-template <class W> DEVICE W sign(W x) { return x > 0 ? W(1) : x < 0 ? W(-1) : x; }
-
 // For the terms with labels, t is 1 at the label and 0 elsewhere.
-template <Term TERM, class W> DEVICE Scored<W> score(W x, W t, W inside, W outside, W constant) {
+template <Term TERM, class W> DEVICE Scored<W> score(W x, W t, W inside, W constant) {
   if constexpr (TERM == SQUARE) {
     return {(x - t) * (x - t) / 2, x - t};
   } else if constexpr (TERM == ABSOLUTE) {
@@ -19,8 +17,7 @@ template <Term TERM, class W> DEVICE Scored<W> score(W x, W t, W inside, W outsi
   } else if constexpr (TERM == SMOOTH) {
     const W gap = (x - t) * inside, steep = gap * constant;
     const bool near = fabs(steep) < 1;
-    return {(near ? gap * steep / 2 : fabs(gap) - 1 / constant / 2) * outside,
-            (near ? steep : sign(gap)) * inside * outside};
+    return {near ? gap * steep / 2 : fabs(gap) - 1 / constant / 2, (near ? steep : sign(gap)) * inside};
   } else if constexpr (TERM == LOGISTIC) {
     const W weight = W(x >= 0) - t, small = exp(-fabs(x));
     return {(weight == 0 ? 0 : x * weight) + log1p(small), (x >= 0 ? 1 : small) / (1 + small) - t};
@@ -39,10 +36,28 @@ struct Constants {
 };
 
 template <class W> struct Targets {
-  const W *values, *inside, *outside;
+  const W *values, *inside, *outside, *shares;
   double* fault;
-  Index classes;
+  Index classes;  // or with shares, the values in an item
 };
+
+// The share of ones among each item's targets.
+template <class W, int N, bool COLUMNS, Phase PHASE>
+__global__ void __launch_bounds__(256)
+    share_of_ones(const Walk walk, W* partials, double ignored, const W* targets, double* fault, W* shares) {
+  using Own = Team<N, COLUMNS>;
+  const Own team(walk);
+  W sums[Own::SETS][2] = {};
+  team.template total<PHASE>(sums, partials, [&](Index at) {
+    const auto own = load<N>(targets + at);
+    UNROLL for (int k = 0; k < N; ++k) if (trunc(own.at[k]) != W(ignored)) {
+      if (own.at[k] != 0 && own.at[k] != 1) report(fault, own.at[k]);
+      sums[k % Own::SETS][0] += own.at[k], sums[k % Own::SETS][1] += 1;
+    }
+  });
+  UNROLL for (int k = 0; k < Own::SETS; ++k) if (PHASE != SUM && team.leads()) shares[team.set + k] =
+      sums[k][0] / fmax(sums[k][1], W(1));
+}
 
 // take(k, its score, whether it counts) for each value of a pack.
 template <Term TERM, class T, class Take>
@@ -56,7 +71,7 @@ DEVICE void score_pack(Index at, Index count, const Constants& constants, const 
   const Channelwise<W, N, true> inside(TERM == SMOOTH ? targets.inside : nullptr, at, 1);
   const Channelwise<W, N, true> outside(TERM == SMOOTH ? targets.outside : nullptr, at, 1);
   UNROLL for (int k = 0; k < N; ++k) {
-    W t = dense[k];
+    W t = dense[k], weight = outside[k];
     const bool counts = at + k < count && !(TERM == LOGISTIC && trunc(t) == W(constants.ignored));
     if (LABELLED && counts) {
       const Index item = quotient(at + k, targets.classes), own = at + k - item * targets.classes;
@@ -64,7 +79,10 @@ DEVICE void score_pack(Index at, Index count, const Constants& constants, const 
       if (own == 0 && !(label >= 0 && label < targets.classes && label == floor(label))) report(targets.fault, label);
       t = label == W(own);
     }
-    take(k, score<TERM>(W(values.at[k]), t, inside[k], outside[k], W(constants.constant)), counts);
+    if (TERM == LOGISTIC && targets.shares && counts)
+      weight = fabs(t - targets.shares[quotient(at + k, targets.classes)]);
+    const auto own = score<TERM>(W(values.at[k]), t, inside[k], W(constants.constant));
+    take(k, Scored<W>{own.loss * weight, own.slope * weight}, counts);
   }
 }
 

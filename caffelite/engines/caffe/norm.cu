@@ -29,6 +29,10 @@ __global__ void stored_statistics(Index channels, double epsilon, const W* means
   }
 }
 
+template <class W> __global__ void inverse_deviations(Index channels, double epsilon, const W* variances, W* factors) {
+  FOR_EACH(c, channels) factors[c] = rsqrt(variances[c] + epsilon);
+}
+
 // A warp for each channel. From the sums of g and g * (x - mean): the gradients of a Scale after the normalisation,
 // and the two means that the batch's statistics take out of g. Any of the five arrays may be null.
 template <class W>

@@ -6,6 +6,7 @@ from ... import ops
 from ...blob import Value
 from ...devices.formats import Array, Format
 from ...devices.launch import Function, Launch
+from ...devices.memory import allocate
 from ..kernel import AxisKernel, Operands
 from .channels import WARP, Channels, Coefficients
 
@@ -62,3 +63,33 @@ class NormKernel(AxisKernel):
                 dx,
             ),
         ]
+
+
+class StoredNormKernel(AxisKernel):
+    op: ops.StoredNorm
+
+    def _coefficients(self, io: Operands) -> Coefficients:
+        def invert(own: Operands) -> tuple[Array, list[Launch]]:
+            count, function = self.extent.channels, Function(__file__, "inverse_deviations", self.element.wide)
+            variances, factors = own.read(own.params[3].data, self.wide), allocate(count, self.wide)
+            return factors, [function.over(count, self.op.epsilon, variances, factors)]
+
+        scale, bias, mean = (io.read(value.data, self.wide) for value in io.params[:3])
+        return Coefficients(mean, io.derived("inverse deviations", invert), scale, bias)
+
+    def forward(self, io: Operands) -> list[Launch]:
+        x, y = io.read(io.bottom[0].data, self.format), io.write(io.top[0].data, self.format)
+        return [Channels(self.extent, self.element).epilogue(x, y, self._coefficients(io))]
+
+    def backward(self, io: Operands) -> list[Launch]:
+        channels, given, launches = Channels(self.extent, self.element), self._coefficients(io), []
+        dy, gradients = io.read(io.top[0].diff, self.format), [io.gradient(at, self.wide) for at in range(2)]
+        if any(io.learns):
+            sums = channels.masked_sums(io, given, io.read(io.bottom[0].data, self.format), None, [dy], None, 0)
+            arguments = sums.splits, sums.partials, 1.0, given.factor, *gradients, None, None
+            finish = Function(__file__, "gradient_means", self.element.wide)
+            launches = [sums.launch, finish.over(self.extent.channels * WARP, *arguments)]
+        if io.propagate_down[0]:
+            dx = io.write(io.bottom[0].diff, self.format)
+            launches.append(channels.affine(dy, dx, factor=given.factor, scale=given.scale))
+        return launches

@@ -30,3 +30,20 @@ __global__ void weighted_sum(Index packs, double of_a, const T* a, double of_b, 
 template <class T> __global__ void multiply(Index packs, const T* a, const T* b, T* to) {
   each_value(packs, a, b, to, [](Wide<T> a, Wide<T> b) { return a * b; });
 }
+
+// Writes the larger of a and b to `first`. With BACK it shares dy between `first` and `second`, which may be null.
+template <class T, bool BACK>
+__global__ void maximum(Index packs, const T* a, const T* b, const T* dy, T* first, T* second) {
+  constexpr int N = PER_PACK<T>;
+  FOR_EACH(pack, packs) {
+    auto as = load<N>(a + pack * N), bs = load<N>(b + pack * N);
+    const auto diffs = BACK ? load<N>(dy + pack * N) : as;
+    UNROLL for (int k = 0; k < N; ++k) {
+      const Wide<T> u = as.at[k], v = bs.at[k];
+      const bool later = v >= u || v != v;
+      as.at[k] = !later ? diffs.at[k] : BACK ? T(0.f) : bs.at[k], bs.at[k] = later ? diffs.at[k] : T(0.f);
+    }
+    if (first) store(first + pack * N, as);
+    if (second) store(second + pack * N, bs);
+  }
+}

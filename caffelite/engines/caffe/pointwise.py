@@ -57,6 +57,24 @@ class ProductKernel(_FlatKernel):
         return [self._multiply(io, io.top[0].diff, other.data, value.diff) for value, other, wanted in sides if wanted]
 
 
+class MaximumKernel(_FlatKernel):
+    def _launch(self, io: Operands, dy: Array, *results: Array) -> list[Launch]:
+        inputs = [io.read(value.data, self.activation(value)) for value in io.bottom]
+        return [
+            Function(__file__, "maximum", self.element, dy is not None).over(self._packs(io), *inputs, dy, *results)
+        ]
+
+    def forward(self, io: Operands) -> list[Launch]:
+        return self._launch(io, None, io.write(io.top[0].data, self.activation(io.top[0])), None)
+
+    def backward(self, io: Operands) -> list[Launch]:
+        format = self.activation(io.top[0])
+        diffs = [
+            io.write(value.diff, format) if wanted else None for value, wanted in zip(io.bottom, io.propagate_down)
+        ]
+        return self._launch(io, io.read(io.top[0].diff, format), *diffs)
+
+
 class SumKernel(_FlatKernel):
     op: ops.Sum
 

@@ -124,6 +124,15 @@ __global__ void __launch_bounds__(256) average_in_teams(Index packs, const Geome
   if (member == 0 && pack < packs) store(y + pack * N, pooled);
 }
 
+template <class W, class Winner>
+__global__ void plane_positions(Index count, const Geometry g, const Winner* winners, W* mask) {
+  FOR_EACH(at, count) {
+    const Place out(at, g.down.output, g.across.output, g.depth, 1);
+    const int tap = winners[at], row = g.down.start(out.row) + tap / g.across.kernel;
+    mask[at] = tap < 0 ? -1 : Index(row) * g.across.input + g.across.start(out.column) + tap % g.across.kernel;
+  }
+}
+
 // Each input gathers from the windows that hold it, so no two threads write one value.
 template <class T, int N, int K, int S, Pooling METHOD, class Winner>
 __global__ void pool_backward(Index packs, Geometry g, const T* dy, const Winner* winners, T* dx) {

@@ -31,7 +31,7 @@ class PoolKernel(TunedKernel):
             raise Unsupported("a plane is too large for its 32-bit coordinates")
         self._depth = op.planes[1] if self.channels_last else 1
         self._geometry = by_value([*self._axes[0], *self._axes[1], self._depth], np.int32)
-        self._has_winners = op.method == "MAX" and setting.backward
+        self._has_winners = op.method == "MAX" and (setting.backward or isinstance(op, ops.MaskedPool))
         self._winner = BYTE if math.prod(op.window.kernel) <= 128 else self.element.wide
 
     def _launch(self, name: str, count: int, *arrays: Array) -> list[Launch]:
@@ -56,7 +56,12 @@ class PoolKernel(TunedKernel):
         if self.op.method == "AVE" and math.prod(self.op.window.kernel) >= _SMALLEST_SHARED:
             return self._average_in_teams(io.top[0].count, x, y)
         winners = io.write(io.saved[0].data, self._winners(io)) if self._has_winners else None
-        return self._launch("pool", io.top[0].count, x, y, winners)
+        launches, wide = self._launch("pool", io.top[0].count, x, y, winners), self.element.wide
+        for mask in io.top[1:]:
+            places = io.write(mask.data, self.activation(mask)._replace(element=wide))
+            function = Function(__file__, "plane_positions", wide, self._winner)
+            launches.append(function.over(mask.count, self._geometry, winners, places))
+        return launches
 
     def backward(self, io: Operands) -> list[Launch]:
         dy = io.read(io.top[0].diff, self.activation(io.top[0]))

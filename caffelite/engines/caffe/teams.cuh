@@ -4,6 +4,8 @@
 // one set.
 #include "channels.cuh"
 
+template <class W> DEVICE W sign(W x) { return x > 0 ? W(1) : x < 0 ? W(-1) : x; }
+
 // Every thread gets the totals of its team: the threads whose numbers differ from its own only in the bits `members`.
 template <int COUNT, class W> DEVICE void team_sum(W* values, int members) {
   UNROLL for (int distance = 16; distance; distance /= 2) if (members & distance) {

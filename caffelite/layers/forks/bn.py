@@ -111,5 +111,6 @@ class BNLayer(ArrayLayer):
             self.xp.multiply(dy, self._columns()[0] / deviation, out=bottom[0].diff.reshape(self._extent))
 
     def op(self) -> ops.Op | None:
-        is_scaling = not self._from_batch and not self._has_averages and len(self._shape) > 1
-        return ops.Scale(self._shape, 1) if is_scaling else None
+        if self._from_batch or len(self._shape) < 2:
+            return None
+        return ops.StoredNorm(self._shape, 1, self.epsilon) if self._has_averages else ops.Scale(self._shape, 1)

@@ -42,7 +42,7 @@ class UnpoolingLayer(ArrayLayer):
             self.traits = replace(self.traits, backward_reads="bottom")
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        num, channels, *sizes = self._shape = image_shape(bottom[0])
+        num, channels, *sizes = image_shape(bottom[0])
         same_shapes(bottom)
         last_starts = [(size - 1) * step for size, step in zip(sizes, self._stride)]
         size = self._size or tuple(start + side for start, side in zip(last_starts, self._kernel))
@@ -50,6 +50,7 @@ class UnpoolingLayer(ArrayLayer):
             raise ModelError(f"a top of {size} is too small for a bottom of {tuple(sizes)} at stride {self._stride}")
         reach = (1, 1) if self._method == "MAX" else self._kernel
         self._window = ops.Window(size, tuple(sizes), reach, (0, 0), self._stride, (1, 1))
+        self._unpool = ops.Unpool(bottom[0].shape, size, "unpool_size")
         top[0].reshape(num, channels, *size)
 
     def _spans(self, xp: Any, axis: int) -> tuple[Array, Array]:
@@ -63,13 +64,13 @@ class UnpoolingLayer(ArrayLayer):
             return values
         return values / (self._spans(self.xp, 0)[1][:, None] * self._spans(self.xp, 1)[1]).astype(values.dtype)
 
-    def _places(self, bottom: Blobs, top: Blobs) -> Array:
-        return mask_places(self.xp, bottom[1].data, top[0].shape, "unpool_size")
+    def _places(self, bottom: Blobs) -> Array:
+        return mask_places(self.xp, bottom[1].data, self._unpool)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         x, y = self._shares(bottom[0].data), top[0].data
         if self._masked:
-            put_last(self.xp, x, self._places(bottom, top), y)
+            put_last(self.xp, x, self._places(bottom), y)
             return
         y[...] = 0
         for _, windows, places in taps(self._window):
@@ -78,7 +79,7 @@ class UnpoolingLayer(ArrayLayer):
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         dx, dy = bottom[0].diff, top[0].diff
         if self._masked:
-            dx[...] = dy.ravel()[self._places(bottom, top)]
+            dx[...] = dy.ravel()[self._places(bottom)]
             return
         dx[...] = 0
         for _, windows, places in taps(self._window):
@@ -97,8 +98,8 @@ class UnpoolingLayer(ArrayLayer):
         inputs, taps = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
         return starts[inputs] + taps, inputs, 1 / lengths[inputs] if self._method == "AVE" else np.ones(len(inputs))
 
-    def op(self) -> ops.Op | None:
-        return None if self._masked else ops.Resample(self._shape, self._window.input, self._terms)
+    def op(self) -> ops.Op:
+        return self._unpool if self._masked else ops.Resample(self._unpool.shape, self._unpool.size, self._terms)
 
     def onnx(self, *bottom: Any) -> Any:
         x, size = bottom[0], self._window.input

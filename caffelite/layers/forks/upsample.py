@@ -1,4 +1,3 @@
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,15 +12,12 @@ from ...proto.schema import optional
 from ..base import ArrayLayer, Traits, image_shape, positive, same_shapes
 
 
-def mask_places(xp: Any, mask: Array, shape: Shape, size_settings: str) -> Array:
-    """Pooling's mask, as indices into a whole blob of this shape."""
-    num, channels, height, width = shape
+def mask_places(xp: Any, mask: Array, op: ops.Unpool) -> Array:
+    """Pooling's mask, as indices into the whole top."""
+    (num, channels), (height, width) = op.shape[:2], op.size
     bad = ~((mask >= 0) & (mask < height * width) & (mask == xp.floor(mask)))
     if bad.any():
-        raise DataError(
-            f"the mask holds {float(mask[bad][0]):.9g}, which is no place in a plane of {height} x {width}; "
-            f"the top must have the size of the Pooling layer's bottom (see {size_settings})"
-        )
+        raise DataError(op.complaint(float(mask[bad][0])))
     return mask.astype(int) + xp.arange(num * channels).reshape(num, channels, 1, 1) * (height * width)
 
 
@@ -33,11 +29,6 @@ def put_last(xp: Any, x: Array, places: Array, y: Array) -> None:
     last = sources[places] == order
     y[...] = 0
     y.reshape(-1)[places[last]] = x.ravel()[last]
-
-
-def _nearest(size: Shape, scales: Shape, axis: int) -> tuple[Array, Array, Array]:
-    outputs = np.arange(size[axis])
-    return outputs, outputs // scales[axis], np.ones(size[axis])
 
 
 @register_layer("Upsample")
@@ -71,13 +62,14 @@ class UpsampleLayer(ArrayLayer):
         return tuple(positive(name, getattr(self.settings, name)) for name in names) if given else ()
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
-        num, channels, height, width = self._shape = image_shape(bottom[0])
+        num, channels, height, width = image_shape(bottom[0])
         same_shapes(bottom)
         if self._size and not self._unpools:
             self._scales = self._scales_to_size(height, width)
         self._blocks = num * channels, height, self._scales[0], width, self._scales[1]
         scaled = height * self._scales[0] - self._trims[0], width * self._scales[1] - self._trims[1]
         top[0].reshape(num, channels, *(self._size or scaled))
+        self._unpool = ops.Unpool(bottom[0].shape, top[0].shape[2:], "upsample_h and upsample_w")
 
     def _scales_to_size(self, height: int, width: int) -> Shape:
         """PytorchToCaffe writes the top's size beside the scale."""
@@ -92,21 +84,23 @@ class UpsampleLayer(ArrayLayer):
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         if self._unpools:
-            put_last(self.xp, bottom[0].data, self._places(bottom, top), top[0].data)
+            put_last(self.xp, bottom[0].data, self._places(bottom), top[0].data)
             return
         wide = self.xp.repeat(bottom[0].data, self._scales[1], axis=3)  # so that the second copy moves whole rows
         top[0].data.reshape(*self._blocks[:3], -1)[...] = wide.reshape(*self._blocks[:2], 1, -1)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         dy = top[0].diff
-        dx = dy.ravel()[self._places(bottom, top)] if self._unpools else dy.reshape(self._blocks).sum(2).sum(3)
+        dx = dy.ravel()[self._places(bottom)] if self._unpools else dy.reshape(self._blocks).sum(2).sum(3)
         bottom[0].diff[...] = dx.reshape(bottom[0].shape)
 
-    def _places(self, bottom: Blobs, top: Blobs) -> Array:
-        return mask_places(self.xp, bottom[1].data, top[0].shape, "upsample_h and upsample_w")
+    def _places(self, bottom: Blobs) -> Array:
+        return mask_places(self.xp, bottom[1].data, self._unpool)
 
-    def op(self) -> ops.Op | None:
-        size = tuple(side * scale for side, scale in zip(self._shape[2:], self._scales))
-        return (
-            None if self._unpools else ops.Resample(self._shape, size, functools.partial(_nearest, size, self._scales))
-        )
+    def op(self) -> ops.Op:
+        size = self._unpool.size
+        return self._unpool if self._unpools else ops.Resample(self._unpool.shape, size, self._terms)
+
+    def _terms(self, axis: int) -> tuple[Array, Array, Array]:
+        outputs = np.arange(self._unpool.size[axis])
+        return outputs, outputs // self._scales[axis], np.ones(len(outputs))
