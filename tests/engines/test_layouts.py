@@ -69,6 +69,7 @@ OTHERS = [
     Case("Interp", "pyramid", {"x": (2, 8, 2, 1)}, "interp_param { height: 30 width: 31 }"),
     Case("Interp", "many-planes", {"x": (3, 7, 9, 9)}, "interp_param { height: 130 width: 101 }"),
     Case("Interp", "shrink", {"x": MAPS}, "interp_param { height: 5 width: 4 pad_end: -1 }"),
+    Case("Upsample", "many-lines", {"x": (1, 7, 601, 6)}, "upsample_param { scale: 2 }"),
     Case("Upsample", "maps", {"x": MAPS}, "upsample_param { scale: 2 }"),
     Case("Upsample", "clashes", {"x": MAPS, "mask": MAPS}, values={"mask": labels(100)}),
     Case("Eltwise", "ties", {"x": ODD, "z": ODD}, "eltwise_param { operation: MAX }", values={"x": ties, "z": ties}),

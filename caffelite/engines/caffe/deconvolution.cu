@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(256)
           const int row = base + r - (TAPS - 1);
           values[r] = unsigned(row) < g.down.below ? W(image[corner + row * steps.below.row]) : W(0);
         }
-        UNROLL for (int t = 0; t < TAPS; ++t) if (phase + t * stride < g.down.kernel) {
+        UNROLL for (int t = 0; t < TAPS; ++t) if (t < TAPS - 1 || phase + t * stride < g.down.kernel) {
           UNROLL for (int m = 0; m < M; ++m) {
             const W weight = weights[own + m * steps.weights.channel + (phase + t * stride) * steps.weights.row];
             UNROLL for (int r = 0; r < R; ++r) sums[m][r] += weight * values[r + TAPS - 1 - t];
@@ -95,46 +95,51 @@ __global__ void __launch_bounds__(256)
   }
 }
 
-// A `team` of neighbouring threads, up to a warp, shares the kernel's columns.
-template <class T, bool LAST, int TAPS, int R>
+// A thread takes M of a group's inputs. A `team` of neighbouring threads, up to a warp, shares the kernel's columns.
+template <class T, bool LAST, int TAPS, int R, int M>
 __global__ void __launch_bounds__(256)
     deconvolve_backward(const Geometry g, Index team, const T* __restrict__ dy, const T* __restrict__ weights,
                         T* __restrict__ dx) {
   using W = Wide<T>;
   const Layout<LAST> steps(g);
   const Index thread = blockIdx.x * Index(256) + threadIdx.x;
-  const Place<LAST> at(quotient(thread, team), g.groups * g.inputs, (g.down.below + R - 1) / R, g.across.below);
-  const int member = threadIdx.x & (team - 1), first = at.channel / g.inputs * g.outputs, stride = g.down.stride;
-  const T* image = dy + at.image * steps.above.image;
-  W sums[R] = {};
+  const Place<LAST> at(quotient(thread, team), g.groups * g.inputs / M, (g.down.below + R - 1) / R, g.across.below);
+  const int member = threadIdx.x & (team - 1), input = at.channel * M, stride = g.down.stride;
+  const T* image = dy + at.image * steps.above.image + input / g.inputs * g.outputs * steps.above.channel;
+  W sums[M][R] = {};
   for (int tap = member; tap < g.across.kernel && at.image < g.images; tap += team) {
     const int column = at.column * g.across.stride - g.across.pad + tap;
     if (unsigned(column) >= g.across.above) continue;
     for (int output = 0; output < g.outputs; ++output) {
-      const int corner = (first + output) * steps.above.channel + column * steps.above.column;
-      const int own = at.channel * steps.weights.image + output * steps.weights.channel + tap * steps.weights.column;
+      const int corner = output * steps.above.channel + column * steps.above.column;
+      const int own = input * steps.weights.image + output * steps.weights.channel + tap * steps.weights.column;
       for (int phase = 0; phase < min(stride, g.down.kernel); ++phase) {
         W diffs[R + TAPS - 1];
         UNROLL for (int r = 0; r < R + TAPS - 1; ++r) {
           const int row = (at.row * R + r) * stride + phase - g.down.pad;
           diffs[r] = unsigned(row) < g.down.above ? W(image[corner + row * steps.above.row]) : W(0);
         }
-        UNROLL for (int t = 0; t < TAPS; ++t) if (phase + t * stride < g.down.kernel) {
-          const W weight = weights[own + (phase + t * stride) * steps.weights.row];
-          UNROLL for (int r = 0; r < R; ++r) sums[r] += weight * diffs[r + t];
+        UNROLL for (int t = 0; t < TAPS; ++t) if (t < TAPS - 1 || phase + t * stride < g.down.kernel) {
+          UNROLL for (int m = 0; m < M; ++m) {
+            const W weight = weights[own + m * steps.weights.image + (phase + t * stride) * steps.weights.row];
+            UNROLL for (int r = 0; r < R; ++r) sums[m][r] += weight * diffs[r + t];
+          }
         }
       }
     }
   }
-  team_sum<R>(sums, (team - 1) & 31);
+  team_sum<M * R>(sums[0], (team - 1) & 31);
   if (member || at.image >= g.images) return;
-  T* to = dx + at.image * steps.below.image + at.channel * steps.below.channel + at.column * steps.below.column;
-  UNROLL for (int r = 0; r < R; ++r) if (at.row * R + r < g.down.below) to[(at.row * R + r) * steps.below.row] =
-      T(sums[r]);
+  T* to = dx + at.image * steps.below.image + input * steps.below.channel + at.column * steps.below.column;
+  UNROLL for (int m = 0; m < M; ++m) UNROLL for (int r = 0; r < R; ++r) {
+    const int row = at.row * R + r;
+    if (row < g.down.below) to[m * steps.below.channel + row * steps.below.row] = T(sums[m][r]);
+  }
 }
 
-// A thread takes TAPS weights, over one split of the top's rows that meet them. `partials` are in Caffe's order.
-template <class T, bool LAST, int TAPS>
+// A thread takes TAPS weights between each of I inputs and O outputs, over one split of the top's rows that meet them.
+// `partials` are in Caffe's order.
+template <class T, bool LAST, int TAPS, int I, int O>
 __global__ void __launch_bounds__(256)
     deconvolve_weights(Index threads, const Geometry g, Index splits, const T* __restrict__ x, const T* __restrict__ dy,
                        Wide<T>* partials) {
@@ -142,27 +147,34 @@ __global__ void __launch_bounds__(256)
   const Layout<LAST> steps(g);
   const int stride = g.down.stride, inputs = g.groups * g.inputs, lines = g.down.below + TAPS - 1;
   FOR_EACH(thread, threads) {
-    const Place<LAST> at(thread, inputs * g.outputs, min(stride, g.down.kernel), g.across.kernel);
-    const int input = at.channel / g.outputs, output = input / g.inputs * g.outputs + at.channel % g.outputs;
-    const int shift = at.column - g.across.pad, step = g.across.stride;
+    const Place<LAST> at(thread, inputs / I * (g.outputs / O), min(stride, g.down.kernel), g.across.kernel);
+    const int input = at.channel / (g.outputs / O) * I, output = at.channel % (g.outputs / O) * O;
+    const int above = input / g.inputs * g.outputs + output, shift = at.column - g.across.pad, step = g.across.stride;
     const int first = shift < 0 ? (step - 1 - shift) / step : 0;
     const int end = min(g.across.below, (g.across.above - shift + step - 1) / step);
-    W sums[TAPS] = {};
+    W sums[I][O][TAPS] = {};
     for (Index all = at.image; all < Index(g.images) * lines; all += splits) {
       const Index image = quotient(all, lines);
       const int line = all - image * lines, row = line * stride + at.row - g.down.pad;
       if (unsigned(row) >= g.down.above) continue;
-      const T* diffs = dy + image * steps.above.image + output * steps.above.channel + row * steps.above.row;
+      const T* diffs = dy + image * steps.above.image + above * steps.above.channel + row * steps.above.row;
       const T* values = x + image * steps.below.image + input * steps.below.channel;
-#pragma unroll 8
+#pragma unroll 4
       for (int column = first; column < end; ++column) {
-        const W diff = diffs[(column * step + shift) * steps.above.column];
-        UNROLL for (int t = 0; t < TAPS; ++t) if (unsigned(line - t) < g.down.below) sums[t] +=
-            diff * W(values[(line - t) * steps.below.row + column * steps.below.column]);
+        W diff[O];
+        UNROLL for (int o = 0; o < O; ++o) diff[o] =
+            diffs[o * steps.above.channel + (column * step + shift) * steps.above.column];
+        UNROLL for (int i = 0; i < I; ++i) UNROLL for (int t = 0; t < TAPS; ++t) {
+          const int from = i * steps.below.channel + (line - t) * steps.below.row + column * steps.below.column;
+          const W value = unsigned(line - t) < g.down.below ? W(values[from]) : W(0);
+          UNROLL for (int o = 0; o < O; ++o) sums[i][o][t] += diff[o] * value;
+        }
       }
     }
-    W* to = partials + (at.image * inputs * g.outputs + at.channel) * g.down.kernel * g.across.kernel + at.column;
-    UNROLL for (int t = 0; t < TAPS; ++t) if (at.row + t * stride < g.down.kernel)
-        to[(at.row + t * stride) * g.across.kernel] = sums[t];
+    UNROLL for (int i = 0; i < I; ++i) UNROLL for (int o = 0; o < O; ++o) UNROLL for (int t = 0; t < TAPS; ++t) {
+      const Index pair = (at.image * inputs + input + i) * g.outputs + output + o;
+      const int row = at.row + t * stride;
+      if (row < g.down.kernel) partials[(pair * g.down.kernel + row) * g.across.kernel + at.column] = sums[i][o][t];
+    }
   }
 }

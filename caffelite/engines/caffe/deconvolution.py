@@ -33,10 +33,11 @@ class DeconvolutionKernel(HeadKernel):
     op: ops.Conv
 
     def __init__(self, op: ops.Conv, setting: Setting) -> None:
-        window, self._outputs = op.window, op.channels // op.groups
+        window, sides = op.window, (op.filters // op.groups, op.channels // op.groups)
+        # How many of a group's inputs, and of its outputs, a thread takes.
+        self._inputs, self._outputs = (max(each for each in range(1, 5) if side % each == 0) for side in sides)
         down, across = zip(window.output, window.input, window.kernel, window.pad, window.stride)
-        sizes = op.batch, op.groups, op.filters // op.groups, self._outputs
-        self._geometry = by_value([*down, *across, *sizes], np.int32)
+        self._geometry = by_value([*down, *across, op.batch, op.groups, *sides], np.int32)
         self._variant = setting.element, setting.channels_last, blocks_for(window.kernel[0], window.stride[0])
         super().__init__(op, setting, setting.channels_last)
 
@@ -47,24 +48,24 @@ class DeconvolutionKernel(HeadKernel):
         op, given, stride = self.op, Coefficients(), self.op.window.stride[0]
         if not op.epilogue.add:
             given = Coefficients(bias=arrays.bias, slopes=arrays.slopes, activation=op.epilogue.activation)
-        each = next(count for count in (4, 3, 2, 1) if self._outputs % count == 0)
         lines = blocks_for(op.window.input[0] + op.window.pad[0] % stride, rows * stride) * stride
-        function = Function(__file__, "deconvolve", *self._variant, rows, each, given.rectifier)
-        threads = op.batch * op.channels // each * lines * op.window.input[1]
+        function = Function(__file__, "deconvolve", *self._variant, rows, self._outputs, given.rectifier)
+        threads = op.batch * op.channels // self._outputs * lines * op.window.input[1]
         return [function.over(threads, self._geometry, lines, *given.arguments, *arrays[:3])]
 
     def _data(self, rows: int, team: int, io: Operands, arrays: Arrays) -> list[Launch]:
         height, width = self.op.window.output
-        blocks = blocks_for(self.op.batch * self.op.filters * blocks_for(height, rows) * width * team)
-        function = Function(__file__, "deconvolve_backward", *self._variant, rows)
+        blocks = blocks_for(self.op.batch * self.op.filters // self._inputs * blocks_for(height, rows) * width * team)
+        function = Function(__file__, "deconvolve_backward", *self._variant, rows, self._inputs)
         return [function.bind(blocks, THREADS, self._geometry, team, arrays.above, arrays.weights, arrays.below)]
 
     def _weights(self, io: Operands, arrays: Arrays) -> list[Launch]:
         window, wide = self.op.window, self.element.wide
-        threads = self.weight_count // window.kernel[0] * min(window.stride[0], window.kernel[0])
+        each = self._inputs * self._outputs * window.kernel[0]
+        threads = self.weight_count // each * min(window.stride[0], window.kernel[0])
         splits = min(blocks_for(16 * THREADS * cuda.chip().multiprocessors, threads), self.op.batch * window.output[0])
         partials = io.scratch(splits * self.weight_count, wide.storage)
-        function = Function(__file__, "deconvolve_weights", *self._variant)
+        function = Function(__file__, "deconvolve_weights", *self._variant, self._inputs, self._outputs)
         return [
             function.over(threads * splits, self._geometry, splits, arrays.below, arrays.above, partials),
             add_splits(wide, self.weight_count, splits, partials, arrays.weights),

@@ -99,8 +99,9 @@ __global__ void pool(Index packs, Geometry g, const T* x, T* y, Winner* winners)
 
 // For few outputs with large windows. A block has `lanes` teams, each of which shares a window. In depth neighbouring
 // threads are in different teams, and in a plain plane they are in the same one.
-template <class T, int N>
-__global__ void __launch_bounds__(256) average_in_teams(Index packs, const Geometry g, Index lanes, const T* x, T* y) {
+template <class T, int N, int AT_ONCE>
+__global__ void __launch_bounds__(256, 2)
+    average_in_teams(Index packs, const Geometry g, Index lanes, const T* x, T* y) {
   using W = Wide<T>;
   const int size = 256 / int(lanes), lane = g.depth > 1 ? threadIdx.x % int(lanes) : threadIdx.x / size;
   const int member = g.depth > 1 ? threadIdx.x / int(lanes) : threadIdx.x % size;
@@ -110,12 +111,17 @@ __global__ void __launch_bounds__(256) average_in_teams(Index packs, const Geome
   const int height = max(min(g.down.start(out.row) + g.down.kernel, g.down.input) - top, 0);
   const int width = max(min(g.across.start(out.column) + g.across.kernel, g.across.input) - left, 0);
   const T* corner = x + ((out.outer * g.down.input + top) * g.across.input + left) * g.depth + out.depth;
-  const int skipped = g.across.input - width, taps = pack < packs ? height * width : 0;
+  const int rows_a_step = size / max(width, 1), columns_a_step = size - rows_a_step * width;
+  int row = pack < packs && width ? member / width : height, column = member - row * width;
   W sums[N] = {};
-#pragma unroll 8
-  for (int tap = member; tap < taps; tap += size) {
-    const auto values = load<N>(corner + (skipped ? tap + tap / width * skipped : tap) * g.depth);
-    UNROLL for (int k = 0; k < N; ++k) sums[k] += W(values.at[k]);
+  while (row < height) {
+    Pack<T, N> values[AT_ONCE] = {};
+    UNROLL for (int at = 0; at < AT_ONCE; ++at) {
+      if (row < height) values[at] = load<N>(corner + (row * g.across.input + column) * g.depth);
+      const bool wraps = column + columns_a_step >= width;
+      row += rows_a_step + wraps, column += columns_a_step - wraps * width;
+    }
+    UNROLL for (int at = 0; at < AT_ONCE; ++at) UNROLL for (int k = 0; k < N; ++k) sums[k] += W(values[at].at[k]);
   }
   team_sum<N>(sums, g.depth > 1 ? 256 - int(lanes) : size - 1);
   const W area = W(g.down.counted(out.row)) * g.across.counted(out.column);

@@ -6,7 +6,7 @@ import numpy as np
 
 from ... import ops
 from ...devices.formats import BYTE, Array, Format
-from ...devices.launch import THREADS, Function, Launch, blocks_for, by_value
+from ...devices.launch import THREADS, Function, Launch, blocks_for, by_value, power_of_two
 from ..kernel import Operands, Setting, TunedKernel, Unsupported
 from .teams import team_size
 
@@ -44,7 +44,8 @@ class PoolKernel(TunedKernel):
     def _average_in_teams(self, count: int, x: Array, y: Array) -> list[Launch]:
         pack, taps = math.gcd(self.element.per_pack, self._depth), math.prod(self.op.window.kernel)
         size = team_size(count // pack, taps, pack * self.element.size) if self._depth > 1 else team_size(count, taps)
-        function, lanes = Function(__file__, "average_in_teams", self.element, pack), THREADS // size
+        at_once = min(power_of_two(blocks_for(taps, size)), 8)
+        function, lanes = Function(__file__, "average_in_teams", self.element, pack, at_once), THREADS // size
         return [function.bind(blocks_for(count // pack, lanes), THREADS, count // pack, self._geometry, lanes, x, y)]
 
     def _winners(self, io: Operands) -> Format:

@@ -1,66 +1,68 @@
-// Planes are (outer, height, width, depth). A thread takes N values at one pixel: neighbours in depth if PACKED, and
-// otherwise one from each of N planes. Each output gathers its inputs, so the transpose is the same kernel.
+// Planes are (outer, height, width, depth), and a line is one row of one of them. A thread takes one place in each of
+// LINES lines: N neighbours in depth or, where the depth is 1, COLUMNS neighbours across. Each output gathers its
+// inputs, so the transpose is the same kernel.
 #include "../../devices/common.cuh"
 
+// The tables have a row of so many values for each output: its first input, the count of them, and their weights.
 struct Geometry {
-  Index outer, height, width, depth, source_height, source_width;
+  int height, width, depth, source_height, source_width, down_row, across_row;
 };
 
-// One output's inputs along an axis. A table's rows are the first inputs, their counts, and then the weights; a null
-// table leaves the axis as it is.
-template <class W> struct Band {
+// One output's inputs along an axis. There are at most TAPS, unless that is 0.
+template <class W, int TAPS> struct Band {
   const W* weights;
-  int first, count, outputs;
-  DEVICE Band(const W* table, int output, int outputs)
-      : weights(table ? table + 2 * outputs + output : nullptr),
-        first(table ? int(table[output]) : output),
-        count(table ? int(table[outputs + output]) : 1),
-        outputs(outputs) {}
-  DEVICE W weight(int tap) const { return weights ? weights[Index(tap) * outputs] : 1; }
+  int first, count;
+  W held[2];
+
+  DEVICE void fetch(const W* row) {
+    const auto start = load<PER_PACK<W>>(row);
+    first = start.at[0], count = start.at[1], weights = row + 2;
+    UNROLL for (int tap = 0; tap < 2; ++tap) held[tap] = sizeof(W) == 4 ? start.at[(2 + tap) % PER_PACK<W>] : weights[tap];
+  }
+  DEVICE bool has(int tap) const { return TAPS == 0 || tap < count; }
+  DEVICE W weight(int tap) const { return TAPS == 0 ? weights[tap] : tap ? held[1] : held[0]; }
 };
 
-// No band is longer than TAPS, unless that is 0.
-template <class From, class To, int N, bool PACKED, int TAPS>
-__global__ void resample(Index threads, const Geometry g, const Wide<From>* down, const Wide<From>* across,
-                         const From* __restrict__ source, To* __restrict__ target) {
+// An axis whose bands may have any length takes one line, or one column, to a thread.
+template <class From, class To, int N, int COLUMNS, int LINES, int DOWN, int ACROSS>
+__global__ void __launch_bounds__(256)
+    resample(Index threads, Index lines, const Geometry g, const Wide<From>* __restrict__ down,
+             const Wide<From>* __restrict__ across, const From* __restrict__ source, To* __restrict__ target) {
   using W = Wide<From>;
-  const Index depths = PACKED ? g.depth / N : g.depth, line = g.source_width * g.depth;
-  const Index source_plane = g.source_height * line, plane = g.height * g.width * g.depth;
+  constexpr int EACH = N * COLUMNS;
+  const int length = g.width * g.depth, source_length = g.source_width * g.depth;
   FOR_EACH(thread, threads) {
-    const Index pixel = quotient(thread, depths), row = quotient(pixel, g.width), planes = quotient(row, g.height);
-    const Index outer = planes * (PACKED ? 1 : N), depth = (thread - pixel * depths) * (PACKED ? N : 1);
-    const Band<W> rows(down, row - planes * g.height, g.height), columns(across, pixel - row * g.width, g.width);
-    const From* corner = source + outer * source_plane + rows.first * line + columns.first * g.depth + depth;
-    const int present = PACKED ? N : min(Index(N), g.outer - outer);
-    W sums[N] = {};
-    const auto take = [&](int i, int j) {
-      const W weight = rows.weight(i) * columns.weight(j);
-      const From* from = corner + i * line + j * g.depth;
-      if constexpr (PACKED) {
-        const auto values = load<N>(from);
-        UNROLL for (int k = 0; k < N; ++k) sums[k] += weight * W(values.at[k]);
-      } else {
-        UNROLL for (int k = 0; k < N; ++k) if (k < present) sums[k] += weight * W(from[k * source_plane]);
-      }
-    };
-    if constexpr (TAPS > 0) {
-      UNROLL for (int i = 0; i < TAPS; ++i) UNROLL for (int j = 0; j < TAPS; ++j) {
-        if (i < rows.count && j < columns.count) take(i, j);
-      }
-    } else {
+    const Index strip = quotient(thread, length / EACH), first_line = strip * LINES;
+    const int place = thread * EACH - strip * length, column = unsigned(place) / g.depth;
+    Index outer = quotient(first_line, g.height);
+    Band<W, ACROSS> columns[COLUMNS];
+    Band<W, DOWN> rows[LINES];
+    const From* starts[LINES];
+    UNROLL for (int c = 0; c < COLUMNS; ++c) columns[c].fetch(across + Index(column + c) * g.across_row);
+    int row = first_line - outer * g.height;
+    UNROLL for (int l = 0; l < LINES; ++l) {
+      rows[l].fetch(down + Index(row) * g.down_row);
+      starts[l] = source + (outer * g.source_height + rows[l].first) * source_length + (place - column * g.depth);
+      if (first_line + l + 1 < lines && ++row == g.height) row = 0, ++outer;  // lines past the end repeat the last
+    }
+    W sums[LINES][EACH] = {};
 #pragma unroll 4
-      for (int tap = 0, i = 0, j = 0; tap < rows.count * columns.count; ++tap) {
-        take(i, j);
-        if (++j == columns.count) j = 0, ++i;
+    for (int i = 0; i < (DOWN ? DOWN : rows[0].count); ++i) {
+#pragma unroll 4
+      for (int j = 0; j < (ACROSS ? ACROSS : columns[0].count); ++j) {
+        UNROLL for (int l = 0; l < LINES; ++l) UNROLL for (int c = 0; c < COLUMNS; ++c) {
+          Pack<From, N> values = {};
+          if (rows[l].has(i) && columns[c].has(j))
+            values = load<N>(starts[l] + Index(i) * source_length + (columns[c].first + j) * g.depth);
+          const W weight = rows[l].weight(i) * columns[c].weight(j);
+          UNROLL for (int k = 0; k < N; ++k) sums[l][c * N + k] += weight * W(values.at[k]);
+        }
       }
     }
-    To* to = target + outer * plane + (pixel - planes * g.height * g.width) * g.depth + depth;
-    if constexpr (PACKED) {
-      Pack<To, N> result;
-      UNROLL for (int k = 0; k < N; ++k) result.at[k] = To(sums[k]);
-      store(to, result);
-    } else {
-      UNROLL for (int k = 0; k < N; ++k) if (k < present) to[k * plane] = To(sums[k]);
+    UNROLL for (int l = 0; l < LINES; ++l) {
+      Pack<To, EACH> result;
+      UNROLL for (int k = 0; k < EACH; ++k) result.at[k] = To(sums[l][k]);
+      if (first_line + l < lines) store(target + (first_line + l) * length + place, result);
     }
   }
 }

@@ -58,8 +58,14 @@ template <int N, bool COLUMNS> struct Team {
   // body(position) for each of this thread's packs.
   template <class Body> DEVICE void each(Body body) const {
     if (!present) return;
-#pragma unroll 4
-    for (Index step = split * size + member; step < steps; step += w.splits * size) body(position(step));
+    const Index stride = w.splits * size;
+    Index step = split * size + member;
+    for (; step + 3 * stride < steps; step += 4 * stride) {  // with no branch between them, four loads overlap
+      const Index places[] = {position(step), position(step + stride), position(step + 2 * stride),
+                              position(step + 3 * stride)};
+      UNROLL for (int k = 0; k < 4; ++k) body(places[k]);
+    }
+    for (; step < steps; step += stride) body(position(step));
   }
 
   // terms(position) adds a pack's to `sums`, which end as the whole sets', except in the phase SUM.
