@@ -145,8 +145,9 @@ BLOCKS = {
             layer("unit", "Normalize", "second", "unit", "norm_param { across_spatial: false }"),
             layer("zoom", "Interp", "unit", "zoom", "interp_param { zoom_factor: 2 }"),
             layer("cut", "Crop", "zoom x", "cut", "crop_param { offset: 2 }") + layer("bias", "Bias", "cut", "cut"),
+            convolve("spread", "cut", 16, f"{PADDED} group: 16", "Deconvolution") + add("third", "cut", "spread"),
         ],
-        "cut",
+        "third",
     ),
     "preactivated": Block(
         (4, 6, 5, 5),
