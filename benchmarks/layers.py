@@ -3,7 +3,7 @@
     python benchmarks/layers.py [--precisions fp32 bf16] [PATTERN ...]
 
 In fp32 both sides have Caffe's layout. In bf16 both are channels-last, as after a convolution. Inputs and gradients are
-on the device already. PyTorch is timed eagerly and as a CUDA graph, and the better time counts.
+on the device already. PyTorch is timed eagerly and as one CUDA graph, which hides the host's time; ours includes it.
 """
 
 import argparse
@@ -119,10 +119,9 @@ def prepared(shapes, text, peer, precision):
 
 
 def report(title, shape, precision, calls):
-    own, eager, graphed = (1e3 * on_gpu(call, calls=4, repeats=5) for call in calls)
-    size, ratio = " x ".join(map(str, shape)), min(eager, graphed) / own
-    times = f"ours {own:6.3f} ms  eager {eager:7.3f}  graph {graphed:7.3f}"
-    print(f"{title:30} {size:20} {precision}  {times}  {ratio:5.2f} x", flush=True)
+    own, eager, graphed = (1e3 * on_gpu(call, repeats=5) for call in calls)
+    peers = (f"{name} {ms:6.3f} ({ms / own:5.2f} x)" for name, ms in (("eager", eager), ("graph", graphed)))
+    print(f"{title:30} {' x '.join(map(str, shape)):20} {precision}  ours {own:5.3f} ms", *peers, sep="  ", flush=True)
 
 
 def main():

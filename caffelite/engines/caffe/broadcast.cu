@@ -3,9 +3,8 @@
 
 // `y` may be `x`.
 template <class T, int N, bool COLUMNS, Phase, class F, class B, bool ADD, bool GATED, Rectifier ACT>
-__global__ void __launch_bounds__(256)
-    broadcast(const Walk walk, Wide<T>*, double slope, const F* factors, const B* biases, const T* x, const T* addend,
-              T* y) {
+__global__ void __launch_bounds__(256) broadcast(const Walk walk, Wide<T>*, double slope, const F* factors,
+                                                 const B* biases, const T* x, const T* addend, T* y) {
   using W = Wide<T>;
   const Team<N, COLUMNS> team(walk);
   const Channelwise<F, N, COLUMNS> factor(factors, team.set, F(1.f));

@@ -58,7 +58,8 @@ __global__ void __launch_bounds__(256)
     const Place<LAST> at(thread, g.groups * g.outputs / M, lines, g.across.above);
     const int channel = at.channel * M, group = unsigned(channel) / g.outputs, stride = g.down.stride;
     const int strip = unsigned(at.row) / stride, phase = at.row - strip * stride;
-    const int base = strip * R + g.down.pad / stride, last_column = unsigned(at.column + g.across.pad) / g.across.stride;
+    const int base = strip * R + g.down.pad / stride,
+              last_column = unsigned(at.column + g.across.pad) / g.across.stride;
     const int first_tap = at.column + g.across.pad - last_column * g.across.stride;
     const T* image = x + at.image * steps.below.image;
     W sums[M][R] = {};
@@ -97,9 +98,8 @@ __global__ void __launch_bounds__(256)
 
 // A thread takes M of a group's inputs. A `team` of neighbouring threads, up to a warp, shares the kernel's columns.
 template <class T, bool LAST, int TAPS, int R, int M>
-__global__ void __launch_bounds__(256)
-    deconvolve_backward(const Geometry g, Index team, const T* __restrict__ dy, const T* __restrict__ weights,
-                        T* __restrict__ dx) {
+__global__ void __launch_bounds__(256) deconvolve_backward(const Geometry g, Index team, const T* __restrict__ dy,
+                                                           const T* __restrict__ weights, T* __restrict__ dx) {
   using W = Wide<T>;
   const Layout<LAST> steps(g);
   const Index thread = blockIdx.x * Index(256) + threadIdx.x;

@@ -14,7 +14,8 @@ template <class W> DEVICE Index destination(const Sides& s, Index at, const W* m
 }
 
 // Of the pixels that name one place, the last gets it. `sources` start as -1.
-template <class W> __global__ void claim_places(Index count, const Sides s, const W* mask, double* fault, int* sources) {
+template <class W>
+__global__ void claim_places(Index count, const Sides s, const W* mask, double* fault, int* sources) {
   FOR_EACH(at, count) {
     const Index to = destination(s, at, mask, fault);
     if (to >= 0) atomicMax(sources + to, int(remainder(quotient(at, s.depth), s.pooled)));

@@ -110,14 +110,17 @@ template <bool LAST> DEVICE Index position(Index outer, int channel, int pixel, 
 
 // With WINNERS it writes where each maximum lies in its plane, and not y. Of equal values the earliest wins.
 template <class T, int N, bool LAST, Method METHOD, bool WINNERS>
-__global__ void pool_regions(Index packs, const Geometry g, const Spans<Wide<T>> spans, const T* x, T* y, int* winners) {
+__global__ void pool_regions(Index packs, const Geometry g, const Spans<Wide<T>> spans, const T* x, T* y,
+                             int* winners) {
   using W = Wide<T>;
   FOR_EACH(pack, packs) {
     const Cell<LAST> bin(pack * N, g.depth, g.down, g.across);
     const auto rows = spans.of(g, bin.outer, bin.row), columns = spans.of(g, bin.outer, g.down + bin.column);
-    const W *down = spans.weights_of(g, bin.outer, bin.row), *across = spans.weights_of(g, bin.outer, g.down + bin.column);
+    const W *down = spans.weights_of(g, bin.outer, bin.row),
+            *across = spans.weights_of(g, bin.outer, g.down + bin.column);
     const int image = spans.images[bin.outer];
-    const int channel = METHOD == POSITION_SENSITIVE ? (bin.channel * g.down + bin.row) * g.across + bin.column : bin.channel;
+    const int channel =
+        METHOD == POSITION_SENSITIVE ? (bin.channel * g.down + bin.row) * g.across + bin.column : bin.channel;
     W result[N] = {};
     int winner[N], cells = 0;
     UNROLL for (int k = 0; k < N; ++k) winner[k] = -1;
@@ -136,7 +139,8 @@ __global__ void pool_regions(Index packs, const Geometry g, const Spans<Wide<T>>
       }
     }
     Pack<T, N> pooled;
-    UNROLL for (int k = 0; k < N; ++k) pooled.at[k] = T(METHOD == POSITION_SENSITIVE ? result[k] / max(cells, 1) : result[k]);
+    UNROLL for (int k = 0; k < N; ++k) pooled.at[k] =
+        T(METHOD == POSITION_SENSITIVE ? result[k] / max(cells, 1) : result[k]);
     if (!WINNERS) store(y + pack * N, pooled);
     UNROLL for (int k = 0; k < N; ++k) if (WINNERS) winners[pack * N + k] = winner[k];
   }
@@ -151,7 +155,8 @@ __global__ void pool_regions_backward(Index packs, const Geometry g, const Spans
   FOR_EACH(pack, packs) {
     const Cell<LAST> in(pack * N, g.channels, g.height, g.width);
     const int bins = g.down * g.across, channel = ONE_BIN ? in.channel / bins : in.channel;
-    const int first_row = ONE_BIN ? in.channel % bins / g.across : 0, first_column = ONE_BIN ? in.channel % g.across : 0;
+    const int first_row = ONE_BIN ? in.channel % bins / g.across : 0,
+              first_column = ONE_BIN ? in.channel % g.across : 0;
     W sums[N] = {};
     for (int roi = 0; roi < g.rois; ++roi) {
       const int image = spans.images[roi];
@@ -166,7 +171,8 @@ __global__ void pool_regions_backward(Index packs, const Geometry g, const Spans
           const Index at = position<LAST>(roi, channel, i * g.across + j, g.depth, bins);
           const auto diffs = load<N>(dy + at);
           W weight = ONE_BIN ? 1 / (W(rows.at[1] - rows.at[0]) * (columns.at[1] - columns.at[0])) : 1;
-          if (METHOD == ALIGN) weight = spans.weights_of(g, roi, i)[in.row] * spans.weights_of(g, roi, g.down + j)[in.column];
+          if (METHOD == ALIGN)
+            weight = spans.weights_of(g, roi, i)[in.row] * spans.weights_of(g, roi, g.down + j)[in.column];
           UNROLL for (int k = 0; k < N; ++k) {
             if (METHOD != MAX || winners[at + k] == in.row * g.width + in.column) sums[k] += weight * W(diffs.at[k]);
           }

@@ -17,7 +17,8 @@ template <class W, int TAPS> struct Band {
   DEVICE void fetch(const W* row) {
     const auto start = load<PER_PACK<W>>(row);
     first = start.at[0], count = start.at[1], weights = row + 2;
-    UNROLL for (int tap = 0; tap < 2; ++tap) held[tap] = sizeof(W) == 4 ? start.at[(2 + tap) % PER_PACK<W>] : weights[tap];
+    UNROLL for (int tap = 0; tap < 2; ++tap) held[tap] =
+        sizeof(W) == 4 ? start.at[(2 + tap) % PER_PACK<W>] : weights[tap];
   }
   DEVICE bool has(int tap) const { return TAPS == 0 || tap < count; }
   DEVICE W weight(int tap) const { return TAPS == 0 ? weights[tap] : tap ? held[1] : held[0]; }
