@@ -90,6 +90,13 @@ class Scale(AxisOp):
 
 
 @dataclass(frozen=True)
+class StoredNorm(AxisOp):
+    """Batch normalisation whose parameters are a factor, a bias, and the mean and variance that it uses."""
+
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class PReLU(AxisOp):
     """A learnt negative slope for each channel."""
 
@@ -231,6 +238,41 @@ class Pool(Op):
 
 
 @dataclass(frozen=True)
+class MaskedPool(Pool):
+    """MAX, with a second top for each winner's position in its plane."""
+
+
+@dataclass(frozen=True)
+class Unpool(Op):
+    """Each value goes to the place in its plane that the second bottom names. Of two for one place, the last stays."""
+
+    shape: Shape
+    size: Shape  # of the top's planes
+    settings: str  # those that set the size
+
+    def complaint(self, place: float) -> str:
+        return (
+            f"the mask holds {place:.9g}, which is no place in a plane of {self.size[0]} x {self.size[1]}; "
+            f"the top must have the size of the Pooling layer's bottom (see {self.settings})"
+        )
+
+
+@dataclass(frozen=True)
+class Total(Op):
+    """The factor times the sum of a term of each value, over every axis from `axis` on."""
+
+    shape: Shape
+    axis: int
+    term: Literal["VALUE", "ABSOLUTE", "SQUARE"]
+    factor: float
+
+
+@dataclass(frozen=True)
+class Maximum(Op):
+    """Of two bottoms, element by element. A tie goes to the second."""
+
+
+@dataclass(frozen=True)
 class Sum(Op):
     coefficients: tuple[float, ...]
 
@@ -255,6 +297,145 @@ class LRN(AxisOp):
     alpha: float
     beta: float
     k: float
+
+
+class Operand(NamedTuple):
+    learnt: bool  # it is among the parameters, or else among the bottoms
+    at: int
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """y = activation(x * factor + bias + addend), where x and the addend are bottoms of this shape.
+
+    The factor and the bias span `axes` of its axes, from `axis` on. If it is `gated` the factor passes through a
+    sigmoid first. With that or an activation, no backward pass follows.
+    """
+
+    shape: Shape
+    axis: int
+    axes: int
+    factor: Operand | None = None
+    bias: Operand | None = None
+    x: int = 0
+    addend: int | None = None
+    gated: bool = False
+    activation: Pointwise | None = None  # ReLU or ReLU6
+
+
+@dataclass(frozen=True)
+class Standardise(Op):
+    """y = scale * u / (sqrt(sum(u ** 2) + epsilon) + margin) over each set of values. Any parameter is the scale.
+
+    If it is `centred`, u is x less its mean, and the sum is a mean too. Otherwise u is x.
+    """
+
+    shape: Shape
+    over: Literal["item", "plane", "pixel"]
+    centred: bool
+    divides: bool = True
+    epsilon: float = 0.0
+    margin: float = 0.0
+
+
+@dataclass(frozen=True)
+class Resample(Op):
+    """Each plane is multiplied by a banded matrix down, and by another across."""
+
+    shape: Shape
+    size: Shape  # of the top's planes
+    terms: Callable[[int], tuple[Array, Array, Array]]  # on axis 0 or 1 of a plane: outputs, their inputs, and weights
+
+
+class Cut(NamedTuple):
+    """Places along one axis. A step of 0 repeats one."""
+
+    size: int
+    start: int = 0
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class Rearrange(Op):
+    """The first bottom is seen in the shape `view`. Each axis is cut, and then they are put in the `order`."""
+
+    shape: Shape
+    result: Shape
+    view: Shape
+    cuts: tuple[Cut, ...]
+    order: Shape
+
+    @classmethod
+    def sliced(cls, shape: Shape, slices: tuple[slice, ...]) -> "Rearrange":
+        """For x[slices]."""
+        spans = [range(size)[part] for size, part in zip(shape, slices + (slice(None),) * len(shape))]
+        cuts = tuple(Cut(len(span), span.start, span.step) for span in spans)
+        return cls(shape, tuple(map(len, spans)), shape, cuts, tuple(range(len(shape))))
+
+
+@dataclass(frozen=True)
+class PointwiseLoss(Op):
+    """The sum of a term for each x in the first bottom and its target t in the second, over a divisor.
+
+    SQUARE, ABSOLUTE and SMOOTH are of x - t. SMOOTH may have weights on that, and on the term, as two more bottoms.
+    For the hinges and LOG, the second bottom has one of the `labels` for each item.
+    """
+
+    term: Literal["SQUARE", "ABSOLUTE", "SMOOTH", "LOGISTIC", "HINGE", "SQUARED_HINGE", "LOG"]
+    shape: Shape  # that all the bottoms share, or else flat
+    divisor: float | None  # None: the number of targets that are not ignored, or 1
+    constant: float = 0.0  # SMOOTH's steepness, or the least x that LOG counts
+    ignored: int | None = None
+    labels: Labels | None = None
+    balanced: int = 0  # of LOGISTIC: in each of so many items, a target of 0 or 1 has the other's share as its weight
+
+    @staticmethod
+    def unbalanced(target: float) -> str:
+        return (
+            f"class_balanced needs targets of 0 and 1, not {target:g}; "
+            "pass edge maps of 0 to 255 through a Threshold layer with `threshold: 127.5`"
+        )
+
+
+@dataclass(frozen=True)
+class Largest(AxisOp):
+    """For each outer and inner index: the positions of the `count` largest values, those values, or one then the other.
+
+    NaN is the largest value, and a tie goes to the last.
+    """
+
+    count: int
+    positions: bool
+    values: bool
+
+
+@dataclass(frozen=True)
+class RegionPool(Op):
+    """Pooling over a grid of bins in each ROI of the second bottom. The methods are those of the three layers."""
+
+    method: Literal["MAX", "POSITION_SENSITIVE", "ALIGN"]
+    shape: Shape
+    result: Shape
+    scale: float
+    samples: int = 0  # of ALIGN, along a bin's side; 0 is one for each cell
+
+    FARTHEST: ClassVar[int] = 2**31  # the forks keep corners in ints
+
+    def complaint(self, at: int, roi: Array) -> str:
+        return (
+            f"ROI {at} is ({', '.join(f'{value:g}' for value in roi.tolist())}); it needs the index of one of "
+            f"the {self.shape[0]} images, then four finite corners below {self.FARTHEST}"
+        )
+
+
+@dataclass(frozen=True)
+class PlaneLRN(Op):
+    """y = x * (1 + weight * sum(x ** 2 over a square of side `size`)) ** -beta."""
+
+    shape: Shape
+    size: int
+    weight: float
+    beta: float
 
 
 @dataclass(frozen=True)

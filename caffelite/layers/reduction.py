@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
+from .. import ops
 from ..devices.formats import Extent
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from ..proto.schema import enum_name
 from .base import ArrayLayer, Traits, canonical_axis
+
+_TERMS: dict[str, Literal["ABSOLUTE", "SQUARE"]] = {"ASUM": "ABSOLUTE", "SUMSQ": "SQUARE"}
 
 
 @register_layer("Reduction")
@@ -22,7 +26,11 @@ class ReductionLayer(ArrayLayer):
         axis = canonical_axis(self.settings.axis, shape)
         self._rows = math.prod(shape[:axis]), math.prod(shape[axis:])
         self._factor = self.settings.coeff / (max(self._rows[1], 1) if self._operation == "MEAN" else 1)
+        self._op = ops.Total(shape, axis, _TERMS.get(self._operation, "VALUE"), self._factor)
         top[0].reshape(shape[:axis])
+
+    def op(self) -> ops.Op:
+        return self._op
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         x = bottom[0].data.reshape(self._rows)
@@ -57,6 +65,12 @@ class ArgMaxLayer(ArrayLayer):
         if not 1 <= settings.top_k <= self._extent.channels:
             raise ModelError(f"top_k is {settings.top_k}; it must be from 1 to the {self._extent.channels} candidates")
         top[0].reshape(output)
+        along = settings.HasField("axis")
+        span = (shape, axis) if along else (self._extent, 1)
+        self._op = ops.Largest(*span, settings.top_k, not (along and settings.out_max_val), settings.out_max_val)
+
+    def op(self) -> ops.Op:
+        return self._op
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         xp, settings, x = self.xp, self.settings, bottom[0].data.reshape(self._extent)

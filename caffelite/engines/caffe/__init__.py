@@ -7,7 +7,9 @@ from .. import register_kernel
 from ..kernel import Setting, TunedKernel
 from .accuracy import AccuracyKernel
 from .attention import AttentionKernel
+from .broadcast import BroadcastKernel
 from .channels import PReLUKernel, ScaleKernel
+from .deconvolution import DeconvolutionKernel, is_thin_deconvolution
 from .depthwise import DepthwiseKernel, is_depthwise
 from .detection import DetectionKernel
 from .direct import DirectKernel, direct_wins, suits_direct
@@ -15,21 +17,32 @@ from .dropout import DropoutKernel
 from .functions import FunctionKernel
 from .head import fastest
 from .join import JoinKernel
+from .largest import LargestKernel
+from .losses import PointwiseLossKernel
 from .lrn import LRNKernel
+from .masks import UnpoolKernel
 from .matmul import MatmulKernel
 from .moves import ChannelsLastKernel, ConstantKernel, ShuffleKernel
 from .multibox import MultiBoxKernel
-from .norm import NormKernel
-from .pointwise import ForkKernel, PointwiseKernel, ProductKernel, SumKernel
+from .norm import NormKernel, StoredNormKernel
+from .plane_lrn import PlaneLRNKernel
+from .pointwise import ForkKernel, MaximumKernel, PointwiseKernel, ProductKernel, SumKernel
 from .pool import PoolKernel
+from .rearrange import RearrangeKernel
 from .recurrent import CellKernel
+from .regions import RegionPoolKernel
+from .resample import ResampleKernel
 from .softmax import StagedSoftmaxKernel
+from .standardise import StandardiseKernel
 from .stem import StemKernel, suits_stem
+from .totals import TotalKernel
 from .winograd import WinogradKernel, suits_winograd
 
 
 class _AnyConvolution(TunedKernel):
     def __new__(cls, op: ops.Conv | ops.Gemm, setting: Setting) -> Any:
+        if isinstance(op, ops.Conv) and is_thin_deconvolution(op):
+            return DeconvolutionKernel(op, setting)
         if isinstance(op, ops.Conv) and is_depthwise(op):
             return DepthwiseKernel(op, setting)
         own = [StemKernel] * suits_stem(op, setting) + [DirectKernel] * suits_direct(op, setting)
@@ -42,6 +55,7 @@ class _AnyConvolution(TunedKernel):
 
 register_kernel("CAFFE", ops.Accuracy)(AccuracyKernel)
 register_kernel("CAFFE", ops.Attention)(AttentionKernel)
+register_kernel("CAFFE", ops.Broadcast)(BroadcastKernel)
 register_kernel("CAFFE", ops.ChannelsLast)(ChannelsLastKernel)
 register_kernel("CAFFE", ops.Constant)(ConstantKernel)
 register_kernel("CAFFE", ops.Conv)(_AnyConvolution)
@@ -51,15 +65,27 @@ register_kernel("CAFFE", ops.Fork)(ForkKernel)
 register_kernel("CAFFE", ops.Function)(FunctionKernel)
 register_kernel("CAFFE", ops.Gemm)(_AnyConvolution)
 register_kernel("CAFFE", ops.Join)(JoinKernel)
+register_kernel("CAFFE", ops.Largest)(LargestKernel)
 register_kernel("CAFFE", ops.LRN)(LRNKernel)
+register_kernel("CAFFE", ops.MaskedPool)(PoolKernel)
+register_kernel("CAFFE", ops.Maximum)(MaximumKernel)
 register_kernel("CAFFE", ops.MultiBox)(MultiBoxKernel)
 register_kernel("CAFFE", ops.Norm)(NormKernel)
+register_kernel("CAFFE", ops.PlaneLRN)(PlaneLRNKernel)
 register_kernel("CAFFE", ops.Pointwise)(PointwiseKernel)
+register_kernel("CAFFE", ops.PointwiseLoss)(PointwiseLossKernel)
 register_kernel("CAFFE", ops.Pool)(PoolKernel)
 register_kernel("CAFFE", ops.PReLU)(PReLUKernel)
 register_kernel("CAFFE", ops.Product)(ProductKernel)
+register_kernel("CAFFE", ops.Rearrange)(RearrangeKernel)
 register_kernel("CAFFE", ops.Recurrent)(CellKernel)
+register_kernel("CAFFE", ops.RegionPool)(RegionPoolKernel)
+register_kernel("CAFFE", ops.Resample)(ResampleKernel)
 register_kernel("CAFFE", ops.Scale)(ScaleKernel)
 register_kernel("CAFFE", ops.Shuffle)(ShuffleKernel)
 register_kernel("CAFFE", ops.Softmax)(StagedSoftmaxKernel)
+register_kernel("CAFFE", ops.Standardise)(StandardiseKernel)
+register_kernel("CAFFE", ops.StoredNorm)(StoredNormKernel)
 register_kernel("CAFFE", ops.Sum)(SumKernel)
+register_kernel("CAFFE", ops.Total)(TotalKernel)
+register_kernel("CAFFE", ops.Unpool)(UnpoolKernel)

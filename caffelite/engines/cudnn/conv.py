@@ -11,6 +11,7 @@ from ...devices.convert import converter
 from ...devices.formats import FLOAT32, Format
 from ...devices.launch import Launch
 from ...devices.libraries import StatusError
+from ..caffe.deconvolution import is_thin_deconvolution
 from ..caffe.direct import direct_wins
 from ..caffe.head import Arrays, Candidate, Direction, HeadKernel, Method
 from ..kernel import Operands, Setting, Unsupported
@@ -35,6 +36,7 @@ class ConvKernel(HeadKernel):
         if len(op.window.kernel) > 3:
             raise Unsupported("it has more than three spatial axes")
         channels_last = setting.convolves_channels_last(len(op.window.kernel))
+        self.by_default = not (is_thin_deconvolution(op) and op.channels == op.groups)  # ours is faster, even untimed
         self._blocks = block_shapes(op) if channels_last else []
         self.reads_plain_input = bool(self._blocks)
         self.by_default &= not direct_wins(op, setting)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ... import ops
 from ...devices.formats import Array
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
-from ...ops import Window
 from ...proto.schema import enum_name
 from ..base import ArrayLayer, Traits, image_shape, same_shapes
 from ..windows import per_side, taps
@@ -49,7 +49,8 @@ class UnpoolingLayer(ArrayLayer):
         if not self._masked and any(start >= side for start, side in zip(last_starts, size)):
             raise ModelError(f"a top of {size} is too small for a bottom of {tuple(sizes)} at stride {self._stride}")
         reach = (1, 1) if self._method == "MAX" else self._kernel
-        self._window = Window(size, tuple(sizes), reach, (0, 0), self._stride, (1, 1))
+        self._window = ops.Window(size, tuple(sizes), reach, (0, 0), self._stride, (1, 1))
+        self._unpool = ops.Unpool(bottom[0].shape, size, "unpool_size")
         top[0].reshape(num, channels, *size)
 
     def _spans(self, xp: Any, axis: int) -> tuple[Array, Array]:
@@ -63,13 +64,13 @@ class UnpoolingLayer(ArrayLayer):
             return values
         return values / (self._spans(self.xp, 0)[1][:, None] * self._spans(self.xp, 1)[1]).astype(values.dtype)
 
-    def _places(self, bottom: Blobs, top: Blobs) -> Array:
-        return mask_places(self.xp, bottom[1].data, top[0].shape, "unpool_size")
+    def _places(self, bottom: Blobs) -> Array:
+        return mask_places(self.xp, bottom[1].data, self._unpool)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         x, y = self._shares(bottom[0].data), top[0].data
         if self._masked:
-            put_last(self.xp, x, self._places(bottom, top), y)
+            put_last(self.xp, x, self._places(bottom), y)
             return
         y[...] = 0
         for _, windows, places in taps(self._window):
@@ -78,7 +79,7 @@ class UnpoolingLayer(ArrayLayer):
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         dx, dy = bottom[0].diff, top[0].diff
         if self._masked:
-            dx[...] = dy.ravel()[self._places(bottom, top)]
+            dx[...] = dy.ravel()[self._places(bottom)]
             return
         dx[...] = 0
         for _, windows, places in taps(self._window):
@@ -87,9 +88,18 @@ class UnpoolingLayer(ArrayLayer):
 
     def _spreading(self, axis: int) -> Array:
         """The matrix from an axis of the bottom to that of the top."""
+        outputs, inputs, weights = self._terms(axis)
+        matrix = np.zeros((self._window.input[axis], self._window.output[axis]))
+        matrix[outputs, inputs] = weights
+        return matrix
+
+    def _terms(self, axis: int) -> tuple[Array, Array, Array]:
         starts, lengths = self._spans(np, axis)
-        offsets = np.arange(self._window.input[axis])[:, None] - starts
-        return ((offsets >= 0) & (offsets < lengths)) / (lengths if self._method == "AVE" else 1.0)
+        inputs, taps = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
+        return starts[inputs] + taps, inputs, 1 / lengths[inputs] if self._method == "AVE" else np.ones(len(inputs))
+
+    def op(self) -> ops.Op:
+        return self._unpool if self._masked else ops.Resample(self._unpool.shape, self._unpool.size, self._terms)
 
     def onnx(self, *bottom: Any) -> Any:
         x, size = bottom[0], self._window.input
