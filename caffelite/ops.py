@@ -7,7 +7,7 @@ change between a forward pass and its backward pass.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -107,7 +107,7 @@ class Function(Op):
     """A function of one value, whose gradient follows from its input. Its name is its layer's, with these constants:
 
     Affine, Square, Power: a * x + b, to the power 1, 2 or c. Exp: exp(a * x + b). Log: c * log(a * x + b).
-    Clip: from a to b. The ReLUs, ELU, Swish and Threshold have their one setting in a.
+    Clip: from a to b. The ReLUs, ELU, Swish and Threshold have their one setting in a. TanhGELU approximates GELU.
     """
 
     name: str
@@ -195,8 +195,9 @@ class ProjectedLoss(Op):
     divisor: float | None
 
     def chunks(self, most_logits: int) -> list[range]:
-        """Chunks are tall enough for an efficient product, and start at multiples of 8 to stay aligned."""
-        step = max(most_logits // self.gemm.outputs // 8 * 8, 64)
+        """Chunks are about equal, tall enough for an efficient product, and start at multiples of 8 to stay aligned."""
+        count = -(-self.gemm.rows // max(most_logits // self.gemm.outputs // 8 * 8, 64))
+        step = max(-(-self.gemm.rows // max(8 * count, 1)) * 8, 64)
         return [range(first, min(first + step, self.gemm.rows)) for first in range(0, self.gemm.rows, step)]
 
 
@@ -382,9 +383,11 @@ class Dropout(Op):
 class Attention(Op):
     """softmax(q k' / sqrt(depth)) v for each head. A query that sees no key gives zeros.
 
-    The bottoms are q, k and v, as (batch, steps, heads * depth), and any mask. Backward works the scores out again, so
-    nothing is saved or carried but what a Dropout would.
+    The bottoms are q, k and v, as (batch, steps, heads * depth), and any mask. Saves log(sum(exp(scores))) for each
+    query, which is BLIND if it sees no key, and then whatever a Dropout would.
     """
+
+    BLIND: ClassVar[float] = 1e30  # so large that exp(score - BLIND) is 0
 
     batch: int
     heads: int
@@ -394,6 +397,7 @@ class Attention(Op):
     causal: bool  # query i sees the keys up to i
     mask: Shape | None  # four axes that broadcast to the scores; 0 hides a key
     dropout: Dropout | None  # on the probabilities
+    packed: bool = False  # q, k and v lie side by side in one bottom
 
     @property
     def scores(self) -> Shape:
@@ -402,6 +406,52 @@ class Attention(Op):
     def by_head(self, values: Array) -> Array:
         """A view of q, k, v or the top as (batch, heads, steps, depth)."""
         return values.reshape(self.batch, -1, self.heads, self.depth).transpose(0, 2, 1, 3)
+
+    def log_sums(self, xp: Any, scores: Array, shares: Array) -> Array:
+        """From the scores, which are -inf where hidden, and their softmax."""
+        largest = scores.max(axis=3)
+        return xp.where(largest == -np.inf, self.BLIND, largest - xp.log(shares.max(axis=3)))
+
+    def too_long(self, size: int) -> str:
+        return (
+            f"the sequence is too long for memory: scores of shape {self.scores}, which is (batch, heads, queries, "
+            f"keys), need {size / 2**30:,.0f} GiB; use shorter sequences or a smaller batch"
+        )
+
+
+@dataclass(frozen=True)
+class RowNorm(Op):
+    """Each row over its root mean square, times any gain. One that `centres` the rows first saves 1 / deviation.
+
+    A fusion's tops are y, the rows, and with `fork` the rows as a later layer has them, whose diff backward adds.
+    """
+
+    rows: int
+    width: int
+    epsilon: float
+    centres: bool
+    add: bool = False  # the rows are the sum of two bottoms
+    fork: bool = False
+    scale: bool = False  # a gain and any bias are in the operands' part of that name
+
+    @property
+    def backward_reads_top(self) -> bool:
+        return self.centres and not self.scale
+
+
+@dataclass(frozen=True)
+class Embed(Op):
+    """Each index picks a row of the weights, to which any bias is added."""
+
+    indices: Labels
+    width: int
+
+
+@dataclass(frozen=True)
+class Positions(Op):
+    """PositionalEncoder's factor and waves, on (batch, steps, embed)."""
+
+    shape: Shape
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from ..errors import EngineError, logger
 from . import cuda
 
 _P = c_void_p
+_BATCH = _P, c_int, c_int, c_int64  # of matrices: their address, type, and steps to the next column and matrix
 
 # Each of these returns a status.
 CUDNN_FUNCTIONS: dict[str, list[Any]] = {
@@ -54,6 +55,7 @@ CUBLAS_FUNCTIONS: dict[str, list[Any]] = {
     "cublasSetWorkspace_v2": [_P, _P, c_size_t],
     "cublasSetMathMode": [_P, c_int],
     "cublasGemmEx": [_P, *[c_int] * 5, _P, *[_P, c_int, c_int] * 2, _P, _P, *[c_int] * 4],
+    "cublasGemmStridedBatchedEx": [_P, *[c_int] * 5, _P, *_BATCH * 2, _P, *_BATCH, *[c_int] * 3],
 }
 CUBLASLT_FUNCTIONS: dict[str, list[Any]] = {
     "cublasLtCreate": [_P],

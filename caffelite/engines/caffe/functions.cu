@@ -17,6 +17,8 @@ enum Name {
   Log,
   Swish,
   Mish,
+  GELU,
+  TanhGELU,
   Threshold
 };
 
@@ -25,6 +27,10 @@ template <class W> struct Point {
 };
 
 template <class W> DEVICE W sigmoid(W x) { return 1 / (1 + exp(-x)); }
+
+// With the full exp and division, arithmetic and not memory would set a 16-bit GELU's speed.
+DEVICE float quick_sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+DEVICE double quick_sigmoid(double x) { return sigmoid(x); }
 
 template <Name NAME, class W> DEVICE Point<W> evaluate(W x, const W* constants) {
   const W a = constants[0], b = constants[1], c = constants[2], inner = a * x + b;
@@ -61,6 +67,13 @@ template <Name NAME, class W> DEVICE Point<W> evaluate(W x, const W* constants) 
   } else if constexpr (NAME == Mish) {
     const W power = exp(fmin(x, W(20))), grown = power * (power + 2), gate = grown / (grown + 2);
     return {x * gate, gate + x * (1 - gate * gate) * power / (1 + power)};
+  } else if constexpr (NAME == GELU) {
+    const W share = W(0.5) + W(0.5) * erf(x * W(0.7071067811865476));
+    return {x * share, share + x * exp(W(-0.5) * x * x) * W(0.3989422804014327)};
+  } else if constexpr (NAME == TanhGELU) {
+    constexpr W LINEAR = 1.5957691216057308, CUBIC = 1.5957691216057308 * 0.044715;
+    const W square = fmin(x * x, W(1600)), share = quick_sigmoid(x * (LINEAR + CUBIC * square));
+    return {x * share, share + x * share * (1 - share) * (LINEAR + 3 * CUBIC * square)};
   } else {
     static_assert(NAME == Threshold);
     return {W(x > a), 0};

@@ -44,6 +44,8 @@ class Matrix(NamedTuple):
     rows: int
     columns: int
     transposed: bool = False
+    gap: int = 0  # after each row
+    stride: int = 0  # from one matrix of a batch to the next
 
     @property
     def T(self) -> "Matrix":
@@ -57,22 +59,27 @@ class Products:
         self._workspace = cuda.address(io.scratch(_WORKSPACE_BYTES))
         self._tf32 = tf32
 
-    def multiply(self, a: Matrix, b: Matrix, result: Matrix, *, add: bool = False) -> Launch:
+    def multiply(self, a: Matrix, b: Matrix, result: Matrix, *, add: bool = False, batch: int = 1) -> Launch:
         if result.transposed:
-            return self.multiply(b.T, a.T, result.T, add=add)
+            return self.multiply(b.T, a.T, result.T, add=add, batch=batch)
         double = a.element is FLOAT64
         one, keep = (ctypes.pointer((ctypes.c_double if double else ctypes.c_float)(value)) for value in (1, add))
         compute = compute_type(a.element, self._tf32)
         # cuBLAS is column-major, so to it this is result' = b' a'.
-        first, second, third = ((cuda.address(m.array), DATA_TYPES[m.element.name], m.columns) for m in (b, a, result))
+        first, second, third = (
+            (cuda.address(m.array), DATA_TYPES[m.element.name], m.columns + m.gap, *[m.stride] * (batch > 1))
+            for m in (b, a, result)
+        )
         sizes = b.transposed, a.transposed, result.columns, result.rows, a.rows if a.transposed else a.columns
         library, handle, workspace = cublas(), _handle(), self._workspace
+        function = library.cublasGemmStridedBatchedEx if batch > 1 else library.cublasGemmEx
+        last = *[batch] * (batch > 1), compute, _DEFAULT_ALGORITHM
 
         def launch() -> None:
             library.cublasSetStream_v2(handle, cuda.stream())
             # Without one of ours, which setting the stream forgets, cuBLAS would allocate inside a graph.
             library.cublasSetWorkspace_v2(handle, workspace, _WORKSPACE_BYTES)
-            library.cublasGemmEx(handle, *sizes, one, *first, *second, keep, *third, compute, _DEFAULT_ALGORITHM)
+            function(handle, *sizes, one, *first, *second, keep, *third, *last)
 
         return launch
 
