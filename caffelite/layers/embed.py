@@ -21,6 +21,7 @@ class EmbedLayer(ArrayLayer):
         self.add_param((positive("input_dim", settings.input_dim), self._width), settings.weight_filler)
         if settings.bias_term:
             self.add_param((self._width,), settings.bias_filler)
+        self._op = ops.Embed(ops.Labels(settings.input_dim, noun="index"), self._width)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         top[0].reshape(*bottom[0].shape, self._width)
@@ -29,8 +30,7 @@ class EmbedLayer(ArrayLayer):
         array[...] = random.integers(self.blobs[0].shape[0], size=array.shape)
 
     def _indices(self, bottom: Blobs) -> Array:
-        rows = ops.Labels(self.settings.input_dim, noun="index")
-        return read_labels(self.xp, bottom[0].data, Extent(bottom[0].count, 1, 1), rows)[0].reshape(-1)
+        return read_labels(self.xp, bottom[0].data, Extent(bottom[0].count, 1, 1), self._op.indices)[0].reshape(-1)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         y = top[0].data.reshape(-1, self._width)
@@ -44,3 +44,6 @@ class EmbedLayer(ArrayLayer):
             self.xp.add.at(self.blobs[0].diff, self._indices(bottom), dy)
         if self.settings.bias_term and self.learns[1]:
             self.blobs[1].diff[...] += dy.sum(axis=0, dtype=float)
+
+    def op(self) -> ops.Op:
+        return self._op

@@ -1,10 +1,11 @@
-"""LayerNorm, written as a user's layer is: all that the package knows of it is in this file."""
+"""LayerNorm, written as a user's layer is: its block, traits, maths, op, FLOPs and ONNX form."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .. import ops
 from ..errors import ModelError
 from ..layer import Blobs, register_layer
 from .base import ArrayLayer, Traits
@@ -36,6 +37,7 @@ class LayerNormLayer(ArrayLayer):
         if not -len(shape) <= axis < len(shape):
             raise ModelError(f"axis {axis} is out of range for a bottom of shape {shape}")
         self._axes = tuple(range(axis % len(shape), len(shape)))
+        self._op = ops.RowNorm(math.prod(shape[:axis]), math.prod(shape[axis:]), self.settings.epsilon, centres=True)
         top[0].reshape(shape)
         self.save_for_backward((*shape[: self._axes[0]], *[1] * len(self._axes)))  # 1 / deviation
 
@@ -52,6 +54,9 @@ class LayerNormLayer(ArrayLayer):
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         y, dy = top[0].data, top[0].diff
         bottom[0].diff[...] = (dy - self._mean(dy) - y * self._mean(dy * y)) * self.saved[0].data
+
+    def op(self) -> ops.Op:
+        return self._op
 
     def flops(self, bottom: Blobs, top: Blobs) -> int:
         return 5 * top[0].count

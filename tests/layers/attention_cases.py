@@ -48,6 +48,7 @@ ATTENTION_CASES = [
     Case("PositionalEncoder", "in-place", SEQUENCE, "positional_encoder_param { embed: 8 }", "x"),
     core("cross", CROSS, "heads: 2"),
     core("causal", dict.fromkeys("qkv", (2, 53, 18)), "heads: 3 causal: true"),
+    core("aligned", dict.fromkeys("qkv", (3, 9, 16)) | {"mask": (3, 9)}, "heads: 2 causal: true"),
     core("padding", CROSS | {"mask": (2, 5)}, "heads: 4"),
     core("causal-masked", CROSS | {"mask": (2, 3, 5)}, "causal: true"),
     core("mask-by-head", CROSS | {"mask": (1, 2, 3, 5)}, "heads: 2"),

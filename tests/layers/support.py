@@ -50,6 +50,8 @@ REFUSALS = [
     Refusal("CUDNN", "its MAX gradient needs blobs", "Pooling-max* Pooling-ceil-mode"),
     Refusal("CUDNN", "a window that hangs over the padding", "Pooling-average-overhang"),
     Refusal("CUDNN", "a window lies outside the image", "Pooling-average-gaps"),
+    Refusal("CUDNN", "is for bf16 and fp16", "ScaledDot*", ("fp64", "fp32", "tf32")),
+    Refusal("CUDNN", "to be a multiple of 8", "ScaledDot*", but="*-aligned *-causal-masked"),
     Refusal("CUDNN", "its LRN takes no bfloat16", "LRN-*", ("bf16",)),
 ]
 
@@ -96,7 +98,13 @@ def _skip_what_this_machine_lacks(case, engine, precision):
     record = Registry.engines[engine]
     if reason := record.why_absent():
         pytest.skip(reason)
-    needs_units = engine == "CUDNN" or case.op_type in (ops.Conv, ops.Gemm, ops.ProjectedLoss, ops.Recurrent)
+    needs_units = engine == "CUDNN" or case.op_type in (
+        ops.Conv,
+        ops.Gemm,
+        ops.ProjectedLoss,
+        ops.Recurrent,
+        ops.Attention,
+    )
     if record.gpu and needs_units and not has_matrix_units(PRECISIONS[precision]):
         pytest.skip("this GPU has no bfloat16 matrix units")
 

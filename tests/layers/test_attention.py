@@ -148,7 +148,7 @@ def test_dropout_keeps_the_mean_and_draws_anew(mode):
 def test_the_gpus_kernel_binds_without_a_gpu(dry_gpu):
     case = core("dropout", CROSS | {"mask": (2, 5)}, "heads: 2 attn_dropout: 0.25 causal: true")
     both_passes(case, case.net("bf16"))
-    assert {"channel_max", "channel_dot"} <= dry_gpu.kernels
+    assert {"attention_shares", "attention_slopes"} <= dry_gpu.kernels
 
 
 def test_mycaffes_spelling_of_normalization_type():
@@ -184,9 +184,10 @@ def test_bad_layers_are_named(case, message):
         case.net("fp32")
 
 
-def test_a_sequence_too_long_for_memory_is_refused_and_the_net_goes_on(mode):
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_sequence_too_long_for_memory_is_refused_and_the_net_goes_on(mode, plain):
     case = transformer("", SEQUENCE)
-    net = case.net("fp32")
+    net = on_numpy(case.net("fp32")) if plain else case.net("fp32")
     before = net.forward()["y"].copy()
     net.blobs["x"].reshape(1, 4_000_000, 8)
     with pytest.raises(MemoryError, match=r"layer 'op'.*too long for memory.*\(1, 2, 4000000, 4000000\)"):

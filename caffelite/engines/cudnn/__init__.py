@@ -2,10 +2,12 @@
 
 from ... import ops
 from .. import register_kernel
+from .attention import AttentionKernel
 from .conv import ConvKernel
 from .legacy import ActivationKernel, LRNKernel, PoolKernel
 from .softmax import SoftmaxKernel
 
+register_kernel("CUDNN", ops.Attention)(AttentionKernel)
 register_kernel("CUDNN", ops.Conv)(ConvKernel)
 register_kernel("CUDNN", ops.LRN)(LRNKernel)
 register_kernel("CUDNN", ops.Pointwise)(ActivationKernel)

@@ -25,6 +25,11 @@ class Kind(IntEnum):
     OPERATION_GRAPH = 15
     VARIANT_PACK = 16
     TENSOR = 17
+    MATMUL = 18
+    MATMUL_OPERATION = 19
+    REDUCTION = 21
+    REDUCTION_OPERATION = 22
+    RESHAPE_OPERATION = 31
 
 
 class Type(IntEnum):
@@ -41,6 +46,7 @@ class Type(IntEnum):
     NUMERICAL_NOTE = 11
     POINTWISE_MODE = 14
     DESCRIPTOR = 15
+    REDUCTION_OPERATOR = 18
     BEHAVIOUR_NOTE = 19
 
 
@@ -48,6 +54,7 @@ class Attribute(IntEnum):
     POINTWISE_MODE = 0
     POINTWISE_PRECISION = 1
     POINTWISE_NAN = 2
+    POINTWISE_AXIS = 9
     CONVOLUTION_COMPUTE_TYPE = 100
     CONVOLUTION_MODE = 101
     CONVOLUTION_DILATIONS = 102
@@ -66,6 +73,7 @@ class Attribute(IntEnum):
     OPERATION_X = 751
     OPERATION_OTHER = 752
     OPERATION_Y = 753
+    OPERATION_CONDITION = 758
     GRAPH_HANDLE = 800
     GRAPH_OPERATIONS = 801
     TENSOR_ALIGNMENT = 900
@@ -74,11 +82,18 @@ class Attribute(IntEnum):
     TENSOR_STRIDES = 903
     TENSOR_ID = 906
     TENSOR_IS_VIRTUAL = 907
+    TENSOR_IS_BY_VALUE = 908
     PACK_IDS = 1000
     PACK_POINTERS = 1001
     PACK_WORKSPACE = 1003
     ENGINE_NUMERICAL_NOTES = 1303
     ENGINE_BEHAVIOUR_NOTES = 1305
+    MATMUL_PRECISION = 1500
+    MATMUL_A = 1520  # then B, C and the product's settings
+    REDUCTION_OPERATOR = 1600
+    REDUCTION_PRECISION = 1601
+    REDUCTION_X = 1610  # then Y and the reduction's settings
+    RESHAPE_X = 2200  # then Y
 
 
 _C_TYPES: dict[Type, Any] = {Type.BOOLEAN: c_bool, Type.INT64: c_int64, Type.FLOAT: c_float, Type.DOUBLE: c_double}
@@ -118,12 +133,19 @@ def tensor(
     strides, stride = [0] * len(shape), 1
     for axis in reversed([0, *range(2, len(shape)), 1] if channels_last else range(len(shape))):
         strides[axis], stride = stride, stride * (shape[axis] + gap * (axis == 1))
+    return strided_tensor(ord(name), DATA_TYPES[element.name], shape, strides, virtual)
+
+
+def strided_tensor(
+    number: int, data_type: int, shape: Sequence[int], strides: Sequence[int], virtual: bool, on_host: bool = False
+) -> Descriptor:
     attributes: Attributes = {
-        Attribute.TENSOR_DATA_TYPE: (Type.DATA_TYPE, DATA_TYPES[element.name]),
+        Attribute.TENSOR_DATA_TYPE: (Type.DATA_TYPE, data_type),
         Attribute.TENSOR_DIMENSIONS: (Type.INT64, *shape),
         Attribute.TENSOR_STRIDES: (Type.INT64, *strides),
-        Attribute.TENSOR_ID: (Type.INT64, ord(name)),
+        Attribute.TENSOR_ID: (Type.INT64, number),
         Attribute.TENSOR_ALIGNMENT: (Type.INT64, 16),
         Attribute.TENSOR_IS_VIRTUAL: (Type.BOOLEAN, virtual),
+        Attribute.TENSOR_IS_BY_VALUE: (Type.BOOLEAN, on_host),
     }
     return Descriptor(Kind.TENSOR, attributes)

@@ -35,11 +35,13 @@ class ExecutionPlan:
         return io.scratch(self.workspace_size)
 
     def bind(self, workspace: Array, **arrays: Array) -> Launch:
+        """An int among the arrays is the address of a scalar on the host."""
+        addresses = [each if isinstance(each, int) else cuda.address(each) for each in arrays.values()]
         pack = Descriptor(
             Kind.VARIANT_PACK,
             {
                 Attribute.PACK_IDS: (Type.INT64, *map(ord, arrays)),
-                Attribute.PACK_POINTERS: (Type.POINTER, *map(cuda.address, arrays.values())),
+                Attribute.PACK_POINTERS: (Type.POINTER, *addresses),
                 Attribute.PACK_WORKSPACE: (Type.POINTER, cuda.address(workspace)),
             },
         )

@@ -10,6 +10,7 @@ import numpy as np
 from ... import ops
 from ...blob import Value
 from ...devices.formats import FLOAT64, Array, Shape
+from ...devices.mode import gpu_mode
 from ...errors import ModelError, OutOfMemoryError
 from ...layer import Blobs, register_layer
 from ...process.randomness import MASK_BITS, mask_bits, mask_count
@@ -48,13 +49,14 @@ def _mask_axes(given: Shape, scores: Shape) -> Shape:
 class ScaledDotProductAttentionLayer(ArrayLayer):
     """y = softmax(q k' / sqrt(depth)) v for each head, over the keys that the mask, a fourth bottom, leaves."""
 
-    traits = Traits(bottoms=(3, 4), tops=(1, 1), backward_reads="bottom", labels=(3,))
+    traits = Traits(bottoms=(3, 4), tops=(1, 1), backward_reads="both", labels=(3,))
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         ratio, self._dropout = self.settings.attn_dropout, None
         if ratio and self.phase == caffe_pb2.TRAIN:
             self._dropout = ops.Dropout(round(ratio * 2**MASK_BITS), 1 / (1 - ratio))
-            self.carried_values, self.saved_values = [mask_count()], [Value(FLOAT64, (1,))]
+            self.carried_values = [mask_count()]
+        self.saved_values = [Value(self.blobs.element), *[Value(FLOAT64, (1,))] * bool(self._dropout)]
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         (q, k, v), heads = (blob.shape for blob in bottom[:3]), self.settings.heads
@@ -67,26 +69,26 @@ class ScaledDotProductAttentionLayer(ArrayLayer):
             raise ModelError(f"the last axis of shape {q} cannot be divided among {heads} heads")
         check_length(max(q[1], k[1]), self.settings.block_size)
         scores = q[0], heads, q[1], k[1]
-        self._check_room(scores)
         mask = _mask_axes(bottom[3].shape, scores) if bottom[3:] else None
         self._op = ops.Attention(*scores, q[2] // heads, self.settings.causal, mask, self._dropout)
+        if not gpu_mode():  # there the engine decides how much memory the scores take
+            self._check_room()
+        self.save_for_backward(scores[:3])
         top[0].reshape(q)
 
-    def _check_room(self, scores: Shape) -> None:
+    def _check_room(self) -> None:
         """As one request, which the system refuses at once. It would grant the copies singly, and then run out."""
-        size = _COPIES_OF_SCORES * math.prod(scores) * self.blobs.element.size
+        size = _COPIES_OF_SCORES * math.prod(self._op.scores) * self.blobs.element.size
         try:
-            np.empty(size, np.uint8)
+            self.xp.empty(size, np.uint8)
         except (MemoryError, ValueError):
-            raise OutOfMemoryError(
-                f"the sequence is too long for memory: scores of shape {scores}, which is (batch, heads, queries, "
-                f"keys), need {size / 2**30:,.0f} GiB; use shorter sequences or a smaller batch"
-            ) from None
+            raise OutOfMemoryError(self._op.too_long(size)) from None
 
     def make_up_indices(self, position: int, array: Array, image: Shape, random: Any) -> None:
         array[...] = random.random(array.shape) < 0.75
 
-    def _probabilities(self, bottom: Blobs) -> Array:
+    def _probabilities(self, bottom: Blobs, log_sums: Blobs = ()) -> Array:
+        self._check_room()
         xp, op = self.xp, self._op
         scores = op.by_head(bottom[0].data * op.depth**-0.5) @ op.by_head(bottom[1].data).swapaxes(2, 3)
         hidden = bottom[3].data.reshape(op.mask) == 0 if op.mask else xp.zeros(1, bool)
@@ -94,6 +96,8 @@ class ScaledDotProductAttentionLayer(ArrayLayer):
             hidden = hidden | (xp.arange(op.keys) > xp.arange(op.queries)[:, None])
         scores = xp.where(hidden, scores.dtype.type(-np.inf), scores)
         shares = softmax(xp, scores.reshape(-1, op.keys)).reshape(op.scores)
+        for saved in log_sums:
+            saved.data[...] = op.log_sums(xp, scores, shares)
         return xp.where(hidden, shares.dtype.type(0), shares)  # a row with nothing to see is NaN until now
 
     def _dropped(self, values: Array, numbers: Blobs) -> Array:
@@ -105,16 +109,16 @@ class ScaledDotProductAttentionLayer(ArrayLayer):
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         for count in self.carried:
             count.data[...] += 1
-            for saved in self.saved:
+            for saved in self.saved[1:]:
                 saved.data[...] = count.data
-        by_head = self._op.by_head
-        by_head(top[0].data)[...] = self._dropped(self._probabilities(bottom), self.carried) @ by_head(bottom[2].data)
+        by_head, shares = self._op.by_head, self._probabilities(bottom, self.saved[:1])
+        by_head(top[0].data)[...] = self._dropped(shares, self.carried) @ by_head(bottom[2].data)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         by_head, shares = self._op.by_head, self._probabilities(bottom)
         (q, k, v), dy = (by_head(blob.data) for blob in bottom[:3]), by_head(top[0].diff)
-        by_head(bottom[2].diff)[...] = self._dropped(shares, self.saved).swapaxes(2, 3) @ dy
-        of_scores = self._dropped(dy @ v.swapaxes(2, 3), self.saved)
+        by_head(bottom[2].diff)[...] = self._dropped(shares, self.saved[1:]).swapaxes(2, 3) @ dy
+        of_scores = self._dropped(dy @ v.swapaxes(2, 3), self.saved[1:])
         of_scores -= (of_scores * shares).sum(axis=3, keepdims=True)
         of_scores *= shares * self._op.depth**-0.5
         by_head(bottom[0].diff)[...] = of_scores @ k

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ... import ops
 from ...devices.formats import Array
 from ...layer import register_layer
 from ..functions import FunctionLayer
@@ -36,6 +37,9 @@ class GELULayer(FunctionLayer):
         if self.settings.enable_bert_version:
             return share + 2 * x * share * (1 - share) * (_LINEAR + 3 * _CUBIC * x * x)
         return share + x * self.xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+    def op(self) -> ops.Op:
+        return ops.Function("TanhGELU" if self.settings.enable_bert_version else "GELU")
 
     def onnx(self, *bottom: Any) -> Any:
         x = bottom[0]

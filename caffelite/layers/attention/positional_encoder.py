@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ... import ops
 from ...devices.formats import Array
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
@@ -30,13 +31,13 @@ class PositionalEncoderLayer(ArrayLayer):
         if shape[2:] != (embed,):
             raise ModelError(f"with embed {embed} it needs a bottom of shape (batch, steps, {embed}), not {shape}")
         check_length(shape[1], self.settings.block_size)
-        self._steps, self._scale = shape[1], math.sqrt(embed)
+        self._shape, self._scale = shape, math.sqrt(embed)
         top[0].reshape(shape)
 
     def _waves(self) -> Array:
         """In float64, which large angles need."""
         xp, places = self.xp, self.xp.arange(self.settings.embed)
-        angles = xp.arange(self._steps)[:, None] * xp.exp(places * (-2 * math.log(10000) / self.settings.embed))
+        angles = xp.arange(self._shape[1])[:, None] * xp.exp(places * (-2 * math.log(10000) / self.settings.embed))
         return xp.where(places % 2 == 0, xp.sin(angles), xp.cos(angles))
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
@@ -44,6 +45,9 @@ class PositionalEncoderLayer(ArrayLayer):
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         bottom[0].diff[...] = top[0].diff * self._scale
+
+    def op(self) -> ops.Op:
+        return ops.Positions(self._shape)
 
     def flops(self, bottom: Blobs, top: Blobs) -> int:
         return 2 * top[0].count

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ... import ops
 from ...devices.formats import Array
 from ...errors import ModelError
 from ...layer import Blobs, register_layer
@@ -39,6 +40,7 @@ class RMSNormLayer(ArrayLayer):
         self._row, self._width = shape[axis:], math.prod(shape[axis:])
         if self.blobs and self.blobs[0].count != self._width:
             raise ModelError(f"has {self.blobs[0].count} weights, but a bottom of shape {shape} needs {self._width}")
+        self._op = ops.RowNorm(math.prod(shape[:axis]), self._width, self.settings.epsilon, centres=False)
         top[0].reshape(shape)
 
     def _mean(self, rows: Array) -> Array:
@@ -59,6 +61,9 @@ class RMSNormLayer(ArrayLayer):
             gain.diff[...] += (dy * y).sum(axis=0, dtype=float)
             dy = dy * gain.data
         bottom[0].diff[...] = ((dy - y * self._mean(dy * y)) * factor).reshape(top[0].shape)
+
+    def op(self) -> ops.Op:
+        return self._op
 
     def flops(self, bottom: Blobs, top: Blobs) -> int:
         return (3 + len(self.blobs)) * top[0].count
