@@ -36,4 +36,5 @@ class ProjectedKernel(TunedKernel):
         for at, (value, format, needed) in enumerate(zip(io.saved[1:], self._formats, self._wanted(io))):
             if needed:
                 diff = io.gradient(at - 1, format) if at else io.write(io.bottom[0].diff, format)
-                yield SavedGradient(value.count, format, io.read(value.data, format), diff, add=at > 0)
+                count = (io.params[at - 1] if at else io.bottom[0]).count
+                yield SavedGradient(count, format, io.read(value.data, format), diff, add=at > 0)

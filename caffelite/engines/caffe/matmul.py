@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ... import ops
 from ...devices.launch import Launch
 from ..kernel import Operands, Setting, Unsupported
-from . import lt
+from . import lt, padded
 from .gemm import check_product
 from .head import Arrays, Candidate, Direction, HeadKernel, Method, as_convolution
 
@@ -55,6 +55,11 @@ class MatmulKernel(HeadKernel):
         return self.with_epilogue(run) if direction == "forward" and not fused else run
 
     def candidates(self, direction: Direction) -> Iterator[Candidate]:
+        if isinstance(self.op, ops.Gemm) and padded.is_worth_it(self.op, self.setting):
+            method = padded.method(self.op, self.setting, direction)
+            yield Candidate(
+                "cuBLAS on padded copies #0", lambda: self.with_epilogue(method) if direction == "forward" else method
+            )
         products = {"cuBLASLt": self._product(direction)}
         if direction == "forward" and self.libraries_can_fuse:
             epilogue = lt.BIAS | lt.RELU * bool(self.op.epilogue.activation)
