@@ -27,10 +27,6 @@ class Composition(Fusion):
     often_unfused = True
 
     @property
-    def inner(self) -> list[Value]:
-        return [value for node in self.parts.values() if node is not self.last for value in node.top]
-
-    @property
     def owner(self) -> Node:
         return self.parts["0"]
 

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from .. import ops
 from ..blob import Value
+from ..engines.operands import Operands
 from .node import Node
 
 _ORDER = "head", "norm", "scale", "add", "activation", "fork"
@@ -20,6 +21,7 @@ _ORDER = "head", "norm", "scale", "add", "activation", "fork"
 class Fusion:
     parts: dict[str, Node]  # in the net's order
     often_unfused: ClassVar[bool] = False  # no CPU engine takes it, so the values inside it need memory like any others
+    needs_own_forward: ClassVar[bool] = False  # its backward pass reads what only its own forward pass saves
 
     @property
     def first(self) -> Node:
@@ -36,11 +38,20 @@ class Fusion:
 
     @property
     def inner(self) -> list[Value]:
-        return [node.top[0] for node in self.parts.values() if node is not self.last]
+        return [value for node in self.parts.values() if node is not self.last for value in node.top]
 
     @property
     def bottom(self) -> list[Value]:
         return [value for node in self.parts.values() for value in node.bottom if value not in self.inner]
+
+    @property
+    def top(self) -> list[Value]:
+        return self.last.top
+
+    @property
+    def reread(self) -> list[Value]:
+        """What its backward pass reads, whether or not the layers' own would."""
+        return self.bottom[:1]
 
     @property
     def propagate_down(self) -> list[bool]:
@@ -51,6 +62,10 @@ class Fusion:
     def refilled(self) -> list[Node]:
         """The layers whose tops it skips, though a backward pass that is not fused would need them."""
         return [self.first] if "norm" in self.parts or "softmax" in self.parts else []
+
+    def operands(self, io: Operands) -> Operands:
+        """From those with the owner's parameters and saved values."""
+        return io
 
     def op(self) -> ops.Op | None:
         """None if the layers do not fit together at their current shapes."""

@@ -9,7 +9,7 @@ from ..blob import Blob, Value, blob_of
 from ..devices.formats import PRECISIONS
 from ..devices.turns import Turns
 from ..errors import ModelError, logger
-from . import analysis
+from . import analysis, transformers
 from .alignment import warn_of_shifted_crops
 from .composites import Composite, Holder, is_composite
 from .compositions import gated, ungated
@@ -78,7 +78,7 @@ class Graph:
         self.dropped = self.dropped_without(keep)
         renamed = {value for value, name in self.name_of.items() if self.named[name] is not value}
         wiring = Wiring(self.nodes, self.producer, self._consumer, self.name_of, self.dropped, renamed)
-        self.fusions = find_fusions(wiring, gated, chain, loss, ungated)
+        self.fusions = find_fusions(wiring, gated, *transformers.FINDERS, chain, loss, ungated)
         analysis.share_memory(self.nodes, self.producer, self.fusions, self.dropped)
         self.joints = find_joints(wiring, self.fusions)
 

@@ -37,8 +37,8 @@ def lives(graph: Graph, backward_once: bool) -> dict[Tensor, tuple[int, int]]:
                     private |= {value.data, value.diff}
                 if not node.runs_backward:
                     continue
-                # A Refill may need any of those, and a fused kernel needs the first.
-                refills = fusion and side == "bottom" and (fusion.often_unfused or value is fusion.bottom[0])
+                # A Refill may need any of those, and a fused kernel needs some.
+                refills = fusion and side == "bottom" and (fusion.often_unfused or value in fusion.reread)
                 if reads in (side, "both") or refills:
                     moments[value.data] += back if backward_once else [0, _END + _SLACK]
                 moments[value.diff] += back

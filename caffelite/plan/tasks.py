@@ -49,7 +49,8 @@ def _operands(node: Node, workspace: Workspace) -> Operands:
 def _fused_operands(fusion: Fusion, workspace: Workspace) -> Operands:
     parts = {role: Part(node.params, node.saved, node.learns, node.top[0]) for role, node in fusion.parts.items()}
     io = _operands(fusion.owner, workspace)
-    return replace(io, bottom=fusion.bottom, top=fusion.last.top, propagate_down=fusion.propagate_down, parts=parts)
+    io = replace(io, bottom=fusion.bottom, top=fusion.top, propagate_down=fusion.propagate_down, parts=parts)
+    return fusion.operands(io)
 
 
 def _check_backward_reads(node: Node, io: Operands) -> None:
@@ -124,7 +125,10 @@ class LayerTask(Task):
 
 
 class Refill(Task):
-    """Before a backward pass that is not fused: if the forward pass was, write the tops that it skipped."""
+    """Before a backward pass that is not fused: if the forward pass was, write the tops that it skipped.
+
+    In the opposite case, some fusions need their forward pass too.
+    """
 
     def __init__(self, nodes: Sequence[Node], next_to_run: Node) -> None:
         self._nodes, self._next = nodes, next_to_run
@@ -134,15 +138,20 @@ class Refill(Task):
 
     def bind(self, binding: Binding) -> Step:
         io = Operands(binding.workspace, self._nodes[0].place)
-        if binding.choices[self._next].fusion:
-            return Step(io, [], True)
+        if fusion := binding.choices[self._next].fusion:
+
+            def redo() -> None:
+                if fusion.inner[0].data.current:  # which a fused pass would have skipped
+                    LayerTask(fusion.last, backward=False, in_turn=False).bind(binding).run_parts()
+
+            return Step(io, [redo] * fusion.needs_own_forward, False)
 
         def alone(node: Node) -> Step:
             own = replace(binding, choices=binding.selector.choose([node], binding.gpu))
             return LayerTask(node, backward=False, in_turn=False).bind(own)
 
         def refill() -> None:
-            for node in [node for node in self._nodes if not node.top[0].data.current]:
+            for node in [node for node in self._nodes if not all(v.data.current for v in (node.top[0], *node.saved))]:
                 statistics = [value.data.peek().copy() for value in node.params]  # the first pass has updated them
                 again_if_lost(functools.partial(alone, node)).run_parts()
                 for value, values in zip(node.params, statistics):
