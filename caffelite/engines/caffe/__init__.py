@@ -14,6 +14,7 @@ from .depthwise import DepthwiseKernel, is_depthwise
 from .detection import DetectionKernel
 from .direct import DirectKernel, direct_wins, suits_direct
 from .dropout import DropoutKernel
+from .embed import EmbedKernel, PositionsKernel
 from .functions import FunctionKernel
 from .head import fastest
 from .join import JoinKernel
@@ -32,6 +33,7 @@ from .rearrange import RearrangeKernel
 from .recurrent import CellKernel
 from .regions import RegionPoolKernel
 from .resample import ResampleKernel
+from .row_norm import RowNormKernel
 from .softmax import StagedSoftmaxKernel
 from .standardise import StandardiseKernel
 from .stem import StemKernel, suits_stem
@@ -61,6 +63,7 @@ register_kernel("CAFFE", ops.Constant)(ConstantKernel)
 register_kernel("CAFFE", ops.Conv)(_AnyConvolution)
 register_kernel("CAFFE", ops.Detection)(DetectionKernel)
 register_kernel("CAFFE", ops.Dropout)(DropoutKernel)
+register_kernel("CAFFE", ops.Embed)(EmbedKernel)
 register_kernel("CAFFE", ops.Fork)(ForkKernel)
 register_kernel("CAFFE", ops.Function)(FunctionKernel)
 register_kernel("CAFFE", ops.Gemm)(_AnyConvolution)
@@ -75,12 +78,14 @@ register_kernel("CAFFE", ops.PlaneLRN)(PlaneLRNKernel)
 register_kernel("CAFFE", ops.Pointwise)(PointwiseKernel)
 register_kernel("CAFFE", ops.PointwiseLoss)(PointwiseLossKernel)
 register_kernel("CAFFE", ops.Pool)(PoolKernel)
+register_kernel("CAFFE", ops.Positions)(PositionsKernel)
 register_kernel("CAFFE", ops.PReLU)(PReLUKernel)
 register_kernel("CAFFE", ops.Product)(ProductKernel)
 register_kernel("CAFFE", ops.Rearrange)(RearrangeKernel)
 register_kernel("CAFFE", ops.Recurrent)(CellKernel)
 register_kernel("CAFFE", ops.RegionPool)(RegionPoolKernel)
 register_kernel("CAFFE", ops.Resample)(ResampleKernel)
+register_kernel("CAFFE", ops.RowNorm)(RowNormKernel)
 register_kernel("CAFFE", ops.Scale)(ScaleKernel)
 register_kernel("CAFFE", ops.Shuffle)(ShuffleKernel)
 register_kernel("CAFFE", ops.Softmax)(StagedSoftmaxKernel)
