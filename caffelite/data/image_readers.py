@@ -14,8 +14,10 @@ from ..errors import DataError
 from .databases import Database
 from .draws import Purpose, permutation, random_skip
 from .images import Colours, load_image
+from .jpeg import Canvas
 from .lists import Label, ListedImage, ends_in_number, folder_prefix, pinned_path, read_image_list
 from .lmdb_file import Record
+from .packing import Packer
 from .prefetch import Fill
 from .records import RecordParser
 from .slot import Slot
@@ -25,9 +27,11 @@ from .workers import Workers
 Entry = TypeVar("Entry")
 
 
-def parse_record(database: Database, parser: RecordParser, record: Record) -> tuple[Array, Label]:
+def parse_record(
+    database: Database, parser: RecordParser, record: Record, canvas: Canvas | None = None
+) -> tuple[Array, Label]:
     try:
-        return parser.parse(record[1])
+        return parser.parse(record[1], canvas)
     except DataError as error:
         raise DataError(f"{database.place(record[0])}: {error}") from None
 
@@ -67,16 +71,23 @@ class DatabaseReader:
     @contextlib.contextmanager
     def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
         parser, numbers = RecordParser(self.colours), record_numbers(seed, self.rand_skip, self.shuffle)
+        packer = Packer(self.transform, workers)
 
         def fill(first: int, slot: Slot) -> None:
+            def place(at: int) -> str:
+                return self.database.place(records[at][0])
+
+            def load(at: int, canvas: Canvas | None) -> tuple[Array, Label]:
+                return views[at] or parse_record(self.database, parser, records[at], canvas)
+
             records = cursor.records(numbers(first, self.batch, cursor.count))
-            samples: list[Any] = [parser.view(value) for _, value in records]
-            slow = [at for at, sample in enumerate(samples) if sample is None]
-            for at, sample in zip(slow, workers.map(lambda at: parse_record(self.database, parser, records[at]), slow)):
-                samples[at] = sample
-            images, labels = zip(*samples)
+            views: list[Any] = [parser.view(value) for _, value in records]
             random = self.transform.random_numbers(seed, first, self.batch)
-            self.transform.pack(images, labels, lambda at: self.database.place(records[at][0]), random, slot, workers)
+            if all(views):
+                images, labels = zip(*views)
+                self.transform.pack(images, labels, place, random, slot, workers)
+            else:
+                packer.pack(load, place, random, slot)
 
         with self.database.cursor(any_order=self.shuffle) as cursor:
             yield fill
@@ -122,9 +133,9 @@ class ImageList:
             hint = "; if the numbers that end this name are labels too, count them in label_size" * doubt
             raise DataError(f"{self.place(entry)}: {error}{hint}") from None
 
-    def load(self, entry: ListedImage) -> Array:
+    def load(self, entry: ListedImage, canvas: Canvas | None = None) -> Array:
         with self.blame(entry):
-            return load_image(self.path(entry), self._colours, self._size)
+            return load_image(self.path(entry), self._colours, self._size, canvas)
 
 
 @dataclass(frozen=True)
@@ -147,12 +158,15 @@ class ListReader:
 
     @contextlib.contextmanager
     def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
-        sample = self._sampler(seed)
+        sample, packer = self._sampler(seed), Packer(self.transform, workers)
 
         def fill(first: int, slot: Slot) -> None:
             entries = [sample(number) for number in range(first, first + self.batch)]
-            images, labels = workers.map(self.images.load, entries), [entry.label for entry in entries]
-            random = self.transform.random_numbers(seed, first, self.batch)
-            self.transform.pack(images, labels, lambda at: self.images.place(entries[at]), random, slot, workers)
+            packer.pack(
+                lambda at, canvas: (self.images.load(entries[at], canvas), entries[at].label),
+                lambda at: self.images.place(entries[at]),
+                self.transform.random_numbers(seed, first, self.batch),
+                slot,
+            )
 
         yield fill

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..devices.formats import Array
 from ..errors import DataError, ModelError
-from .jpeg import decode_plain_jpeg
+from .jpeg import Canvas, plain_shape
 from .lists import reason
 from .pnm import decode_pnm
 from .resize import resize
@@ -40,16 +40,20 @@ def checked_size(height: int, width: int, names: str) -> tuple[int, int] | None:
 
 def read_bytes(path: str) -> bytes:
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             return file.read()
     except (OSError, ValueError) as error:
         raise DataError(f"the image cannot be read: {reason(error)}") from None
 
 
-def load_image(path: str, colours: Colours, size: tuple[int, int] | None = None) -> Array:
+def load_image(path: str, colours: Colours, size: tuple[int, int] | None = None, canvas: Canvas | None = None) -> Array:
     """Errors do not name the file: the caller knows how the user spelt it, and where."""
-    image = decode_image(read_bytes(path), colours)
+    image = decode_image(read_bytes(path), colours, canvas)
     return resize(image, *size) if size else image
+
+
+def _damage(error: Exception) -> DataError:
+    return DataError(f"the image is damaged or truncated: {reason(error)}")
 
 
 @contextlib.contextmanager
@@ -61,16 +65,23 @@ def _decoding(content: bytes) -> Iterator[None]:
     except UnidentifiedImageError:
         raise DataError(f"is not an image in a known format; it starts with {content[:24]!r}") from None
     except Exception as error:  # each of Pillow's decoders fails in its own way
-        raise DataError(f"the image is damaged or truncated: {reason(error)}") from None
+        raise _damage(error) from None
 
 
-def decode_image(content: bytes, colours: Colours) -> Array:
-    """The result may be a strided view. Only "as stored" keeps an alpha channel, and it ignores EXIF orientation."""
+def decode_image(content: bytes, colours: Colours, canvas: Canvas | None = None) -> Array:
+    """The result may be a strided view, or the canvas's planes if it is a JPEG of their shape.
+
+    Only "as stored" keeps an alpha channel, and it ignores EXIF orientation.
+    """
+    if shape := plain_shape(content, heeds_exif=colours != "as stored"):
+        shape = shape if colours == "as stored" else (3 if colours == "colour" else 1, *shape[1:])
+        try:
+            return (canvas if canvas and canvas.planes.shape == shape else Canvas.of_shape(shape)).decode(content)
+        except (OSError, ValueError) as error:
+            raise _damage(error) from None
     from PIL import Image
 
     with _decoding(content):
-        if colours != "grey" and (quick := decode_plain_jpeg(content)) is not None:
-            return quick
         if (pnm := decode_pnm(content)) is not None:
             if len(pnm) == 3:
                 return _grey(pnm, "PPM") if colours == "grey" else pnm

@@ -11,6 +11,7 @@ from ..devices.formats import Array, Shape
 from ..errors import DataError
 from ..proto import caffe_pb2
 from .images import Colours, decode_image
+from .jpeg import Canvas
 from .lists import Label
 
 _LONGEST_TAIL = 16  # a label and `encoded: false`
@@ -35,11 +36,11 @@ def encoded_record_of(content: bytes, label: Label) -> bytes:
     return caffe_pb2.Datum(data=content, encoded=True, **_label_fields(label)).SerializeToString()
 
 
-def image_in(datum: Any, colours: Colours) -> Array:
-    """`colours` is for encoded images only."""
+def image_in(datum: Any, colours: Colours, canvas: Canvas | None = None) -> Array:
+    """`colours` and `canvas` are for encoded images only."""
     data = datum.data
     if datum.encoded:
-        return decode_image(data, colours)
+        return decode_image(data, colours, canvas)
     shape = datum.channels, datum.height, datum.width
     count = len(data) or len(datum.float_data)
     if min(shape) < 1 or count != math.prod(shape):
@@ -74,12 +75,12 @@ class RecordParser:
                 return None if label is None else (np.ndarray(shape, np.uint8, record, len(head)), label)
         return None
 
-    def parse(self, record: Any) -> tuple[Array, Label]:
+    def parse(self, record: Any, canvas: Canvas | None = None) -> tuple[Array, Label]:
         try:
             datum = caffe_pb2.Datum.FromString(bytes(record))
         except DecodeError:
             raise DataError("is damaged, or is not a Datum") from None
-        image = image_in(datum, self._colours)
+        image = image_in(datum, self._colours, canvas)
         if self._layout is None and not datum.encoded and image.dtype == np.uint8:
             head = record_of(image)[: -image.size]
             self._layout = head, image.shape, len(head) + image.size

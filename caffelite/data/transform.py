@@ -13,6 +13,7 @@ from ..errors import DataError, ModelError
 from ..proto import weights
 from ..proto.schema import enum_name
 from .draws import Purpose, draws
+from .jpeg import planes_of
 from .lists import Label, check_labels
 from .slot import Slot
 from .workers import Workers
@@ -58,7 +59,7 @@ class Transform:
         self.mean = (self.ordered(mean) if settings.mean_file else mean).astype(element.storage)
         self.mean_file: str = settings.mean_file
         self.element = element
-        self._training, self._labelled = training, labelled
+        self.training, self._labelled = training, labelled
         self._mean_tensor = Tensor(element)
         self._mean_tensor.resize(self.mean.size)
         self._mean_tensor.expose(gpu=False)[: self.mean.size] = self.mean.ravel()
@@ -98,13 +99,17 @@ class Transform:
         workers: Workers,
     ) -> None:
         """Fill a slot with the pixels, each image's window (top, left, mirror flag), and the labels."""
-        labels = labels if self._labelled else [0] * len(images)  # unchecked, so their lengths may differ
-        self.check_labels(labels, place)
-        self.store(images, self.choose_windows(images, place, random), np.asarray(labels), slot, workers)
+        checked = self.labels(labels, place)
+        windows = self.choose_windows([image.shape for image in images], place, random)
+        self.store(images, windows, checked, slot, workers)
 
-    def choose_windows(self, images: Sequence[Array], place: Callable[[int], str], random: Array) -> Array:
+    def labels(self, labels: Sequence[Label], place: Callable[[int], str]) -> Array:
+        """A batch's, checked. Without a top for them they are zeros, since their lengths may differ."""
+        self.check_labels(labels, place)
+        return np.asarray(labels) if self._labelled else np.zeros(len(labels))
+
+    def choose_windows(self, shapes: Sequence[Shape], place: Callable[[int], str], random: Array) -> Array:
         """The first half of `pack`, for labels that depend on the windows."""
-        shapes = [image.shape for image in images]
         distinct = dict.fromkeys(shapes)
         for shape in distinct:
             self.check(shape, place(shapes.index(shape)))
@@ -122,12 +127,8 @@ class Transform:
             height, width = self.crop_shape
             images = [image[:, y : y + height, x : x + width] for image, (y, x, _) in zip(images, chosen.tolist())]
             chosen = chosen * (0, 0, 1)
-        if self._rgb:
-            images = [self.ordered(image) for image in images]
         dtype = np.result_type(*{image.dtype for image in images})
-        pixels, windows, packed_labels = slot.lay_out(
-            ((len(images), *images[0].shape), dtype), (chosen.shape, np.int32), (np.shape(labels), self.element.storage)
-        )
+        pixels, windows, packed_labels = self.lay_out(slot, ((len(images), *images[0].shape), dtype), np.shape(labels))
         windows[...], packed_labels[...] = chosen, labels
         step = -(-len(images) // max(pixels.nbytes // _BYTES_PER_JOB, 1))
 
@@ -136,14 +137,23 @@ class Transform:
 
         workers.map(copy, range(0, len(images), step))
 
+    def lay_out(self, slot: Slot, pixels: tuple[Shape, Any], labels: Shape) -> list[Array]:
+        """The pixels are planes in the files' order, or a JPEG decoder's words."""
+        return slot.lay_out(pixels, ((pixels[0][0], 3), np.int32), (labels, self.element.storage))
+
+    def planes(self, pixels: Array) -> Array:
+        """A slot's pixels as a view for `on_host` and `on_gpu`, with the channels as the net wants them."""
+        planes = planes_of(pixels)
+        return planes[:, ::-1] if self._rgb and planes.shape[1] == 3 else planes
+
     def random_numbers(self, seed: int, first: int, count: int) -> Array:
         """One for each image, if any are needed."""
-        needed = self.mirror or (self.crop_shape and self._training)
+        needed = self.mirror or (self.crop_shape and self.training)
         return draws(seed, Purpose.WINDOW, first, count) if needed else np.zeros(count, np.int64)
 
     def _windows(self, sizes: Array, random: Array) -> Array:
         windows = np.zeros((len(random), 3), np.int32)
-        if self.crop_shape and self._training:
+        if self.crop_shape and self.training:
             windows[:, :2] = (random[:, None] >> np.array([1, 32]) & 0x7FFFFFFF) % (sizes - self.crop_shape + 1)
         elif self.crop_shape:
             windows[:, :2] = (sizes - self.crop_shape) // 2
@@ -170,5 +180,6 @@ class Transform:
         count, channels, height, width = self.cropped(pixels.shape)
         mean = self._mean_tensor.read(self._mean_tensor.plain(gpu=True))
         steps = [step // self.mean.itemsize * (size > 1) for step, size in zip(self.mean.strides, self.mean.shape)]
-        arguments = pixels, windows, mean, out, *pixels.shape[1:], height, width, *steps, self.scale
+        own_steps = [step // pixels.itemsize for step in pixels.strides]
+        arguments = pixels, windows, mean, out, channels, height, width, *own_steps, *steps, self.scale
         self._kernels[pixels.dtype].over(count * channels * height * _WARP, *arguments)()

@@ -71,7 +71,7 @@ class AnnotatedReader:
             samples, moves = zip(*workers.map(lambda at: self._load(records[at], keys[at]), range(self.batch)))
             images = [sample.image for sample in samples]
             windows = self.transform.choose_windows(
-                images, place, self.transform.random_numbers(seed, first, self.batch)
+                [image.shape for image in images], place, self.transform.random_numbers(seed, first, self.batch)
             )
             self.transform.store(images, windows, self._labels(samples, moves, windows, place), slot, workers)
 

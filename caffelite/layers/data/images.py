@@ -34,7 +34,7 @@ class _ImageSource(PrefetchingSource):
         super().setup(bottom, top)
 
     def _write_tops(self, arrays: Sequence[Array], top: Blobs) -> None:
-        pixels, windows, labels = arrays
+        pixels, windows, labels = self._transform.planes(arrays[0]), *arrays[1:]
         out = overwrite(top[0], self._transform.cropped(pixels.shape), self.on_gpu)
         (self._transform.on_gpu if self.on_gpu else self._transform.on_host)(pixels, windows, out)
         copy_to_tops([labels], top[1:], self.on_gpu)
