@@ -5,7 +5,6 @@ each step, then each weight's gradient as one product. What enters a product is 
 states and the gradients that pass from step to step are wide.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import ops
@@ -67,6 +66,30 @@ class Retreat(NamedTuple):
     of_cell: Array = None  # becomes that of the cell before
 
 
+class AllForward(NamedTuple):
+    """The arrays of all the steps. Those of the states start with the one before the first step."""
+
+    gates: Array
+    bias: Array
+    y: Array
+    static: Array
+    marks: Array
+    hiddens: Array
+    cells: Array
+
+
+class AllBackward(NamedTuple):
+    """`of_fed` and `of_cell` start as the last states' gradients, and end as the first's, `of_fed` without its mark."""
+
+    saved: Array
+    dy: Array
+    of_gates: Array
+    marks: Array
+    cells: Array
+    of_fed: Array
+    of_cell: Array
+
+
 class RecurrentKernel(TunedKernel):
     op: ops.Recurrent
 
@@ -116,13 +139,40 @@ class RecurrentKernel(TunedKernel):
         each = [every.part(at, self.all_rows + op.streams) for at in range(1 + op.lstm)]
         return Rows(gates, wide, self.all_rows, self.all_gates), each
 
-    def _marks(self, io: Operands) -> Sequence[Array]:
-        """From each step on, and None after the last."""
-        op = self.op
-        if not op.marked:
-            return [None] * (op.steps + 1)
-        marks = io.read(io.bottom[1].data, self.wide)
-        return [*(marks[step * op.streams :] for step in range(op.steps)), None]
+    def _marks(self, io: Operands) -> Array:
+        return io.read(io.bottom[1].data, self.wide) if self.op.marked else None
+
+    def _at(self, array: Array, step: int, columns: int) -> Array:
+        """From that step's rows on."""
+        return None if array is None else array[step * self.op.streams * columns :]
+
+    def _marks_around(self, marks: Array, step: int) -> tuple[Array, Array]:
+        return self._at(marks, step, 1), self._at(marks, step + 1, 1) if step + 1 < self.op.steps else None
+
+    def steps_forward(self, io: Operands, every: AllForward) -> list[Launch]:
+        streams, width, wide = self.op.streams, self.op.width, self.element.wide
+        fed, recurrent = self._scratch(io, streams, width), self.weights(io, self.op.recurrent_at, True)
+        launches = [self._feed(Rows(every.hiddens, wide, streams, width), every.marks, fed.array)]
+        for step in range(self.op.steps):
+            gates = Rows(self._at(every.gates, step, self.all_gates), wide, streams, self.all_gates)
+            ends = gates.array, every.bias, self._at(every.y, step, width), every.static
+            cells = (self._at(every.cells, at, width) for at in (step, step + 1))
+            hidden = self._at(every.hiddens, step + 1, width)
+            arrays = Advance._make((*ends, *self._marks_around(every.marks, step), *cells, hidden, fed.array))
+            launches += [self.multiply(fed, recurrent, gates, add=True), self.cell(streams, width, arrays)]
+        return launches
+
+    def steps_backward(self, io: Operands, every: AllBackward) -> list[Launch]:
+        streams, width, launches = self.op.streams, self.op.width, []
+        of_fed = Rows(every.of_fed, self.element.wide, streams, width)
+        recurrent = self.weights(io, self.op.recurrent_at, False)
+        for step in reversed(range(self.op.steps)):
+            own = Rows(self._at(every.of_gates, step, self.all_gates), self.element, streams, self.all_gates)
+            ends = self._at(every.saved, step, self.all_gates), self._at(every.dy, step, width), own.array, every.of_fed
+            cells = (self._at(every.cells, at, width) for at in (step, step + 1))
+            arrays = Retreat._make((*ends, *self._marks_around(every.marks, step), *cells, every.of_cell))
+            launches += [self.cell(streams, width, arrays), self.multiply(own, recurrent, of_fed)]
+        return launches
 
     def _input(self, io: Operands, position: int) -> Rows:
         rows = self.op.streams if position else self.all_rows
@@ -152,18 +202,10 @@ class RecurrentKernel(TunedKernel):
         first, last = self._ends(io, len(states))
         for at, state in enumerate(states):
             launches.append(self._copy(first[at], state.array) if first else self.clear(state.array[: streams * width]))
-        fed, y = self._scratch(io, streams, width), io.write(io.top[0].data, self.plain)
-        launches.append(self._feed(states[0].part(0, streams), marks[0], fed.array))
+        y, bias = io.write(io.top[0].data, self.plain), io.read(io.params[op.bias_at].data, self.wide)
         outputs = Rows(y, self.element, self.all_rows, width) if op.lstm else self._scratch(io, self.all_rows, width)
-        recurrent, bias = self.weights(io, op.recurrent_at, True), io.read(io.params[op.bias_at].data, self.wide)
-        for step in range(op.steps):
-            own, output = gates.part(step, streams), outputs.part(step, streams).array
-            cells = [states[1].part(at, streams).array if op.lstm else None for at in (step, step + 1)]
-            hidden = states[0].part(step + 1, streams).array
-            arrays = Advance._make(
-                (own.array, bias, output, static, *marks[step : step + 2], *cells, hidden, fed.array)
-            )
-            launches += [self.multiply(fed, recurrent, own, add=True), self.cell(streams, width, arrays)]
+        hiddens, cells = states[0].array, states[1].array if op.lstm else None
+        launches += self.steps_forward(io, AllForward(gates.array, bias, outputs.array, static, marks, hiddens, cells))
         launches += [self._copy(state.part(op.steps, streams).array, to) for state, to in zip(states, last)]
         if op.lstm:
             return launches
@@ -202,19 +244,14 @@ class RecurrentKernel(TunedKernel):
         for at, diff in enumerate((of_fed, of_cell)[: len(states)], 1):
             own = diff.array[: streams * width]
             launches.append(self._copy(io.read(io.top[at].diff, self.wide), own) if op.exposed else self.clear(own))
-        recurrent = self.weights(io, op.recurrent_at, False)
-        for step in reversed(range(op.steps)):
-            own = of_gates.part(step, streams)
-            saved = gates.part(step, streams) if op.lstm else states[0].part(step + 1, streams)
-            cells = [states[1].part(at, streams).array if op.lstm else None for at in (step, step + 1)]
-            diffs = dy.part(step, streams).array, own.array, of_fed.array
-            arrays = Retreat._make((saved.array, *diffs, *marks[step : step + 2], *cells, of_cell.array))
-            launches += [self.cell(streams, width, arrays), self.multiply(own, recurrent, of_fed)]
-        for at, (diff, factors) in enumerate([(of_fed, marks[0]), (of_cell, None)][: len(states) * op.exposed]):
+        saved, cells = (gates.array, states[1].array) if op.lstm else (states[0].part(1, streams).array, None)
+        every = AllBackward(saved, dy.array, of_gates.array, marks, cells, of_fed.array, of_cell.array)
+        launches += self.steps_backward(io, every)
+        for at, (diff, factors) in enumerate([(of_fed, marks), (of_cell, None)][: len(states) * op.exposed]):
             if (target := self._diff(io, at - len(states))) is not None:
                 launches.append(self._feed(diff, factors, target))
 
-        launches.append(self._feed(states[0].part(0, streams, op.steps), marks[0], fed.array))
+        launches.append(self._feed(states[0].part(0, streams, op.steps), marks, fed.array))
         launches += self._product_back(io, op.recurrent_at, fed, of_gates)
         launches += self._product_back(io, 0, self._input(io, 0), of_gates, self._diff(io, 0), bias=op.bias_at)
         return launches + self._static_back(io, of_gates) if op.static_inputs else launches

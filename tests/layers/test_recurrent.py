@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import caffelite
 from caffelite.engines import recurrent
+from caffelite.engines.caffe import recurrent as on_gpu
+from caffelite.engines.caffe.teams import possible_teams
 
 from ..nets import TOLERANCE, assert_close, build, inputs, layer, noise, on_numpy
 from .forks.running import assert_matches_pytorch, one_layer
@@ -76,6 +78,38 @@ def test_the_gpu_in_every_precision(gpu, kind, precision):
             assert_same(backward(net, seed), backward(plain, seed), TOLERANCE[precision])
 
 
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize(("kind", "streams", "width"), [("LSTM", 3, 37), ("RNN", 21, 50), ("LSTM", 70, 131)])
+def test_every_way_to_walk_the_steps(gpu, monkeypatch, kind, streams, width, precision):
+    def choose(op, setting):
+        ways[:] = None, *possible_teams(op, setting)
+        return ways[at]
+
+    def tame(net):
+        for blob in net.params["op"]:
+            blob.data[...] *= 6 / np.sqrt(width)
+        return net
+
+    monkeypatch.setattr(on_gpu, "best_teams", choose)
+    ways, shape = [None], (5, streams, width, True, True)
+    plain = on_numpy(tame(make(kind, *shape, precision="fp64")))
+    wanted = [(forward(plain, seed), {k: v.copy() for k, v in backward(plain, seed).items()}) for seed in range(3)]
+    for at, _ in enumerate(ways):  # noqa: B007
+        net = tame(make(kind, *shape, precision=precision))
+        for seed, (tops, diffs) in enumerate(wanted):
+            assert_same(forward(net, seed), tops, TOLERANCE[precision])
+            assert_same(backward(net, seed), diffs, TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+def test_a_nan_of_all_ones_is_passed_on_and_not_waited_for(gpu, precision):
+    net = make("LSTM", 3, 2, 150, exposed=True, precision=precision)
+    net.blobs["marks"].data[...] = 1
+    net.blobs["h0"].data[0, 1, 3] = np.uint32(0xFFFFFFFF).view(np.float32)
+    assert np.isnan(net.forward()["y"]).all(axis=(0, 2)).tolist() == [False, True]
+    assert np.isnan(net.backward()["x"]).any(axis=(0, 2)).tolist() == [False, True]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_engine_may_change_between_any_two_passes(mode, kind):
     net, plain = make(kind), on_numpy(make(kind))
@@ -110,14 +144,15 @@ def test_plain_maths_takes_over_past_the_most_steps(monkeypatch):
     assert [make("LSTM", steps).engines["op"] for steps in (4, 5)] == ["NUMBA", "NUMPY"]
 
 
-def test_a_step_is_one_cell_kernel_inside_the_graph(dry_gpu):
-    net = make("LSTM", steps=6, static=True)
+@pytest.mark.parametrize(("precision", "kind", "count"), [("fp32", "team", 1), ("fp64", "cell", 6)])
+def test_the_steps_are_one_kernel_or_one_each_inside_the_graph(dry_gpu, precision, kind, count):
+    net, names = make("LSTM", steps=6, static=True, precision=precision), {f"{kind}_advance", f"{kind}_retreat"}
     for _ in range(4):
         dry_gpu.launched.clear()
         net.forward_pass()
         net.backward_pass()
-        assert dry_gpu.launched.count("cell_advance") == dry_gpu.launched.count("cell_retreat") in (0, 6)
-    assert not dry_gpu.launched and {"cell_advance", "cell_retreat"} <= dry_gpu.kernels
+        assert {dry_gpu.launched.count(name) for name in names} in ({0}, {count})
+    assert not dry_gpu.launched and names <= dry_gpu.kernels
 
 
 def test_the_forks_lstm_matches_pytorch_in_every_pass(mode):

@@ -1,4 +1,4 @@
-"""LSTM and RNN: cuBLAS's products, and one fused cell kernel for each step."""
+"""LSTM and RNN: cuBLAS's products around one kernel for all the steps, or else around a fused cell for each."""
 
 import functools
 
@@ -7,15 +7,17 @@ from ...devices import cuda
 from ...devices.formats import Array, Extent
 from ...devices.launch import Function, Launch
 from ..kernel import Operands, Setting
-from ..recurrent import Advance, Feed, RecurrentKernel, Retreat, Rows
+from ..recurrent import Advance, AllBackward, AllForward, Feed, RecurrentKernel, Retreat, Rows
 from .channels import Channels
 from .gemm import Matrix, Products, check_product
+from .teams import best_teams
 
 
 class CellKernel(RecurrentKernel):
     def __init__(self, op: ops.Recurrent, setting: Setting) -> None:
         super().__init__(op, setting)
         check_product(self.element, self.all_rows, self.all_gates, op.inputs, op.static_inputs or 0)
+        self._teams = best_teams(op, setting)
 
     def forward(self, io: Operands) -> list[Launch]:
         self._products = Products(io, self.setting.tf32)
@@ -24,6 +26,16 @@ class CellKernel(RecurrentKernel):
     def backward(self, io: Operands) -> list[Launch]:
         self._products = Products(io, self.setting.tf32)
         return super().backward(io)
+
+    def steps_forward(self, io: Operands, every: AllForward) -> list[Launch]:
+        if self._teams is None:
+            return super().steps_forward(io, every)
+        return self._teams.launches(io, False, self.weights(io, self.op.recurrent_at, True).array, *every)
+
+    def steps_backward(self, io: Operands, every: AllBackward) -> list[Launch]:
+        if self._teams is None:
+            return super().steps_backward(io, every)
+        return self._teams.launches(io, True, self.weights(io, self.op.recurrent_at, False).array, self.op.clip, *every)
 
     def weights(self, io: Operands, index: int, transposed: bool) -> Matrix:
         rows, columns = io.params[index].shape
@@ -43,7 +55,7 @@ class CellKernel(RecurrentKernel):
         return functools.partial(cuda.clear, array)
 
     def cell(self, rows: int, width: int, arrays: Feed | Advance | Retreat) -> Launch:
-        count, variant = rows * width, (self.element, self.op.lstm)
+        count, variant = rows * width, (self.element, 4 if self.op.lstm else 1)
         if isinstance(arrays, Feed):
             return Function(__file__, "cell_feed", self.element).over(count, width, *arrays)
         if isinstance(arrays, Advance):

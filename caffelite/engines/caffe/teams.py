@@ -1,0 +1,104 @@
+"""All the steps of a recurrent layer in one launch, by teams of blocks that keep its weights. See teams.cuh."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import ops
+from ...devices import cuda
+from ...devices.formats import Array, Element
+from ...devices.launch import Function, Launch, blocks_for, by_value, power_of_two, template
+from ..kernel import Operands, Setting
+
+_WARPS, _LANES, _PACK_BYTES, _LINE_BYTES = 8, 32, 16, 128
+_MOST_WEIGHT_PACKS = 32  # of a thread: half of its registers
+_MOST_ITEMS, _MOST_STREAMS = 512, 32  # of a block, whose sums must fit its shared memory
+_MOST_PACKS = {False: 4, True: 16}  # that a thread waits for at once for one stream, without and with tensor cores
+
+
+class Teams(NamedTuple):
+    """How a layer's units and streams are shared out."""
+
+    op: ops.Recurrent
+    element: Element
+    tensor_cores: bool
+    units: int  # of a block
+    across: int  # the lanes that share a unit
+    packs: int  # of each of them, for that unit
+    streams: int  # of a team
+
+    @property
+    def blocks(self) -> int:
+        """Of a team."""
+        return blocks_for(self.op.width, self.units)
+
+    @property
+    def rows(self) -> int:
+        return self.units * self.across // _LANES
+
+    @property
+    def room(self) -> int:
+        """The streams that the kernel is compiled for."""
+        return self.streams if self.streams <= 4 else power_of_two(self.streams)
+
+    @property
+    def microseconds(self) -> float:
+        """Roughly, for a step."""
+        if self.tensor_cores:
+            product = blocks_for(self.streams, 8) * (0.1 + 0.004 * self.rows * self.packs)
+        else:
+            product = self.streams * (0.02 + 0.006 * self.rows * self.packs)
+        mail = 0 if self.blocks == 1 else 0.6 + 0.00003 * self.streams * self.op.width * self.element.size * 4
+        return 0.3 * blocks_for(self.streams * self.units, _WARPS * _LANES) + product + mail
+
+    def launches(self, io: Operands, backward: bool, weights: Array, *arguments: Any) -> list[Launch]:
+        op, element, alone = self.op, self.element, self.blocks == 1
+        gates = 4 if op.lstm else 1
+        layout = template(
+            "Layout", element, gates, self.tensor_cores, self.rows, self.across, self.packs, self.room, alone
+        )
+        rows, columns = (
+            self.blocks * self.units,
+            _WARPS // gates * self.across * self.packs * _PACK_BYTES // element.size,
+        )
+        matrices, padding = io.scratch(gates * rows * columns, element.storage), (op.width, rows, columns, backward)
+        pad = Function(__file__, "team_weights", element, self.tensor_cores).over(
+            gates * rows * columns, *padding, weights, matrices
+        )
+        pitch = blocks_for(op.width * element.size, _LINE_BYTES) * _LINE_BYTES // element.size
+        count = op.steps * op.streams * (gates if backward else 1) * pitch
+        mailbox = None if alone else io.scratch(count, element.storage)[:count]
+        sizes = by_value((op.steps, op.streams, op.width, self.streams, self.blocks, pitch), np.int32)
+        blocks = blocks_for(op.streams, self.streams) * self.blocks
+        function = Function(__file__, "team_retreat" if backward else "team_advance", layout)
+        walk = function.bind(blocks, _WARPS * _LANES, sizes, matrices, mailbox, *arguments, cooperative=not alone)
+        return [pad, walk] if alone else [pad, functools.partial(cuda.fill_bytes, mailbox, 0xFF), walk]
+
+
+def possible_teams(op: ops.Recurrent, setting: Setting) -> Iterator[Teams]:
+    element, chip = setting.element, cuda.chip()
+    depth = blocks_for(op.width * element.size * (4 if op.lstm else 1), _WARPS * _PACK_BYTES)  # a warp's, in packs
+    kinds = [True] * (setting.tensor_cores and chip.capability >= (8, 0)) + [False] * (element.size == 4)
+    for tensor_cores in kinds if element.size <= 4 else ():
+        for units in (8, 16, 32, 64, 128)[tensor_cores:]:
+            fewest_lanes = max(power_of_two(blocks_for(depth, _MOST_PACKS[False])), _LANES // units)
+            across = 4 if tensor_cores else min(fewest_lanes, _LANES)
+            count = chip.multiprocessors // blocks_for(op.width, units)
+            streams = blocks_for(op.streams, max(count, 1))
+            teams = Teams(op, element, tensor_cores, units, across, blocks_for(depth, across), streams)
+            if (
+                count
+                and teams.packs <= _MOST_PACKS[tensor_cores]
+                and teams.rows * teams.packs <= _MOST_WEIGHT_PACKS
+                and teams.room <= min(_MOST_ITEMS // units, _MOST_STREAMS)
+            ):
+                yield teams
+            if units >= op.width:
+                break
+
+
+def best_teams(op: ops.Recurrent, setting: Setting) -> Teams | None:
+    """None if the weights or the streams do not fit."""
+    return min(possible_teams(op, setting), key=lambda teams: teams.microseconds, default=None)
