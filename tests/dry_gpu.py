@@ -5,6 +5,7 @@ NVRTC, and every launch's arguments are checked against the compiled signature.
 """
 
 import collections
+import contextlib
 import functools
 import re
 import types
@@ -83,6 +84,7 @@ class DryGpu:
             "pinned_bytes": lambda count: np.zeros(count, np.uint8),
             "record_event": lambda: types.SimpleNamespace(synchronize=lambda: None),
             "upload_ahead": self._counted("uploads ahead", lambda to, pinned, _: np.copyto(to[: pinned.size], pinned)),
+            "beside": contextlib.nullcontext,
             "fill_bytes": lambda array, byte: array.view(np.uint8).fill(byte),
             "new_fault": lambda describe: faults.Fault(np.zeros(2), describe, lambda: None),
             "compile_function": self._function,

@@ -206,6 +206,17 @@ def upload_ahead(target: Array, pinned: Array, after: Any) -> None:
     cupy().cuda.get_current_stream().wait_event(side.record())
 
 
+@functools.cache
+def _stream_beside() -> Any:
+    return cupy().cuda.Stream(non_blocking=True)
+
+
+def beside() -> Any:
+    """In a `with` of this, the thread's work goes to a stream that is not ordered with the nets'."""
+    activate()
+    return _stream_beside()
+
+
 def fill_bytes(array: Array, byte: int) -> None:
     array.data.memset_async(byte, array.nbytes)
 
