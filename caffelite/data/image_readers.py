@@ -13,11 +13,11 @@ from ..devices.formats import Array, Shape
 from ..errors import DataError
 from .databases import Database
 from .draws import Purpose, permutation, random_skip
-from .images import Colours, load_image
+from .images import Colours, load_image, read_bytes
 from .jpeg import Canvas
 from .lists import Label, ListedImage, ends_in_number, folder_prefix, pinned_path, read_image_list
 from .lmdb_file import Record
-from .packing import Packer
+from .packing import Batch, Packer
 from .prefetch import Fill
 from .records import RecordParser
 from .slot import Slot
@@ -71,7 +71,7 @@ class DatabaseReader:
     @contextlib.contextmanager
     def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
         parser, numbers = RecordParser(self.colours), record_numbers(seed, self.rand_skip, self.shuffle)
-        packer = Packer(self.transform, workers)
+        packer = Packer(self.transform, workers, self.colours)
 
         def fill(first: int, slot: Slot) -> None:
             def place(at: int) -> str:
@@ -87,7 +87,7 @@ class DatabaseReader:
                 images, labels = zip(*views)
                 self.transform.pack(images, labels, place, random, slot, workers)
             else:
-                packer.pack(load, place, random, slot)
+                packer.pack(Batch(load, lambda: [parser.file(value) for _, value in records], place, random), slot)
 
         with self.database.cursor(any_order=self.shuffle) as cursor:
             yield fill
@@ -115,7 +115,7 @@ class ImageList:
         self, source: str, root: str, colours: Colours, size: tuple[int, int] | None, label_size: int = 0
     ) -> None:
         self.entries = read_image_list(source, label_size)
-        self._source, self._root, self._colours, self._size = source, folder_prefix(root), colours, size
+        self._source, self._root, self.colours, self.size = source, folder_prefix(root), colours, size
         self._folder = pinned_path("")
 
     def path(self, entry: ListedImage) -> str:
@@ -135,7 +135,7 @@ class ImageList:
 
     def load(self, entry: ListedImage, canvas: Canvas | None = None) -> Array:
         with self.blame(entry):
-            return load_image(self.path(entry), self._colours, self._size, canvas)
+            return load_image(self.path(entry), self.colours, self.size, canvas)
 
 
 @dataclass(frozen=True)
@@ -158,15 +158,17 @@ class ListReader:
 
     @contextlib.contextmanager
     def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
-        sample, packer = self._sampler(seed), Packer(self.transform, workers)
+        sample, images = self._sampler(seed), self.images
+        packer = Packer(self.transform, workers, images.colours, images.size)
 
         def fill(first: int, slot: Slot) -> None:
             entries = [sample(number) for number in range(first, first + self.batch)]
-            packer.pack(
-                lambda at, canvas: (self.images.load(entries[at], canvas), entries[at].label),
-                lambda at: self.images.place(entries[at]),
+            batch = Batch(
+                lambda at, canvas: (images.load(entries[at], canvas), entries[at].label),
+                lambda: workers.map(lambda entry: (read_bytes(images.path(entry)), entry.label), entries),
+                lambda at: images.place(entries[at]),
                 self.transform.random_numbers(seed, first, self.batch),
-                slot,
             )
+            packer.pack(batch, slot)
 
         yield fill

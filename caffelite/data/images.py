@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..devices.formats import Array
+from ..devices.formats import Array, Shape
 from ..errors import DataError, ModelError
-from .jpeg import Canvas, plain_shape
+from .jpeg import Canvas, plain_header
 from .lists import reason
 from .pnm import decode_pnm
 from .resize import resize
@@ -68,13 +68,17 @@ def _decoding(content: bytes) -> Iterator[None]:
         raise _damage(error) from None
 
 
+def decoded_shape(stored: Shape, colours: Colours) -> Shape:
+    return stored if colours == "as stored" else (3 if colours == "colour" else 1, *stored[1:])
+
+
 def decode_image(content: bytes, colours: Colours, canvas: Canvas | None = None) -> Array:
     """The result may be a strided view, or the canvas's planes if it is a JPEG of their shape.
 
     Only "as stored" keeps an alpha channel, and it ignores EXIF orientation.
     """
-    if shape := plain_shape(content, heeds_exif=colours != "as stored"):
-        shape = shape if colours == "as stored" else (3 if colours == "colour" else 1, *shape[1:])
+    if header := plain_header(content, heeds_exif=colours != "as stored"):
+        shape = decoded_shape(header[0], colours)
         try:
             return (canvas if canvas and canvas.planes.shape == shape else Canvas.of_shape(shape)).decode(content)
         except (OSError, ValueError) as error:

@@ -12,18 +12,20 @@ import numpy as np
 from ..devices.formats import Array, Shape
 
 WORD = np.dtype(np.uint32)
-_START_OF_IMAGE, _START_OF_SCAN, _EXIF_SEGMENT = b"\xff\xd8", 0xFFDA, 0xFFE1
+_START_OF_IMAGE, START_OF_SCAN, _EXIF_SEGMENT = b"\xff\xd8", 0xFFDA, 0xFFE1
 _FRAMES = 0xFFC0, 0xFFC1, 0xFFC2  # with Huffman codes: baseline, extended and progressive
 _TABLES_AND_NOTES = frozenset([0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)])
 _SEGMENT, _FRAME = struct.Struct(">HH"), struct.Struct(">4xBHHB")
 _MOST_PIXELS = 1 << 24  # Pillow looks at larger ones itself, and refuses those that would fill the memory
 
 
-def plain_shape(content: bytes, heeds_exif: bool) -> Shape | None:
-    """The channels, height and width of a grey or colour JPEG with an orderly header, or else None."""
-    at, shape, last = 2, None, len(content) - _FRAME.size if content.startswith(_START_OF_IMAGE) else 0
+def plain_header(content: bytes, heeds_exif: bool) -> tuple[Shape, list[tuple[int, int, int]]] | None:
+    """Of a grey or colour JPEG with an orderly header: its shape, and each segment's marker, start and end."""
+    at, last = 2, len(content) - _FRAME.size if content.startswith(_START_OF_IMAGE) else 0
+    shape, segments = None, []
     while at <= last:
         marker, length = _SEGMENT.unpack_from(content, at)
+        segments.append((marker, at + _SEGMENT.size, end := at + 2 + length))
         if marker in _TABLES_AND_NOTES:
             if marker == _EXIF_SEGMENT and heeds_exif and content.startswith(b"Exif", at + _SEGMENT.size):
                 return None
@@ -33,8 +35,8 @@ def plain_shape(content: bytes, heeds_exif: bool) -> Shape | None:
                 return None
             shape = channels, height, width
         else:
-            return shape if marker == _START_OF_SCAN else None
-        at += 2 + length
+            return (shape, segments) if shape and marker == START_OF_SCAN else None
+        at = end
     return None
 
 

@@ -1,5 +1,6 @@
-"""Batches of pictures that must be decoded. Each thread leaves its picture in the slot, so no batch is copied."""
+"""Batches of pictures that must be decoded. The GPU decodes JPEGs; a thread leaves its picture in the slot."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..devices.formats import Array, Shape
+from ..errors import DataError, OutOfGpuMemoryError
+from .baseline import Baseline, baseline
 from .crops import Crop
+from .gpu_jpeg import GpuDecoder
+from .images import Colours, decoded_shape
 from .jpeg import WORD, Canvas, planes_of, words_of
 from .lists import Label
 from .slot import Slot
@@ -16,7 +21,24 @@ from .workers import Workers
 
 _MOST_WASTE = 2  # pictures with more than so many times the crop's pixels are cropped before they travel
 
-Load = Callable[[int, Canvas | None], tuple[Array, Label]]  # by its place in the batch; it may use the canvas
+_PATIENCE = 8  # batches that the host decodes after one that the GPU could not, before that is tried again
+
+
+class Batch(NamedTuple):
+    """Its pictures go by their places in it."""
+
+    load: Callable[[int, Canvas | None], tuple[Array, Label]]  # it may use the canvas
+    files: Callable[[], Sequence[tuple[bytes, Label]]]  # not decoded
+    place: Callable[[int], str]
+    random: Array
+
+
+def _copy(image: Array, target: Array) -> None:
+    if target.dtype == WORD:
+        for plane, own in zip(planes_of(target), image):  # together, NumPy would loop over three bytes at a time
+            plane[...] = own
+    else:
+        target[...] = image
 
 
 class _Sheet:
@@ -31,7 +53,7 @@ class _Sheet:
         self._dtype = np.result_type(*{image.dtype for image in images})
         self._words = self._dtype == np.uint8 and any(words_of(image) is not None for image in images)
         pixels = ((len(images), *self.shape[1:]), WORD) if self._words else ((len(images), *self.shape), self._dtype)
-        self.arrays = transform.lay_out(slot, pixels, label_shape)
+        self.arrays = slot.lay_out(pixels, *transform.after_pixels(len(images), label_shape))
         self._canvases: dict[int, Canvas] = {}
 
     def canvas(self, at: int) -> Canvas | None:
@@ -53,11 +75,8 @@ class _Sheet:
         target = self.arrays[0][at, ..., : size[0], : size[1]]
         if source is not None:
             target[...] = source
-        elif self._words:
-            for plane, own in zip(planes_of(target), image):  # together, NumPy would loop over three bytes at a time
-                plane[...] = own
         else:
-            target[...] = image
+            _copy(image, target)
         return True
 
 
@@ -68,14 +87,61 @@ class _Loaded(NamedTuple):
 
 
 class Packer:
-    """One lane's. It expects a slot's next batch to be like its last, and lays the slot out anew if it is not."""
+    """One lane's. `colours` and `new_size` are how the pictures are loaded."""
 
-    def __init__(self, transform: Transform, workers: Workers) -> None:
-        self._transform, self._workers = transform, workers
+    def __init__(
+        self, transform: Transform, workers: Workers, colours: Colours, new_size: tuple[int, int] | None = None
+    ) -> None:
+        self._transform, self._workers, self._colours, self._new_size = transform, workers, colours, new_size
         self._sheets: dict[Slot, _Sheet] = {}
+        self._decoder: GpuDecoder | None = None
+        self._header: Baseline | None = None
+        self._left_to_host = 0
 
-    def pack(self, load: Load, place: Callable[[int], str], random: Array, slot: Slot) -> None:
-        """As `Transform.pack`."""
+    def pack(self, batch: Batch, slot: Slot) -> None:
+        """As `Transform.pack`. Every error is the host's, so that it is the same with a GPU and without."""
+        if self._left_to_host:
+            self._left_to_host -= 1
+        elif slot.gpu:
+            with contextlib.suppress(DataError, OutOfGpuMemoryError):
+                if self._on_gpu(batch, slot):
+                    return
+            self._left_to_host = _PATIENCE
+        self._on_host(batch, slot)
+
+    def _on_gpu(self, batch: Batch, slot: Slot) -> bool:
+        transform, loaded, headers = self._transform, batch.files(), []
+        files = [file for file, _ in loaded]
+        for file in files:
+            headers.append(header := baseline(file, self._colours != "as stored", self._header))
+            self._header = header or self._header
+        others = [at for at, header in enumerate(headers) if header is None]
+        if 2 * len(others) > len(files):
+            return False
+        images = dict(zip(others, self._workers.map(lambda at: batch.load(at, None)[0], others)))
+        shapes = [self._shape(header.shape) if header else images[at].shape for at, header in enumerate(headers)]
+        labels = transform.labels([label for _, label in loaded], batch.place)
+        windows = transform.choose_windows(shapes, batch.place, batch.random)
+        if any(image.dtype != np.uint8 for image in images.values()):
+            return False
+        shape, corners = shapes[0], np.zeros_like(windows[:, :2])
+        if not transform.mean_file:  # which is cropped with the picture, later
+            shape, corners, windows = transform.cropped(shape), windows[:, :2], windows * (0, 0, 1)
+        for at, image in images.items():
+            window, (top, left) = np.zeros(shape[1:], WORD if shape[0] == 3 else np.uint8), corners[at]
+            _copy(image[:, top : top + shape[1], left : left + shape[2]], window)
+            files[at] = window.tobytes()
+        arrays = slot.lay_out(*transform.after_pixels(len(files), labels.shape))
+        arrays[0][...], arrays[1][...] = windows, labels
+        self._decoder = self._decoder or GpuDecoder(self._new_size)
+        return self._decoder.decode(files, headers, corners, shape, slot)
+
+    def _shape(self, stored: Shape) -> Shape:
+        return decoded_shape((stored[0], *self._new_size) if self._new_size else stored, self._colours)
+
+    def _on_host(self, batch: Batch, slot: Slot) -> None:
+        """A slot's next batch is expected to be like its last. If it is not, the slot is laid out anew."""
+        load, _, place, random = batch
 
         def load_and_put(at: int) -> _Loaded:
             image, label = load(at, canvas := sheet and sheet.canvas(at))

@@ -59,6 +59,13 @@ def _label_in(tail: bytes) -> int | None:
     return datum.label if plain else None
 
 
+def _datum(record: Any) -> Any:
+    try:
+        return caffe_pb2.Datum.FromString(bytes(record))
+    except DecodeError:
+        raise DataError("is damaged, or is not a Datum") from None
+
+
 class RecordParser:
     """Raw records of one shape all start with the same bytes. Once those are known, the pixels need no parsing."""
 
@@ -75,11 +82,13 @@ class RecordParser:
                 return None if label is None else (np.ndarray(shape, np.uint8, record, len(head)), label)
         return None
 
+    def file(self, record: Any) -> tuple[bytes, Label]:
+        """An encoded image as it is, or else no bytes, and the label."""
+        datum = _datum(record)
+        return datum.data if datum.encoded else b"", tuple(datum.labels) or datum.label
+
     def parse(self, record: Any, canvas: Canvas | None = None) -> tuple[Array, Label]:
-        try:
-            datum = caffe_pb2.Datum.FromString(bytes(record))
-        except DecodeError:
-            raise DataError("is damaged, or is not a Datum") from None
+        datum = _datum(record)
         image = image_in(datum, self._colours, canvas)
         if self._layout is None and not datum.encoded and image.dtype == np.uint8:
             head = record_of(image)[: -image.size]

@@ -41,6 +41,8 @@ class Slot:
         self._memory: Array = np.empty(0, np.uint8)
         self._twin: Array = None
         self._twin_arrays: list[Array] = []
+        self._leading: list[Array] = []
+        self._leading_memory: Array = None
         self._last_use: Any = None  # an event
 
     def wait(self) -> None:
@@ -51,6 +53,7 @@ class Slot:
     def lay_out(self, *layout: tuple[Shape, Any]) -> list[Array]:
         """The arrays for the next batch, to be filled."""
         self.wait()
+        self._leading = []
         if layout != self._layout:
             size = max(sum(map(_padded, _sizes(layout))), _ALIGNMENT)
             if size > self._memory.size:
@@ -61,6 +64,14 @@ class Slot:
             self.arrays, self._layout, self._size, self._twin_arrays = _carve(self._memory, layout), layout, size, []
         return self.arrays
 
+    def lead_with(self, shape: Shape, dtype: Any) -> Array:
+        """After `lay_out`: an array that comes before the others, and that the reader fills on the GPU itself."""
+        [size] = _sizes(layout := ((shape, dtype),))
+        if self._leading_memory is None or self._leading_memory.size < size:
+            self._leading_memory = cuda.zeros(size, "uint8")
+        self._leading = _carve(self._leading_memory, layout)
+        return self._leading[0]
+
     def upload(self) -> list[Array]:
         """The arrays on the GPU, for the kernels queued between this call and `mark_used`. The host does not wait."""
         if not self._twin_arrays:
@@ -69,7 +80,7 @@ class Slot:
                 self.mark_used()
             self._twin_arrays = _carve(self._twin, self._layout)
         cuda.upload_ahead(self._twin, self._memory[: self._size], self._last_use)
-        return self._twin_arrays
+        return self._leading + self._twin_arrays
 
     def mark_used(self) -> None:
         self._last_use = cuda.record_event()

@@ -15,7 +15,7 @@ from ..proto.schema import enum_name
 from .draws import Purpose, draws
 from .jpeg import planes_of
 from .lists import Label, check_labels
-from .slot import Slot
+from .slot import Layout, Slot
 from .workers import Workers
 
 _WARP = 32
@@ -128,7 +128,9 @@ class Transform:
             images = [image[:, y : y + height, x : x + width] for image, (y, x, _) in zip(images, chosen.tolist())]
             chosen = chosen * (0, 0, 1)
         dtype = np.result_type(*{image.dtype for image in images})
-        pixels, windows, packed_labels = self.lay_out(slot, ((len(images), *images[0].shape), dtype), np.shape(labels))
+        pixels, windows, packed_labels = slot.lay_out(
+            ((len(images), *images[0].shape), dtype), *self.after_pixels(len(images), np.shape(labels))
+        )
         windows[...], packed_labels[...] = chosen, labels
         step = -(-len(images) // max(pixels.nbytes // _BYTES_PER_JOB, 1))
 
@@ -137,9 +139,9 @@ class Transform:
 
         workers.map(copy, range(0, len(images), step))
 
-    def lay_out(self, slot: Slot, pixels: tuple[Shape, Any], labels: Shape) -> list[Array]:
-        """The pixels are planes in the files' order, or a JPEG decoder's words."""
-        return slot.lay_out(pixels, ((pixels[0][0], 3), np.int32), (labels, self.element.storage))
+    def after_pixels(self, count: int, labels: Shape) -> Layout:
+        """A slot holds the pixels, as planes in the files' order or as a JPEG decoder's words, and then these."""
+        return ((count, 3), np.int32), (labels, self.element.storage)
 
     def planes(self, pixels: Array) -> Array:
         """A slot's pixels as a view for `on_host` and `on_gpu`, with the channels as the net wants them."""

@@ -26,6 +26,14 @@ def png(image):
     return content.getvalue()
 
 
+def by_pillow(content, grey=False):
+    image = Image.open(io.BytesIO(content))
+    if grey:
+        image.draft("L", None)
+        return np.asarray(image)[None]
+    return np.asarray(image.convert("RGB")).transpose(2, 0, 1)[::-1]
+
+
 def datum(image, label, encoded=False):
     if encoded:
         return caffe_pb2.Datum(data=png(image), label=label, encoded=True).SerializeToString()
@@ -116,7 +124,8 @@ def take(net, batches=1):
 
 
 def read_one_image(folder):
-    """The least that launches the kernel for `transform_param`."""
+    """The least that launches the kernels for JPEGs and for `transform_param`."""
     with contextlib.chdir(folder):
         write_list(pictures(1))
+        Image.open("0.png").save("0.png", "JPEG")
         reader("ImageData", 1).forward()

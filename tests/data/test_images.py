@@ -12,7 +12,7 @@ from PIL import Image
 import caffelite
 from caffelite import DataError
 from caffelite.data.images import decode_image
-from caffelite.data.jpeg import Canvas, plain_shape
+from caffelite.data.jpeg import Canvas, plain_header
 from caffelite.data.lists import read_image_list
 from caffelite.data.resize import resize
 
@@ -89,12 +89,12 @@ def test_the_shortcut_for_jpegs_agrees_with_pillow(options):
     for seed, height in enumerate([17, 40]):
         content = saved(Image.fromarray(pictures(1, height, 23, 3, seed)[0]), "JPEG", **options)
         want = np.asarray(Image.open(io.BytesIO(content))).transpose(2, 0, 1)[::-1]
-        canvas = Canvas.of_shape(plain_shape(content, heeds_exif=True))
+        canvas = Canvas.of_shape(want.shape)
         assert decode_image(content, "colour", canvas) is canvas.planes
         assert_array_equal(canvas.planes, want)
         with pytest.raises(DataError, match="truncated"):
             decode_image(content[:-40], "colour")
-    assert plain_shape(turned(6), heeds_exif=True) is None
+    assert plain_header(turned(6), heeds_exif=True) is None
 
 
 @given(*[st.integers(1, 70)] * 4)

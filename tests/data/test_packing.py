@@ -3,7 +3,6 @@
 import io
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +14,7 @@ from caffelite.data import jpeg
 from caffelite.layers.data import prefetching
 from caffelite.proto import caffe_pb2
 
-from .sets import datum, pictures, reader, take, write_mean, write_records
+from .sets import by_pillow, datum, pictures, reader, take, write_mean, write_records
 
 SIZES = st.sampled_from([(12, 14), (12, 14), (12, 14), (10, 10), (11, 19), (40, 33)])
 FORMS = st.sampled_from(["JPEG", "JPEG", "JPEG", "grey JPEG", "PNG"])
@@ -25,14 +24,6 @@ def encoded(size, form="JPEG", seed=0):
     content, image = io.BytesIO(), Image.fromarray(pictures(1, *size, 3, seed)[0])
     image.convert("L" if "grey" in form else "RGB").save(content, form.split()[-1], optimize=bool(seed % 2))
     return content.getvalue()
-
-
-def by_pillow(content, grey=False):
-    image = Image.open(io.BytesIO(content))
-    if grey:
-        image.draft("L", None)
-        return np.asarray(image)[None]
-    return np.asarray(image.convert("RGB")).transpose(2, 0, 1)[::-1]
 
 
 def write_files(files):
