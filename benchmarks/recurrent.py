@@ -1,6 +1,6 @@
 """LSTM against PyTorch's, which on a GPU is cuDNN's: the time of a forward and a backward pass.
 
-    python benchmarks/recurrent.py [--cpu] [--precision fp32 tf32 fp16]
+    python benchmarks/recurrent.py [--cpu] [--precision fp32 tf32 fp16] [--random COUNT] [--seed 0]
 
 Needs PyTorch. docs/sequences.md has the method.
 """
@@ -21,6 +21,12 @@ PRECISIONS = {
     "fp16": (torch.float16, 1e-2),
     "bf16": (torch.bfloat16, 5e-2),
 }
+
+
+def random_sizes(count, seed):
+    """Of 100 steps, log-uniform in streams from 1 to 256 and in width from 64 to 1,024."""
+    drawn = 2 ** np.random.default_rng(seed).uniform((0, 6), (8, 10), (count, 2))
+    return [(100, streams, width) for streams, width in drawn.round().astype(int).tolist()]
 
 
 def in_caffes_order(tensor):
@@ -64,7 +70,7 @@ def compare(steps, streams, width, precision, device):
     if device == "cpu":
         times = list(timing.on_cpu({"ours": ours, "theirs": theirs}, rounds=3).values())
     else:
-        times = [timing.on_gpu(call, calls=3, repeats=5) for call in (ours, theirs)]
+        times = [timing.on_gpu(call, calls=2, repeats=3) for call in (ours, theirs)]
     y, dx, *gradients = theirs()
     wanted = map(on_host, (y, dx, *map(in_caffes_order, gradients)))
     found = net.blobs["y"].data, net.blobs["x"].diff, *(blob.diff for blob in net.params["lstm"])
@@ -76,7 +82,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cpu", action="store_true", help="on the CPU, in fp32 and at smaller sizes")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["fp32", "tf32", "fp16"])
+    parser.add_argument(
+        "--random", type=int, default=0, metavar="COUNT", help="so many drawn sizes, after the fixed ones"
+    )
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    sizes = [*(CPU_SIZES if arguments.cpu else SIZES), *random_sizes(arguments.random, arguments.seed)]
     if arguments.cpu:
         print(f"# CPU, {torch.get_num_threads()} threads, PyTorch {torch.__version__}")
     else:
@@ -86,7 +97,7 @@ def main():
     wrong = False
     for precision in ["fp32"] if arguments.cpu else arguments.precision:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-        for size in CPU_SIZES if arguments.cpu else SIZES:
+        for size in sizes:
             ours, theirs, error, engine = compare(*size, precision, "cpu" if arguments.cpu else "cuda")
             figures = f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}", f"{error:.0e}"
             print(precision, *size, engine, *figures, sep="\t", flush=True)

@@ -2,7 +2,9 @@
 
 #include "../../devices/common.cuh"
 
-template <class W> DEVICE W logistic(W x) { return 1 / (1 + exp(-x)); }
+DEVICE double logistic(double x) { return 1 / (1 + exp(-x)); }
+// An exact division has a branch, which would keep the gates from overlapping.
+DEVICE float logistic(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 template <class W> DEVICE W mark_of(const W* marks, Index row) { return marks ? marks[row] : W(1); }
 
@@ -46,7 +48,7 @@ template <class W, int GATES> struct Slopes {
       const W dc = of_cell + dh * into_cell;
       g[0] = dc * gates[0], g[1] = continued(dc * gates[1], mark), g[2] = dh * gates[2], g[3] = dc * gates[3];
       of_cell = continued(dc * forget, mark);
-      UNROLL for (int k = 0; k < 4; ++k) g[k] = g[k] > bound ? bound : g[k] < -bound ? -bound : g[k];
+      UNROLL for (int k = 0; k < 4; ++k) g[k] = fabs(g[k]) > bound ? copysign(bound, g[k]) : g[k];
     } else {
       g[0] = dh * gates[0];
     }

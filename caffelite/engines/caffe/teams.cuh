@@ -82,7 +82,9 @@ template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACK
 
     const Sizes sizes;
     T* const mailbox;
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, along = lane % ACROSS, gate = warp / SLICES;
+    // The shuffle keeps it in a register. Reading it anew, as the compiler would in every step, is slow.
+    const int thread = __shfl_sync(WHOLE_WARP, threadIdx.x, threadIdx.x % 32);
+    const int lane = thread & 31, warp = thread >> 5, along = lane % ACROSS, gate = warp / SLICES;
     const int depth = warp % SLICES * DEPTH + along * PACK;  // of this lane's first pack
     const int width = sizes.width, first_unit = blockIdx.x % sizes.team_blocks * UNITS;
     const int first_stream = blockIdx.x / sizes.team_blocks * sizes.per_team;
@@ -137,16 +139,18 @@ template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACK
       for (int first = 0; first < (STREAMS > 8 ? streams : 1); first += 8) {
         Words<T> packs[1][PACKS];
         receive(step, first + lane / 4, packs);
-        UNROLL for (int i = 0; i < ROWS; i += 2) {
-          float tiles[2][4] = {};
-          UNROLL for (int p = 0; p < PACKS; ++p)
-            UNROLL for (int half = 0; half < 2; ++half)
-              add_tile(T(), tiles[half], weights[i][p].at + 2 * half, weights[i + 1][p].at + 2 * half,
-                       packs[0][p].at + 2 * half);
-          UNROLL for (int j = 0; j < 4; ++j)
-            if (const int stream = first + 2 * along + j % 2; stream < STREAMS)
-              sums[stream][row(i + j / 2)] = tiles[0][j] + tiles[1][j];
-        }
+        float tiles[ROWS / 2][2][4] = {};  // if they are few, each has two chains of sums, which overlap
+        UNROLL for (int p = 0; p < PACKS; ++p)
+          UNROLL for (int at = 0; at < 4; at += 2)
+            UNROLL for (int i = 0; i < ROWS; i += 2)
+              add_tile(T(), tiles[i / 2][ROWS > 4 ? 0 : at / 2], weights[i][p].at + at, weights[i + 1][p].at + at,
+                       packs[0][p].at + at);
+        UNROLL for (int odd = 0; odd < 2; ++odd)
+          if (const int stream = first + 2 * along + odd; odd < STREAMS && stream < STREAMS)
+            UNROLL for (int i = 0; i < ROWS; ++i) {
+              const int at = i % 2 * 2 + odd;
+              sums[stream][row(i)] = ROWS > 4 ? tiles[i / 2][0][at] : tiles[i / 2][0][at] + tiles[i / 2][1][at];
+            }
       }
     }
 
@@ -170,8 +174,8 @@ template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACK
       }
     }
 
-    static DEVICE int stream_of(int item) { return (threadIdx.x + item * TEAM_THREADS) / UNITS; }
-    static DEVICE int unit_of(int item) { return (threadIdx.x + item * TEAM_THREADS) % UNITS; }
+    DEVICE int stream_of(int item) const { return unsigned(thread + item * TEAM_THREADS) / UNITS; }
+    DEVICE int unit_of(int item) const { return unsigned(thread + item * TEAM_THREADS) % UNITS; }
 
    public:
     // `matrices` come from team_weights.

@@ -16,6 +16,7 @@ _WARPS, _LANES, _PACK_BYTES, _LINE_BYTES = 8, 32, 16, 128
 _MOST_WEIGHT_PACKS = 32  # of a thread: half of its registers
 _MOST_ITEMS, _MOST_STREAMS = 512, 32  # of a block, whose sums must fit its shared memory
 _MOST_PACKS = {False: 4, True: 16}  # that a thread waits for at once for one stream, without and with tensor cores
+_MOST_PLAIN_STREAMS = {True: 2, False: 16}  # with more, TF32 is quicker: in our kernel if that fits, or else in cuBLAS
 
 
 class Teams(NamedTuple):
@@ -42,16 +43,6 @@ class Teams(NamedTuple):
     def room(self) -> int:
         """The streams that the kernel is compiled for."""
         return self.streams if self.streams <= 4 else power_of_two(self.streams)
-
-    @property
-    def microseconds(self) -> float:
-        """Roughly, for a step."""
-        if self.tensor_cores:
-            product = blocks_for(self.streams, 8) * (0.1 + 0.004 * self.rows * self.packs)
-        else:
-            product = self.streams * (0.02 + 0.006 * self.rows * self.packs)
-        mail = 0 if self.blocks == 1 else 0.6 + 0.00003 * self.streams * self.op.width * self.element.size * 4
-        return 0.3 * blocks_for(self.streams * self.units, _WARPS * _LANES) + product + mail
 
     def launches(self, io: Operands, backward: bool, weights: Array, *arguments: Any) -> list[Launch]:
         op, element, alone = self.op, self.element, self.blocks == 1
@@ -100,5 +91,9 @@ def possible_teams(op: ops.Recurrent, setting: Setting) -> Iterator[Teams]:
 
 
 def best_teams(op: ops.Recurrent, setting: Setting) -> Teams | None:
-    """None if the weights or the streams do not fit."""
-    return min(possible_teams(op, setting), key=lambda teams: teams.microseconds, default=None)
+    """The smallest teams have the least mail. None if the weights or the streams do not fit."""
+    largest = {teams.tensor_cores: teams for teams in possible_teams(op, setting)}
+    plain, tensor = largest.get(False), largest.get(True)
+    if plain and setting.tf32 and plain.streams > _MOST_PLAIN_STREAMS[bool(tensor)]:
+        return tensor
+    return plain or tensor
