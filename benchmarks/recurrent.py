@@ -2,7 +2,7 @@
 
     python benchmarks/recurrent.py [--cpu] [--precision fp32 tf32 fp16] [--random COUNT] [--seed 0]
 
-Needs PyTorch. docs/sequences.md has the method.
+Needs PyTorch, which on a GPU gets the better of its eager time and a CUDA graph's. docs/sequences.md has the method.
 """
 
 import argparse
@@ -70,7 +70,9 @@ def compare(steps, streams, width, precision, device):
     if device == "cpu":
         times = list(timing.on_cpu({"ours": ours, "theirs": theirs}, rounds=3).values())
     else:
-        times = [timing.on_gpu(call, calls=2, repeats=3) for call in (ours, theirs)]
+        replay = timing.as_graph(lambda: [each.detach() for each in theirs()])[0]
+        own, *peers = (timing.on_gpu(call, calls=2, repeats=3) for call in (ours, theirs, replay))
+        times = [own, min(peers)]
     y, dx, *gradients = theirs()
     wanted = map(on_host, (y, dx, *map(in_caffes_order, gradients)))
     found = net.blobs["y"].data, net.blobs["x"].diff, *(blob.diff for blob in net.params["lstm"])

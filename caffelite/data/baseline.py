@@ -6,7 +6,7 @@ Whatever is unusual gives None, and so is left to Pillow, which knows what is al
 import struct
 from typing import NamedTuple
 
-from .jpeg import START_OF_SCAN, plain_header
+from .jpeg import START_OF_SCAN, File, plain_header
 
 _QUANTISERS, _CODES, _RESTARTS, _ADOBE = 0xFFDB, 0xFFC4, 0xFFDD, 0xFFEE
 _SEQUENTIAL_FRAMES = 0xFFC0, 0xFFC1
@@ -35,12 +35,13 @@ def _tables(content: bytes, marker: int, at: int, end: int, found: dict[tuple[in
     return at == end
 
 
-def baseline(content: bytes, heeds_exif: bool, last: Baseline | None = None) -> Baseline | None:
+def baseline(file: File, heeds_exif: bool, last: Baseline | None = None) -> Baseline | None:
     """A converter gives all its JPEGs one header, so `last` is tried first."""
-    if not content.endswith(_END_OF_IMAGE):
+    if file[-2:] != _END_OF_IMAGE:
         return None
-    if last and content.startswith(last.header):
+    if last and bytes(file[: len(last.header)]) == last.header:
         return last
+    content = bytes(file)
     if (header := plain_header(content, heeds_exif)) is None:
         return None
     (channels, height, width), segments = header

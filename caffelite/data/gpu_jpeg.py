@@ -9,7 +9,7 @@ from ..devices import cuda
 from ..devices.formats import Array, Shape
 from ..devices.launch import THREADS, Function, blocks_for, power_of_two
 from .baseline import FIELDS, Baseline
-from .jpeg import WORD
+from .jpeg import WORD, File
 from .slot import Slot
 
 _ALIGNMENT = 16
@@ -34,7 +34,7 @@ class GpuDecoder:
         self._scratch: Array = None
 
     def decode(
-        self, files: Sequence[bytes], headers: Sequence[Baseline | None], corners: Array, shape: Shape, slot: Slot
+        self, files: Sequence[File], headers: Sequence[Baseline | None], corners: Array, shape: Shape, slot: Slot
     ) -> bool:
         """Gives the slot each picture's window of this shape, from its corner on. False if the host must instead.
 

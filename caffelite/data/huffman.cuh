@@ -25,7 +25,7 @@ struct Code {
       limits[at] = code << (LONGEST_CODE - 1 - at);
       sound &= code < 2 << at;
     }
-    return sound;
+    return sound && place <= 256;
   }
 
   DEVICE int count() const { return shifts[LONGEST_CODE - 1] + limits[LONGEST_CODE - 1]; }

@@ -165,7 +165,7 @@ class ListReader:
             entries = [sample(number) for number in range(first, first + self.batch)]
             batch = Batch(
                 lambda at, canvas: (images.load(entries[at], canvas), entries[at].label),
-                lambda: workers.map(lambda entry: (read_bytes(images.path(entry)), entry.label), entries),
+                lambda: workers.map_if_slow(lambda entry: (read_bytes(images.path(entry)), entry.label), entries),
                 lambda at: images.place(entries[at]),
                 self.transform.random_numbers(seed, first, self.batch),
             )

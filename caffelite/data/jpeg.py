@@ -11,6 +11,8 @@ import numpy as np
 
 from ..devices.formats import Array, Shape
 
+File = bytes | memoryview  # an image file's content
+
 WORD = np.dtype(np.uint32)
 _START_OF_IMAGE, START_OF_SCAN, _EXIF_SEGMENT = b"\xff\xd8", 0xFFDA, 0xFFE1
 _FRAMES = 0xFFC0, 0xFFC1, 0xFFC2  # with Huffman codes: baseline, extended and progressive

@@ -13,7 +13,7 @@ from .baseline import Baseline, baseline
 from .crops import Crop
 from .gpu_jpeg import GpuDecoder
 from .images import Colours, decoded_shape
-from .jpeg import WORD, Canvas, planes_of, words_of
+from .jpeg import WORD, Canvas, File, planes_of, words_of
 from .lists import Label
 from .slot import Slot
 from .transform import Transform
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     """Its pictures go by their places in it."""
 
     load: Callable[[int, Canvas | None], tuple[Array, Label]]  # it may use the canvas
-    files: Callable[[], Sequence[tuple[bytes, Label]]]  # not decoded
+    files: Callable[[], Sequence[tuple[File, Label]]]  # not decoded
     place: Callable[[int], str]
     random: Array
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from ..devices.formats import Array, Shape
 from ..errors import DataError
 from ..proto import caffe_pb2
 from .images import Colours, decode_image
-from .jpeg import Canvas
+from .jpeg import Canvas, File
 from .lists import Label
 
-_LONGEST_TAIL = 16  # a label and `encoded: false`
+_LONGEST_TAIL = 16  # a label and `encoded`
+# How a Datum starts: with any of its three sizes, then with the tag and the length of its data.
+_HEAD = re.compile(rb"(?:[\x08\x10\x18][\x80-\xff]{0,4}[\x00-\x7f]){0,3}\x22([\x80-\xff]{0,3}[\x00-\x7f])")
 
 
 def _label_fields(label: Label | None) -> dict[str, Any]:
@@ -49,13 +52,13 @@ def image_in(datum: Any, colours: Colours, canvas: Canvas | None = None) -> Arra
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _label_in(tail: bytes) -> int | None:
+def _label_in(tail: bytes, encoded: bool = False) -> int | None:
     """None if the fields that follow the pixels say anything else."""
     try:
         datum = caffe_pb2.Datum.FromString(tail)
     except DecodeError:
         return None
-    plain = not datum.encoded and all(field.name in ("label", "encoded") for field, _ in datum.ListFields())
+    plain = datum.encoded == encoded and all(field.name in ("label", "encoded") for field, _ in datum.ListFields())
     return datum.label if plain else None
 
 
@@ -82,8 +85,15 @@ class RecordParser:
                 return None if label is None else (np.ndarray(shape, np.uint8, record, len(head)), label)
         return None
 
-    def file(self, record: Any) -> tuple[bytes, Label]:
-        """An encoded image as it is, or else no bytes, and the label."""
+    def file(self, record: Any) -> tuple[File, Label]:
+        """An encoded image, if possible in the record's own memory, or else no bytes; and the label."""
+        if head := _HEAD.match(record):
+            start, size = head.end(), 0
+            for digit in head[1][::-1]:
+                size = size << 7 | digit & 0x7F
+            tail = record[start + size :]
+            if len(tail) <= _LONGEST_TAIL and (label := _label_in(bytes(tail), True)) is not None:
+                return record[start : start + size], label
         datum = _datum(record)
         return datum.data if datum.encoded else b"", tuple(datum.labels) or datum.label
 

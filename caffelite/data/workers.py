@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -12,6 +13,7 @@ Result = TypeVar("Result")
 
 THREAD_NAME = "caffelite-data"
 _MOST_THREADS = 12  # more only queue for the GIL
+_QUICK, _GRACE = 2e-4, 2e-3  # seconds for an item, and for all of them beside that
 
 
 class Workers:
@@ -66,6 +68,14 @@ class Workers:
         if errors:
             raise errors[min(errors)]
         return results
+
+    def map_if_slow(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """As `map`, but by this thread alone while that is quick: cached files take less time than passing the GIL."""
+        results: list[Result] = []
+        start = time.perf_counter()
+        while len(results) < len(items) and time.perf_counter() - start < _GRACE + _QUICK * len(results):
+            results.append(function(items[len(results)]))
+        return results + self.map(function, items[len(results) :])
 
     def _serve(self) -> None:
         while job := self._jobs.get():

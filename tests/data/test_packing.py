@@ -1,9 +1,12 @@
 """JPEGs that are decoded straight into a batch give what the same pictures give as raw records."""
 
 import io
+import threading
+import time
 from pathlib import Path
 
 import pytest
+from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -11,6 +14,8 @@ from PIL import Image
 
 import caffelite
 from caffelite.data import jpeg
+from caffelite.data.records import RecordParser
+from caffelite.data.workers import Workers
 from caffelite.layers.data import prefetching
 from caffelite.proto import caffe_pb2
 
@@ -102,3 +107,28 @@ def test_a_bad_jpeg_spoils_only_its_own_batch(bad, message):
     with pytest.raises(caffelite.DataError, match=f"record '00000005'.*({message})"):
         take(net)
     assert_array_equal(take(net)[0], [by_pillow(file)[:, 1:11, 2:12] for file in files[6:]])
+
+
+@given(st.binary(max_size=300), st.integers(-(2**31), 2**31 - 1), st.booleans(), st.booleans(), st.data())
+def test_a_records_file_is_what_protobuf_finds(content, label, is_encoded, sized, data):
+    sizes = {"channels": 3, "height": 300, "width": 70000} if sized else {}
+    record = caffe_pb2.Datum(data=content, label=label, encoded=is_encoded, **sizes).SerializeToString()
+    record = record[: data.draw(st.sampled_from([None, None, -1, -2, 5]))] + data.draw(st.binary(max_size=2))
+    try:
+        want = caffe_pb2.Datum.FromString(record)
+    except DecodeError:
+        with pytest.raises(caffelite.DataError, match="not a Datum"):
+            RecordParser().file(memoryview(record))
+    else:
+        assert RecordParser().file(memoryview(record)) == (want.data * want.encoded, tuple(want.labels) or want.label)
+
+
+def test_slow_files_are_read_by_several_threads():
+    def read(number):
+        time.sleep(0.01)
+        return number, threading.get_ident()
+
+    with Workers() as workers:
+        workers._size = 4
+        numbers, threads = zip(*workers.map_if_slow(read, range(12)))
+    assert numbers == tuple(range(12)) and len(set(threads)) > 1

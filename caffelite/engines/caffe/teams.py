@@ -17,6 +17,7 @@ _MOST_WEIGHT_PACKS = 32  # of a thread: half of its registers
 _MOST_ITEMS, _MOST_STREAMS = 512, 32  # of a block, whose sums must fit its shared memory
 _MOST_PACKS = {False: 4, True: 16}  # that a thread waits for at once for one stream, without and with tensor cores
 _MOST_PLAIN_STREAMS = {True: 2, False: 16}  # with more, TF32 is quicker: in our kernel if that fits, or else in cuBLAS
+_MOST_MAIL = 48 << 10  # bytes of a team's states; past it, a launch for each step is quicker on tensor cores
 
 
 class Teams(NamedTuple):
@@ -94,6 +95,8 @@ def best_teams(op: ops.Recurrent, setting: Setting) -> Teams | None:
     """The smallest teams have the least mail. None if the weights or the streams do not fit."""
     largest = {teams.tensor_cores: teams for teams in possible_teams(op, setting)}
     plain, tensor = largest.get(False), largest.get(True)
+    if tensor and tensor.streams * op.width * setting.element.size > _MOST_MAIL:
+        tensor = None
     if plain and setting.tf32 and plain.streams > _MOST_PLAIN_STREAMS[bool(tensor)]:
         return tensor
     return plain or tensor
