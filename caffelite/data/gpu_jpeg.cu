@@ -15,7 +15,8 @@ struct Picture {
   DEVICE int unit_blocks() const { return luma_blocks() + channels - 1; }
 };
 
-// A block for each picture. Each 8 x 8 samples have 64 coefficients in the file's order. `spare` is as large as `files`.
+// A block for each picture. Each 8 x 8 samples have 64 coefficients in the file's order. `spare` is as large as
+// `files`.
 template <class Coefficient>
 __global__ void __launch_bounds__(HUFFMAN_THREADS)
     jpeg_coefficients(const Picture* pictures, const Byte* files, Byte* spare, Coefficient* coefficients, int* doubt) {
@@ -82,7 +83,8 @@ __global__ void jpeg_samples(Index parts, const Picture* pictures, const Byte* f
   for (int at = threadIdx.x; at < 3 * 64; at += blockDim.x)
     quantisers[at / 64][at % 64] = files[picture.file + picture.tables[at / 64].quantiser + at % 64];
   __syncthreads();
-  for (int block = blockIdx.x % int(parts) * blockDim.x + threadIdx.x; block < picture.blocks; block += parts * blockDim.x) {
+  for (int block = blockIdx.x % int(parts) * blockDim.x + threadIdx.x; block < picture.blocks;
+       block += parts * blockDim.x) {
     short* own = coefficients + Index(picture.first_block + block) * 64;
     const int* quantiser = quantisers[max(block % picture.unit_blocks() - picture.luma_blocks() + 1, 0)];
     Pack<short, 8> packs[8];
@@ -100,7 +102,8 @@ __global__ void jpeg_samples(Index parts, const Picture* pictures, const Byte* f
     if (!(sound && fit<10>(v))) *doubt = 1;
     UNROLL for (int part = 0; part < 4; ++part) {
       Pack<unsigned, 4> words = {};
-      UNROLL for (int at = 0; at < 16; ++at) words.at[at / 4] |= min(max(v[16 * part + at] + 128, 0), 255) << at % 4 * 8;
+      UNROLL for (int at = 0; at < 16; ++at) words.at[at / 4] |= min(max(v[16 * part + at] + 128, 0), 255)
+                                                                 << at % 4 * 8;
       store(reinterpret_cast<unsigned*>(own) + 4 * part, words);
     }
   }
@@ -122,7 +125,9 @@ template <class Pixel> struct Samples {
     return blue[0] | blue[128] << 16;
   }
 
-  static DEVICE int neighbour(int place, int size) { return min(max((place >> 1) + (place & 1) * 2 - 1, 0), (size - 1) >> 1); }
+  static DEVICE int neighbour(int place, int size) {
+    return min(max((place >> 1) + (place & 1) * 2 - 1, 0), (size - 1) >> 1);
+  }
 
   DEVICE unsigned enlarged_colours(int y, int x) const {
     if (!across) return colours(y, x);
@@ -160,8 +165,13 @@ template <class Pixel, bool RESIZES>
 __global__ void jpeg_pixels(Index parts, const Picture* pictures, const Byte* files, const Byte* blocks, Pixel* out,
                             Index height, Index width, Index new_height, Index new_width) {
   const Picture picture = pictures[blockIdx.x / int(parts)];
-  const Samples<Pixel> samples = {blocks + Index(picture.first_block) * 128, picture.channels, picture.height, picture.width,
-                                  picture.half_across, picture.half_down, picture.unit_blocks()};
+  const Samples<Pixel> samples = {blocks + Index(picture.first_block) * 128,
+                                  picture.channels,
+                                  picture.height,
+                                  picture.width,
+                                  picture.half_across,
+                                  picture.half_down,
+                                  picture.unit_blocks()};
   const int count = height * width;
   out += Index(blockIdx.x / int(parts)) * count;
   for (int at = blockIdx.x % int(parts) * blockDim.x + threadIdx.x; at < count; at += parts * blockDim.x) {

@@ -66,7 +66,8 @@ class GpuDecoder:
                 else slot.lead_with((count, *shape), np.uint8)
             )
             try:
-                self._launch(*self._files.upload(), out, block_bytes // _BLOCK_BYTES // count)
+                pictures, joined = self._files.upload()
+                self._launch(pictures, joined, out, block_bytes // _BLOCK_BYTES // count)
             finally:
                 self._files.mark_used()
         self._files.wait()

@@ -2,7 +2,7 @@
 //
 // Each thread takes a stretch of the bits, and guesses that a block of samples starts there. A wrong guess soon falls
 // into step with the true codes. So each thread starts again from where the one before it ended, until no end moves.
-// The first is right, and so then are all. A last pass, which knows how many blocks came before, writes the coefficients.
+// The first is right, and so then are all. A last pass, which knows what came before, writes the coefficients.
 
 #include "../devices/common.cuh"
 
@@ -127,8 +127,8 @@ struct Scan {
   }
 };
 
-// Drops the zero that follows each byte of 255, and writes the rest as words whose first byte is the highest. All threads
-// call this. It gives the number of bytes, or -1 if a marker lies among them.
+// Drops the zero that follows each byte of 255, and writes the rest as words whose first byte is the highest.
+// All threads call this. It gives the number of bytes, or -1 if a marker lies among them.
 DEVICE int unstuff(const Byte* bytes, int count, unsigned* words) {
   constexpr int WARPS = HUFFMAN_THREADS / 32;
   __shared__ int kept_by[WARPS];

@@ -144,7 +144,7 @@ class Packer:
         load, _, place, random = batch
 
         def load_and_put(at: int) -> _Loaded:
-            image, label = load(at, canvas := sheet and sheet.canvas(at))
+            image, label = load(at, canvas := sheet.canvas(at) if sheet else None)
             there = sheet and ((canvas and image is canvas.planes) or sheet.put(at, image, draws[at]))
             return _Loaded(image.shape, label, None if there else image)
 

@@ -1,8 +1,10 @@
 """The order of work in a recurrent layer, which the engines share. Each brings its products and its cells.
 
 Forward: one product for all steps' inputs, then for each step a product and a cell. Backward: a cell and a product for
-each step, then each weight's gradient as one product. What enters a product is in the kernel's element; the gates, the
-states and the gradients that pass from step to step are wide.
+each step, then each weight's gradient as one product. An engine may walk the steps in its own way.
+
+What enters a product is in the kernel's element; the gates, the states and the gradients that pass from step to step
+are wide.
 """
 
 from typing import Any, NamedTuple

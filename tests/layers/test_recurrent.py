@@ -101,6 +101,16 @@ def test_every_way_to_walk_the_steps(gpu, monkeypatch, kind, streams, width, pre
             assert_same(backward(net, seed), diffs, TOLERANCE[precision])
 
 
+def test_branches_that_each_need_the_whole_gpu_take_turns(gpu):
+    layers = [layer(name, "Lstm", "x", name, f"lstm_param {{ num_output: 500 {FILLERS} }}") for name in "abc"]
+    net, x = build(inputs(x=(9, 16, 3)), *layers), noise(9, 16, 3)
+    first = {name: top.copy() for name, top in net.forward(x=x).items()}
+    for _ in range(20):  # as a graph, in which they may overlap
+        net.forward_pass()
+        net.backward_pass()
+    assert_same(net.forward(), first)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 def test_a_nan_of_all_ones_is_passed_on_and_not_waited_for(gpu, precision):
     net = make("LSTM", 3, 2, 150, exposed=True, precision=precision)

@@ -30,7 +30,8 @@ template <class W, int GATES> struct Slopes {
   // `saved` has an LSTM's gates, or the result of an RNN's tanh.
   DEVICE Slopes(const W (&saved)[GATES], W cell_before, W cell) {
     if constexpr (GATES == 4) {
-      const W input = logistic(saved[0]), output = logistic(saved[2]), candidate = tanh(saved[3]), squashed = tanh(cell);
+      const W input = logistic(saved[0]), output = logistic(saved[2]), candidate = tanh(saved[3]),
+              squashed = tanh(cell);
       forget = logistic(saved[1]);
       into_cell = output * (1 - squashed * squashed);
       gates[0] = candidate * input * (1 - input);

@@ -35,8 +35,8 @@ __global__ void __launch_bounds__(TEAM_THREADS, 1)
   UNROLL for (int item = 0; item < ITEMS; ++item) {
     float h = 0;
     if (block.has(item)) {
-      UNROLL for (int k = 0; k < GATES; ++k)
-        constant[item][k] = bias[k * sizes.width + block.unit(item)] + (fixed ? fixed[block.gate_at(0, item, k)] : 0.f);
+      UNROLL for (int k = 0; k < GATES; ++k) constant[item][k] =
+          bias[k * sizes.width + block.unit(item)] + (fixed ? fixed[block.gate_at(0, item, k)] : 0.f);
       h = hiddens[block.state_at(0, item)], mark[item] = mark_of(marks, block.stream(item));
       if (GATES == 4) cell[item] = cells[block.state_at(0, item)];
     }
@@ -94,7 +94,8 @@ __global__ void __launch_bounds__(TEAM_THREADS, 1)
 
   UNROLL for (int item = 0; item < ITEMS; ++item) {
     if (block.has(item)) dh[item] = of_fed[block.state_at(0, item)];
-    if (block.has(item) && GATES == 4) dc[item] = of_cell[block.state_at(0, item)], cell[item] = cells[block.state_at(last + 1, item)];
+    if (block.has(item) && GATES == 4)
+      dc[item] = of_cell[block.state_at(0, item)], cell[item] = cells[block.state_at(last + 1, item)];
     fetch(last, item);
     prepare(last, item);
   }
@@ -111,8 +112,8 @@ __global__ void __launch_bounds__(TEAM_THREADS, 1)
       prepare(step - 1, item);
     }
     block.multiply(step);
-    UNROLL for (int item = 0; item < ITEMS; ++item)
-      if (block.has(item)) dh[item] = continued(block.product(step, item), later_mark[item]);
+    UNROLL for (int item = 0; item < ITEMS; ++item) if (block.has(item)) dh[item] =
+        continued(block.product(step, item), later_mark[item]);
   }
   UNROLL for (int item = 0; item < ITEMS; ++item) {
     if (block.has(item)) of_fed[block.state_at(0, item)] = dh[item];

@@ -2,7 +2,7 @@
 //
 // A team of blocks takes some streams. Each block has some units, and keeps their recurrent weights in its registers.
 // A warp has one gate's, for a slice of the depth: the rows of that gate's matrix, or in the backward pass its columns.
-// At each step the blocks post their units' values in a mailbox, and each warp reads its slice of the team's from there.
+// At each step the blocks post their units' values in a mailbox, and each warp reads its slice of the team's.
 // A mailbox starts as all ones, which no posted value is, so a value is its own flag and no fence is needed.
 // A team of one block keeps its mail in shared memory instead.
 
@@ -55,7 +55,9 @@ DEVICE void add_tile(BFloat16, float (&d)[4], const unsigned* a, const unsigned*
       : "r"(a[0]), "r"(below[0]), "r"(a[1]), "r"(below[1]), "r"(b[0]), "r"(b[1]));
 }
 #else
-template <class T> DEVICE void add_tile(T, float (&)[4], const unsigned*, const unsigned*, const unsigned*) { __trap(); }
+template <class T> DEVICE void add_tile(T, float (&)[4], const unsigned*, const unsigned*, const unsigned*) {
+  __trap();
+}
 #endif
 
 // Tensor cores would truncate a float.
@@ -67,7 +69,8 @@ template <bool TENSOR, class T> DEVICE T rounded(T value) {
 }
 
 // ACROSS lanes share ROWS units, each with PACKS packs of the depth. With TENSOR, ACROSS is 4.
-template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACKS, int STREAMS, bool ALONE> struct Layout {
+template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACKS, int STREAMS, bool ALONE>
+struct Layout {
   using T = Element;
   static constexpr int GATES = GATES_, UNITS = ROWS * 32 / ACROSS;
   static constexpr int ITEMS = (STREAMS * UNITS + TEAM_THREADS - 1) / TEAM_THREADS;  // units of streams, for a thread
@@ -109,7 +112,9 @@ template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACK
 
     // Without tensor cores the lanes hold their rows in different orders, so that each keeps the first half of its sums
     // and trades the second.
-    DEVICE int row(int i) const { return TENSOR ? lane / 4 + 8 * i : lane / ACROSS * ROWS + (i ^ along % SPREAD * KEPT); }
+    DEVICE int row(int i) const {
+      return TENSOR ? lane / 4 + 8 * i : lane / ACROSS * ROWS + (i ^ along % SPREAD * KEPT);
+    }
 
     template <int COUNT> DEVICE void receive(int step, int stream, Words<T> (&packs)[COUNT][PACKS]) const {
       const T* from[COUNT];
@@ -127,10 +132,14 @@ template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACK
       for (bool waiting = !ALONE; waiting;) {
         bool late[COUNT][PACKS];
         waiting = false;
-        UNROLL for (int s = 0; s < COUNT; ++s)
+        UNROLL for (int s = 0; s < COUNT; ++s) {
           UNROLL for (int p = 0; p < PACKS; ++p) waiting |= late[s][p] = packs[s][p].incomplete();
-        UNROLL for (int s = 0; s < COUNT; ++s)
-          UNROLL for (int p = 0; p < PACKS; ++p) if (late[s][p]) packs[s][p].poll(from[s] + p * ACROSS * PACK);
+        }
+        UNROLL for (int s = 0; s < COUNT; ++s) {
+          UNROLL for (int p = 0; p < PACKS; ++p) {
+            if (late[s][p]) packs[s][p].poll(from[s] + p * ACROSS * PACK);
+          }
+        }
       }
       __syncwarp();
     }
@@ -140,17 +149,21 @@ template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACK
         Words<T> packs[1][PACKS];
         receive(step, first + lane / 4, packs);
         float tiles[ROWS / 2][2][4] = {};  // if they are few, each has two chains of sums, which overlap
-        UNROLL for (int p = 0; p < PACKS; ++p)
-          UNROLL for (int at = 0; at < 4; at += 2)
-            UNROLL for (int i = 0; i < ROWS; i += 2)
-              add_tile(T(), tiles[i / 2][ROWS > 4 ? 0 : at / 2], weights[i][p].at + at, weights[i + 1][p].at + at,
-                       packs[0][p].at + at);
-        UNROLL for (int odd = 0; odd < 2; ++odd)
-          if (const int stream = first + 2 * along + odd; odd < STREAMS && stream < STREAMS)
-            UNROLL for (int i = 0; i < ROWS; ++i) {
-              const int at = i % 2 * 2 + odd;
-              sums[stream][row(i)] = ROWS > 4 ? tiles[i / 2][0][at] : tiles[i / 2][0][at] + tiles[i / 2][1][at];
-            }
+        UNROLL for (int pair = 0; pair < 2 * PACKS; ++pair) {
+          const int p = pair / 2, at = pair % 2 * 2;
+          UNROLL for (int i = 0; i < ROWS; i += 2) {
+            auto& tile = tiles[i / 2][ROWS > 4 ? 0 : pair % 2];
+            add_tile(T(), tile, weights[i][p].at + at, weights[i + 1][p].at + at, packs[0][p].at + at);
+          }
+        }
+        UNROLL for (int odd = 0; odd < 2 && odd < STREAMS; ++odd) {
+          const int stream = first + 2 * along + odd;
+          if (stream >= STREAMS) continue;
+          UNROLL for (int i = 0; i < ROWS; ++i) {
+            const int at = i % 2 * 2 + odd;
+            sums[stream][row(i)] = ROWS > 4 ? tiles[i / 2][0][at] : tiles[i / 2][0][at] + tiles[i / 2][1][at];
+          }
+        }
       }
     }
 
@@ -161,14 +174,18 @@ template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACK
         receive(step, first, packs);
         UNROLL for (int s = 0; s < COUNT; ++s) {
           float own[ROWS] = {};
-          UNROLL for (int k = 0; k < PACKS * PACK; ++k)
-            UNROLL for (int i = 0; i < ROWS; ++i)
-              own[i] += weights[i][k / PACK].values[k % PACK] * packs[s][k / PACK].values[k % PACK];
-          UNROLL for (int distance = SPREAD / 2; distance; distance /= 2)
-            UNROLL for (int i = 0; i < ROWS / 2; ++i)
+          UNROLL for (int k = 0; k < PACKS * PACK; ++k) {
+            const float value = packs[s][k / PACK].values[k % PACK];
+            UNROLL for (int i = 0; i < ROWS; ++i) own[i] += weights[i][k / PACK].values[k % PACK] * value;
+          }
+          UNROLL for (int distance = SPREAD / 2; distance; distance /= 2) {
+            UNROLL for (int i = 0; i < ROWS / 2; ++i) {
               if (i < distance * KEPT) own[i] += __shfl_xor_sync(WHOLE_WARP, own[i + distance * KEPT], distance);
-          UNROLL for (int distance = SPREAD; distance < ACROSS; distance *= 2)
+            }
+          }
+          UNROLL for (int distance = SPREAD; distance < ACROSS; distance *= 2) {
             own[0] += __shfl_xor_sync(WHOLE_WARP, own[0], distance);
+          }
           UNROLL for (int i = 0; i < KEPT; ++i) if (along < SPREAD) sums[first + s][row(i)] = own[i];
         }
       }
@@ -181,9 +198,11 @@ template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACK
     // `matrices` come from team_weights.
     DEVICE Block(const Sizes& sizes, const T* matrices, T* mailbox) : sizes(sizes), mailbox(mailbox) {
       const T* own = matrices + (gate * sizes.team_blocks * UNITS + first_unit) * SLICES * DEPTH + depth;
-      UNROLL for (int i = 0; i < ROWS; ++i)
-        UNROLL for (int p = 0; p < PACKS; ++p)
+      UNROLL for (int i = 0; i < ROWS; ++i) {
+        UNROLL for (int p = 0; p < PACKS; ++p) {
           weights[i][p].all = *reinterpret_cast<const uint4*>(own + row(i) * SLICES * DEPTH + p * ACROSS * PACK);
+        }
+      }
     }
 
     DEVICE int stream(int item) const { return first_stream + stream_of(item); }
@@ -194,7 +213,8 @@ template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACK
       return Index(step) * (sizes.streams * width) + (stream(item) * width + unit(item));
     }
     DEVICE Index gate_at(int step, int item, int gate) const {
-      return (Index(step) * (sizes.streams * GATES * width) + gate * width) + (stream(item) * GATES * width + unit(item));
+      return (Index(step) * (sizes.streams * GATES * width) + gate * width) +
+             (stream(item) * GATES * width + unit(item));
     }
 
     // Every thread posts all its items: those past the width fill the last pack with zeros.
@@ -222,8 +242,8 @@ template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACK
     // The result for one gate. The backward pass has one for all of them.
     DEVICE float product(int step, int item, int gate = 0) const {
       float sum = 0;
-      UNROLL for (int slice = 0; slice < SLICES * VECTORS; ++slice)
-        sum += sums_of(step)[gate * SLICES + slice][stream_of(item)][unit_of(item)];
+      UNROLL for (int slice = 0; slice < SLICES * VECTORS; ++slice) sum +=
+          sums_of(step)[gate * SLICES + slice][stream_of(item)][unit_of(item)];
       return sum;
     }
   };
