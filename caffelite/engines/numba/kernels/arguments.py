@@ -33,11 +33,15 @@ class Board(NamedTuple):
 
     words: Offsets
     seats: int
-    give_way: int  # the address of a C function that offers the core to another thread
-    patience: int  # how many times a helper gives way before it goes to sleep
+    give_way: int  # this and the next two are the addresses of C functions
+    acquire: int
+    release: int
+    grace: int  # pauses before a thread takes the others' work
+    spins: int  # pauses before it starts to offer its core to other threads
+    patience: int  # pauses before a helper goes to sleep
 
 
-DISMISSED, CURSORS, WORDS_APART = 2, 48, 16  # places on a board
+SLEEPERS, BEDS, SEATS, WORDS_APART = 1, 49, 48, 16  # places on a board
 
 
 class Finish(NamedTuple):
