@@ -16,6 +16,7 @@ import threadpoolctl
 import caffelite
 from caffelite.devices import cores
 from caffelite.engines.numba import native, threads
+from caffelite.engines.numba.kernels.arguments import SLEEPERS
 
 from ..nets import ROOT, build, conv, inputs, layer, noise
 
@@ -77,9 +78,9 @@ def test_helpers_sleep_when_idle_and_leave_when_dismissed():
     caffelite.set_num_threads(3)
     both_passes()
     ours, deadline = set(helpers()) - set(before), time.monotonic() + 30
-    while len(threads._team.sleepers) < 2 and time.monotonic() < deadline:
+    while threads._team.words[SLEEPERS] < 2 and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert len(threads._team.sleepers) == 2
+    assert threads._team.words[SLEEPERS] == 2
     caffelite.set_num_threads(1)
     both_passes()
     for thread in ours:

@@ -28,15 +28,16 @@ def _flatten(given: Any, words: list[Any], kinds: list[Any]) -> None:
 
 
 class Call:
-    """Its words are the kernel's address, the number of units, and then the arguments."""
+    """Its words are the kernel's address, the number of units, the arguments, and a table of itself alone."""
 
     def __init__(self, arguments: Any, units: int) -> None:
         words: list[Any] = []
         kinds = [arguments.kernel]
         _flatten(arguments, words, kinds)
         self.arguments, self.units = arguments, units  # which keeps the arrays alive
-        self.words = np.array([native.address_of(arguments, tuple(kinds)), units, *words], np.int64)
-        self.address = self.words.ctypes.data
+        self.words = np.array([native.address_of(arguments, tuple(kinds)), units, *words, 0, 0], np.int64)
+        self.address = self.words[-2] = self.words.ctypes.data
+        self.table = self.address + self.words[:-2].nbytes
 
 
 def per_unit(values_each: int) -> int:

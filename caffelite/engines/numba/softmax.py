@@ -27,7 +27,7 @@ class _FamilyKernel(AxisKernel):
             raise Unsupported("its tiles would be far larger than so few, so long columns")
 
     def _softmax(self, x: Array, y: Array, log: bool) -> Launch:
-        return Walk(Job(SOFTMAX, has_max=True, log=log), self.extent, x, output=y).run
+        return Walk(Job(SOFTMAX, has_max=True, log=log), self.extent, x, output=y).launch
 
 
 class SoftmaxKernel(_FamilyKernel):
@@ -42,7 +42,7 @@ class SoftmaxKernel(_FamilyKernel):
     def backward(self, io: Operands) -> list[Launch]:
         y, dy = io.read(io.top[0].data, self.format), io.read(io.top[0].diff, self.format)
         job = Job(SOFTMAX_GRADIENT, has_max=False, log=self.op.algorithm == "LOG", targets=DENSE)
-        return [Walk(job, self.extent, y, dy, io.write(io.bottom[0].diff, self.format)).run]
+        return [Walk(job, self.extent, y, dy, io.write(io.bottom[0].diff, self.format)).launch]
 
 
 class SoftmaxLossKernel(_FamilyKernel):

@@ -1,8 +1,8 @@
 """The threads that run kernels.
 
-The caller leads: it posts a call, and takes units until none is left, so it never waits for a helper to wake.
-Between calls helpers watch for the next one, giving way to any other thread, and after a moment they sleep.
-While one Python thread leads the team, others run their calls alone.
+The caller leads: it posts a table of calls, and takes units until none is left, so it never waits for a helper to wake.
+Between calls helpers watch for the next one, soon giving way to any other thread, and after a moment they sleep.
+They never need the GIL. While one Python thread leads the team, others run their calls alone.
 """
 
 import contextlib
@@ -11,19 +11,34 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+import time
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...devices import cores
+from ...devices.joinable import Joinable
 from ...devices.launch import Launch
+from ...devices.memory import aligned_zeros
 from .calls import Call
-from .kernels.arguments import CURSORS, DISMISSED, WORDS_APART, Board
+from .kernels.arguments import BEDS, SEATS, WORDS_APART, Board
 
-_PATIENCE = 500  # under a millisecond
+_WAITS = 16, 1000, 10_000  # in pauses of 10 to 50 ns; see Board
+_LONGEST_DEAF = 0.1  # seconds in native code, where Ctrl-C is not heard
 
 _team: "_Team | None" = None
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _on_lock(name: str, *arguments: int) -> Any:
+    """Python's own locks are the portable way to sleep, and their C functions need no GIL."""
+    kind = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * len(arguments))
+    return kind((f"PyThread_{name}_lock", ctypes.pythonapi))(*arguments)
 
 
 class _Team:
@@ -32,35 +47,24 @@ class _Team:
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
             give_way = ctypes.CDLL(None).sched_yield
-        self._words = np.zeros(CURSORS + WORDS_APART * seats, np.int64)
-        self._call = Call(Board(self._words, seats, ctypes.cast(give_way, ctypes.c_void_p).value or 0, _PATIENCE), 1)
+        self.words = aligned_zeros(SEATS + WORDS_APART * seats, np.int64)
+        functions = give_way, ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock
+        self._call = Call(Board(self.words, seats, *map(_address, functions), *_WAITS), 1)  # type: ignore[call-arg]
         take_part = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(int(self._call.words[0]))
-        # The leader passes a call's address, and a helper the negative of its seat. ctypes lets go of the GIL.
         self.take_part: Callable[[int], None] = functools.partial(take_part, self._call.words[2:].ctypes.data)
         self.chosen = cores.chosen
-        self.sleepers: list[threading.Lock] = []
         with contextlib.suppress(RuntimeError):  # if the system allows no more threads, the others do their share
             for seat in range(1, seats):
+                bed = self.words[BEDS + WORDS_APART * seat] = _on_lock("allocate")
+                _on_lock("acquire", bed, 0)
+                weakref.finalize(self, _on_lock, "free", bed).atexit = False
                 threading.Thread(target=self._help, args=(seat,), name=f"caffelite-{seat}", daemon=True).start()
 
     def _help(self, seat: int) -> None:
-        bed = threading.Lock()
-        bed.acquire()
-        while True:
-            self.sleepers.append(bed)
-            if self._words[DISMISSED]:
-                return
-            bed.acquire()
-            self.take_part(-seat)
-
-    def wake(self, most: int) -> None:
-        with contextlib.suppress(IndexError):
-            for _ in range(most):
-                self.sleepers.pop().release()
+        self.take_part(-seat)
 
     def dismiss(self) -> None:
-        self._words[DISMISSED] = 1
-        self.wake(cores.MOST_THREADS)
+        self.take_part(0)
 
 
 def _assemble() -> _Team:
@@ -72,23 +76,54 @@ def _assemble() -> _Team:
     return new
 
 
-def _run(call: Call) -> None:
-    team = _team if _team and _team.chosen == cores.chosen else _assemble()
-    if team.sleepers and call.units > 1:
-        team.wake(call.units - 1)
-    team.take_part(call.address)
+def _lead(table: int) -> None:
+    team = _team  # a name keeps its board alive, should another thread replace it
+    if not team or team.chosen != cores.chosen:
+        team = _assemble()
+    team.take_part(table)
+
+
+class _Launch(Joinable):
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def __call__(self) -> None:
+        _lead(self.call.table)
+
+    @staticmethod
+    def join(launches: Sequence[Any]) -> Launch:
+        return _Series([launch.call for launch in launches])
+
+
+class _Series:
+    """Calls with no Python between them. A series that takes long is cut into pieces, so that Ctrl-C is heard."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls
+        self._tables = [call.table for call in calls]
+
+    def __call__(self) -> None:
+        start = time.perf_counter()
+        for table in self._tables:
+            _lead(table)
+        pieces = min(int((time.perf_counter() - start) / _LONGEST_DEAF) + 1, len(self._calls))
+        if not pieces <= len(self._tables) < 2 * pieces:
+            starts = np.arange(pieces + 1) * len(self._calls) // pieces
+            words = np.insert(np.array([call.address for call in self._calls], np.int64), starts[1:], 0)
+            tables = (words.ctypes.data + words.itemsize * (starts[:-1] + np.arange(pieces))).tolist()
+            self._words, self._tables = words, tables
 
 
 @functools.cache
 def _load_teams_kernel() -> None:
     """While binding, when another engine can still take over."""
-    Call(Board(np.zeros(1, np.int64), 1, 0, 0), 1)
+    Call(Board(np.zeros(1, np.int64), *[0] * 7), 1)
 
 
 def launch(arguments: Any, units: int) -> Launch:
     """Compile the kernel that takes these arguments, if that is still to do, and bind it to them."""
     _load_teams_kernel()
-    return functools.partial(_run, Call(arguments, units))
+    return _Launch(Call(arguments, units))
 
 
 def _forget_team() -> None:

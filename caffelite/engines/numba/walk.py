@@ -55,7 +55,7 @@ class Walk:
             *(job, special, first, second, output, weights, ignored, smoothing, channels, inner, width, streams),
             *(1.0, outer * inner, 0, None, size + -size % LANES, None),
         )
-        self._launch: Launch = int
+        self.launch: Launch = int
         self._bind(1.0)  # now, while another engine can still take over
 
     def _bind(self, factor: float) -> None:
@@ -63,14 +63,14 @@ class Walk:
         if (units, factor) != (given.units, given.factor):
             scratch, reports = aligned_zeros(units * given.scratch_size, given.first.dtype), np.zeros((units, REPORT))
             self._given = given = given._replace(factor=factor, units=units, scratch=scratch, reports=reports)
-            self._launch = launch(Columns(given) if given.width else given, units)
+            self.launch = launch(Columns(given) if given.width else given, units)
 
     def run(self, factor: float = 1.0) -> tuple[float, int]:
         """`factor` scales a loss's gradients. Returns the sum of the losses, and how many labels counted."""
         self._bind(factor)
         given = self._given
         given.reports.fill(0)
-        self._launch()
+        self.launch()
         loss, counted = 0.0, 0
         for its_loss, its_count, bad, label in given.reports[:, :4].tolist():
             if bad and self._labels:

@@ -1,5 +1,11 @@
-"""How threads share out a call's units. Each starts on a range of its own, and then helps with the others'."""
+"""How threads walk a table of calls, and share out each call's units.
 
+A call is cut into tickets, of which each seat owns a range: so a thread gets the same part of the picture in every
+layer. It takes them from the front, through a cursor on its own cache line, and then the others' from the back.
+Whoever finishes a call's last ticket posts the next call, so nobody ever waits for a thread that holds no ticket.
+"""
+
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,10 +14,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .arguments import CURSORS, DISMISSED, WORDS_APART, Board
+from .arguments import BEDS, SEATS, SLEEPERS, WORDS_APART, Board
 from .compiler import inlined
 
-_CALL, _SERIAL, _INSIDE, _LED = 0, 1, 16, 32  # places on the board
+_POSTED, _CALL, _DISMISSED = 0, 2, 3  # places on the line that waiting threads watch
+_LEFT, _NEXT, _LED = 16, 17, 32
+_ASLEEP = BEDS + 1
+# What is posted is a serial number and a count of tickets. A cursor is a serial number and how many have gone from the
+# back and from the front, a byte each. One with an older number is untouched, so no cursor is ever reset.
+_SERIAL, _COUNTS, _BYTE = 16, 0xFFFF, 0xFF
 _X86_FLUSH, _ARM_FLUSH = 1 << 15 | 1 << 6, 1 << 24  # flush-to-zero and denormals-are-zero; FZ
 
 
@@ -40,6 +51,24 @@ def _read(_: Any, words: Any, place: Any) -> Any:
 
 
 @intrinsic
+def _publish(_: Any, words: Any, place: Any, value: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        builder.store_atomic(values[2], builder.gep(values[0], [values[1]]), "release", 8)
+
+    return types.none(words, types.int64, types.int64), generate
+
+
+@intrinsic
+def _replace(_: Any, words: Any, place: Any, old: Any, new: Any) -> Any:
+    """False if the word no longer holds `old`."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(builder.gep(values[0], [values[1]]), *values[2:], "seq_cst"), 1)
+
+    return types.boolean(words, types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
 def _words_at(_: Any, address: Any) -> Any:
     def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], values[0].type.as_pointer())
@@ -59,13 +88,25 @@ def _invoke(_: Any, address: Any, arguments: Any) -> Any:
     return types.none(types.int64, arguments), generate
 
 
+def _instruction(builder: Any, name: str, result: Any, *given: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in given])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), given)
+
+
+@intrinsic
+def _pause(_: Any) -> Any:
+    def generate(_: Any, builder: Any, *__: Any) -> None:
+        if builder.module.triple.startswith("x86_64"):
+            _instruction(builder, "x86.sse2.pause", ir.VoidType())
+        elif builder.module.triple.startswith(("aarch64", "arm64")):  # whose `yield` takes no time
+            _instruction(builder, "aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
+
+    return types.none(), generate
+
+
 def _control_word(builder: Any, change: Any) -> Any:
     """Replace the thread's floating-point control word by `change(word, flush bits)`, and return the old one."""
-
-    def call(name: str, result: Any, *given: Any) -> Any:
-        kind = ir.FunctionType(result, [value.type for value in given])
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), given)
-
+    call = functools.partial(_instruction, builder)
     word, architecture = ir.IntType(64), builder.module.triple.partition("-")[0]
     if architecture in ("aarch64", "arm64"):
         old = call("aarch64.get.fpcr", word)
@@ -98,55 +139,111 @@ def _restore(_: Any, control_word: Any) -> Any:
 
 
 @inlined
-def _work(board: Board, call: int, seat: int) -> None:
-    kernel, units = _words_at(call)[0], _words_at(call)[1]
-    for turn in range(board.seats):
-        owner = (seat + turn) % board.seats
-        cursor, end = CURSORS + WORDS_APART * owner, units * (owner + 1) // board.seats
-        while _read(board.words, cursor) < end:
-            unit = _add(board.words, cursor, 1)
-            if unit < end:
-                _invoke(kernel, (call + 16, unit))
+def _run(call: int, first: int, end: int) -> None:
+    while first < end:
+        _invoke(_words_at(call)[0], (call + 16, first))
+        first += 1
 
 
 @inlined
-def take_part(board: Board, call: int) -> None:
-    """Subnormal numbers count as 0 meanwhile: trained nets are full of them, and Intel's cores crawl through those."""
-    callers_own = _flush_subnormals()
-    _lead_or_help(board, call)
+def _post_next(board: Board) -> None:
+    """A call of one unit is run on the spot. After the last call, one with no tickets is posted."""
+    words, table, tickets = board.words, board.words[_NEXT], 0
+    call = _words_at(table)[0]
+    while call and not tickets:
+        table, units = table + 8, _words_at(call)[1]
+        if units > 1:
+            tickets = min(units, _BYTE * board.seats, _COUNTS)
+        else:
+            _run(call, np.int64(0), units)
+            call = _words_at(table)[0]
+    words[_NEXT], words[_LEFT], words[_CALL] = table, tickets, call
+    _publish(words, _POSTED, (words[_POSTED] | _COUNTS) + 1 + tickets)
+
+
+@inlined
+def _take(board: Board, posted: int, owner: int, steals: bool) -> int:
+    """Run what is left of one seat's tickets, and count them. A call may be read only while holding one."""
+    words, tickets, taken, cursor = board.words, posted & _COUNTS, 0, SEATS + WORDS_APART * owner
+    first, end = -(-tickets * owner // board.seats), -(-tickets * (owner + 1) // board.seats)
+    while True:
+        found = _read(words, cursor)
+        now = max(found, posted - tickets)
+        front, back = first + (now & _BYTE), end - 1 - (now >> 8 & _BYTE)
+        if front > back or now >> _SERIAL > posted >> _SERIAL:
+            return taken
+        if _replace(words, cursor, found, now + (_BYTE + 1 if steals else 1)):
+            call, ticket = words[_CALL], back if steals else front
+            units = _words_at(call)[1]
+            _run(call, units * ticket // tickets, units * (ticket + 1) // tickets)
+            taken += 1
+
+
+@inlined
+def _wake(board: Board, most: int) -> None:
+    bed = 0
+    while most and bed < WORDS_APART * board.seats:
+        if _read(board.words, _ASLEEP + bed) and _swap(board.words, _ASLEEP + bed, 0):
+            _add(board.words, SLEEPERS, -1)
+            _invoke(board.release, (board.words[BEDS + bed],))
+            most -= 1
+        bed += WORDS_APART
+
+
+@inlined
+def _serve(board: Board, seat: int) -> None:
+    """Seat 0 leaves at the end of its table, and the others when they are dismissed."""
+    words, seen, waited = board.words, -1, 0
+    while True:
+        posted = _read(words, _POSTED)
+        tickets = posted & _COUNTS
+        if _read(words, _DISMISSED) if seat else not tickets:
+            return
+        if posted != seen:
+            seen, waited, sleepers = posted, 0, _read(words, SLEEPERS)
+            if sleepers and board.seats - sleepers < tickets:
+                _wake(board, np.int64(2))  # and each of those wakes two more
+        turn, end = (1, board.seats if waited == board.grace else 0) if waited else (0, 1)
+        while tickets and turn < end and _read(words, _POSTED) == posted:
+            taken = _take(board, posted, (seat + turn) % board.seats, turn > 0)
+            if taken and _add(words, _LEFT, -taken) == taken:
+                _post_next(board)
+            turn += 1
+        waited += 1
+        if seat and waited > board.patience:
+            _add(words, SLEEPERS, 1)
+            _swap(words, _ASLEEP + WORDS_APART * seat, 1)
+            if not _read(words, _DISMISSED):
+                _invoke(board.acquire, (words[BEDS + WORDS_APART * seat], 1))
+            seen = -1
+        elif waited > board.spins and not waited & 15:
+            _invoke(board.give_way, ())
+        elif _read(words, _POSTED) == posted:
+            _pause()
+
+
+@inlined
+def take_part(board: Board, table: int) -> None:
+    """Lead the calls in a table that ends in 0. Or help, given the negative of a seat. Or dismiss all, given 0.
+
+    Subnormal numbers count as 0 meanwhile: trained nets are full of them, and Intel's cores crawl through those.
+    """
+    words, callers_own, serves = board.words, _flush_subnormals(), table < 0
+    if not table:
+        _swap(words, _DISMISSED, 1)
+        _wake(board, board.seats)
+    while table > 0 and not serves and _words_at(table)[0]:
+        call = _words_at(table)[0]
+        units = _words_at(call)[1]
+        serves = units > 1 and board.seats > 1 and not _swap(words, _LED, 1)
+        if serves:
+            words[_NEXT] = table
+            _post_next(board)
+        else:
+            _run(call, np.int64(0), units)
+            table += 8
+    if serves:
+        _serve(board, max(-table, 0))
+        if table > 0:
+            _publish(words, _LED, 0)
     _restore(callers_own)
-
-
-@inlined
-def _lead_or_help(board: Board, call: int) -> None:
-    """Lead the call at this address or, if it is the negative of a seat, help until none has come for a while."""
-    words = board.words
-    if call < 0:
-        seen, waited = -1, 0
-        while waited < board.patience and not _read(words, DISMISSED):
-            waited += 1
-            serial = _read(words, _SERIAL)
-            if serial == seen:
-                _invoke(board.give_way, ())
-                continue
-            _add(words, _INSIDE, 1)  # first, so that the call stays valid
-            posted = _read(words, _CALL)
-            if posted:
-                _work(board, posted, -call)
-            _add(words, _INSIDE, -1)
-            seen, waited = serial, 0
-        return
-    kernel, units = _words_at(call)[0], _words_at(call)[1]
-    if units == 1 or board.seats == 1 or _swap(words, _LED, 1):
-        for unit in range(units):
-            _invoke(kernel, (call + 16, unit))
-        return
-    for seat in range(board.seats):
-        words[CURSORS + WORDS_APART * seat] = units * seat // board.seats
-    _swap(words, _CALL, call)
-    _add(words, _SERIAL, 1)
-    _work(board, call, np.int64(0))
-    _swap(words, _CALL, 0)
-    while _read(words, _INSIDE):
-        _invoke(board.give_way, ())
-    _swap(words, _LED, 0)

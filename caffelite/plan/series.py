@@ -1,0 +1,106 @@
+"""Consecutive steps on the host as one native call: the CPU's counterpart of a CUDA graph."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from ..devices.formats import Format
+from ..devices.joinable import Joinable
+from ..devices.launch import Launch
+from ..devices.tensor import Tensor
+from ..engines.operands import Derived, Operands
+from .node import blame
+
+
+class _Step(Protocol):
+    @property
+    def io(self) -> Operands: ...
+    @property
+    def launches(self) -> Sequence[Launch]: ...
+
+
+_AnyStep = TypeVar("_AnyStep", bound=_Step)
+
+
+class Series:
+    """What its steps need from outside is brought up to date first. Nothing is converted between them."""
+
+    def __init__(self, kind: type[Joinable]) -> None:
+        self._kind = kind
+        self._launches: list[Launch] = []
+        self._launch: Launch | None = None
+        self._inputs: list[tuple[Tensor, Format, str]] = []  # each with the place that needs it
+        self._weights: list[tuple[Tensor, Format, str]] = []
+        self._derived: list[Derived] = []
+        self._weights_checked: object = None
+        self._read: dict[Tensor, list[Format]] = {}
+        self._outcome: dict[Tensor, tuple[Format, ...]] = {}
+        self._writes_weights = self._always_checks = False
+
+    def accepts(self, step: _Step) -> bool:
+        outcome = self._outcome
+        if any(type(launch) is not self._kind for launch in step.launches):
+            return False
+        if any(tensor in outcome for derived in step.io.derived_arrays for tensor, _ in derived.io.reads):
+            return False
+        for tensor, format in step.io.reads:
+            if tensor in outcome:
+                if format not in outcome[tensor]:
+                    return False
+            elif format.channels_last and any(  # two such orders share a buffer, so both cannot be ready
+                other.channels_last not in (None, format.channels_last) for other in self._read.get(tensor, ())
+            ):
+                return False
+        return True
+
+    def add(self, step: _Step) -> None:
+        io = step.io
+        self._launches += step.launches
+        self._derived += io.derived_arrays
+        self._always_checks |= not all(tensor.arena for each in io.derived_arrays for tensor, _ in each.io.reads)
+        for tensor, format in io.reads:
+            if tensor not in self._outcome and format not in self._read.setdefault(tensor, []):
+                self._read[tensor].append(format)
+                (self._weights if tensor.arena else self._inputs).append((tensor, format, io.place))
+        for tensor, format in io.writes:
+            self._outcome[tensor] = (format,)
+            self._writes_weights |= bool(tensor.arena)
+        for tensor, format in io.mirrored:
+            self._outcome[tensor] += (format,)
+        self._outcome.update(dict.fromkeys(io.skipped, ()))
+
+    def run(self) -> None:
+        place, epoch = "", Tensor.parameter_epoch
+        checks = self._weights_checked is not epoch or self._always_checks
+        try:
+            for derived in self._derived if checks else ():
+                place = derived.io.place
+                derived.refresh()
+            for tensor, format, place in self._inputs + self._weights if checks else self._inputs:  # noqa: B007
+                if format not in tensor.current:
+                    tensor.read(format)
+        except Exception:
+            with blame(place):
+                raise
+        self._weights_checked = epoch
+        for tensor, current in self._outcome.items():
+            tensor.current = current
+            tensor.version += 1
+        if self._writes_weights:
+            Tensor.parameter_epoch = object()
+        if self._launch is None:
+            self._launch = self._kind.join(self._launches)
+        self._launch()
+
+
+def in_series(steps: Sequence[_AnyStep]) -> Iterator[_AnyStep | Series]:
+    """A step with any launch that cannot be joined stays as it is."""
+    series: Series | None = None
+    for step in steps:
+        if series and series.accepts(step):
+            series.add(step)
+        elif isinstance(first := step.launches[0], Joinable) and (series := Series(type(first))).accepts(step):
+            series.add(step)
+            yield series
+        else:
+            series = None
+            yield step
