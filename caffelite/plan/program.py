@@ -11,6 +11,7 @@ from ..devices.tensor import Tensor
 from ..engines.kernel import Operands
 from .node import Node, blame
 from .overlap import run_in_lanes
+from .series import Series, in_series
 
 Timer = Callable[[Node | None, Callable[[], None]], None]  # runs a layer's work, and times it
 
@@ -104,10 +105,10 @@ class Program:
         self.weight = weight  # its share of its stage's cache
         self._bound, self._gpu = [step for step in bound if any(step.parts())], gpu
         steps = [part for step in bound for part in step.parts()]
-        self._parts: list[Step | Replay] = []
+        self._parts: list[Step | Replay | Series] = []
         for replayable, run in itertools.groupby(steps, lambda step: step.replayable):
             consecutive = list(run)
-            self._parts += [Replay(consecutive)] if replayable else consecutive
+            self._parts += [Replay(consecutive)] if replayable else in_series(consecutive)
         self._tensors = list(dict.fromkeys(tensor for step in steps for tensor in step.io.tensors()))
         self._generations = [tensor.generation for tensor in self._tensors]
 
