@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, models, register_model
+
+from .operations import ON_VECTORS
 
 LINE = 64  # bytes
 INT = ir.IntType(32)
@@ -65,13 +67,10 @@ def _lanewise(emit: Callable[..., Any]) -> Any:
 
 
 def _define(function: Any, emit: Callable[..., Any], gives_mask: bool = False) -> None:
-    def result(a: Any, b: Any) -> Any:
-        vectors = [given for given in (a, b) if isinstance(given, Vector)]
-        return Vector(vectors[0].dtype, gives_mask) if vectors else None
+    def define(_: Any, a: Any, b: Any) -> Any:
+        return Vector((a if isinstance(a, Vector) else b).dtype, gives_mask)(a, b), _lanewise(emit)
 
-    type_callable(function)(lambda _: result)
-    for pair in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
-        lower_builtin(function, *pair)(_lanewise(emit))
+    ON_VECTORS[function] = define
 
 
 _define(operator.add, lambda builder, a, b: builder.fadd(a, b))
