@@ -28,6 +28,18 @@ from .kernels.arguments import BEDS, SEATS, WORDS_APART, Board
 _WAITS = 16, 1000, 10_000  # in pauses of 10 to 50 ns; see Board
 _LONGEST_DEAF = 0.1  # seconds in native code, where Ctrl-C is not heard
 
+OWN_FLOATS = 1 << 18
+
+
+class _Own(threading.local):
+    """Each thread's scratch memory, which a kernel gets if it has a third parameter. Pages cost nothing until used."""
+
+    def __init__(self) -> None:
+        self.array = aligned_zeros(OWN_FLOATS, np.float32)
+        self.address = self.array.ctypes.data
+
+
+_own = _Own()
 _team: "_Team | None" = None
 
 
@@ -50,8 +62,8 @@ class _Team:
         self.words = aligned_zeros(SEATS + WORDS_APART * seats, np.int64)
         functions = give_way, ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock
         self._call = Call(Board(self.words, seats, *map(_address, functions), *_WAITS), 1)  # type: ignore[call-arg]
-        take_part = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(int(self._call.words[0]))
-        self.take_part: Callable[[int], None] = functools.partial(take_part, self._call.words[2:].ctypes.data)
+        take_part = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(int(self._call.words[0]))
+        self.take_part: Callable[[int, int], None] = functools.partial(take_part, self._call.words[2:].ctypes.data)
         self.chosen = cores.chosen
         with contextlib.suppress(RuntimeError):  # if the system allows no more threads, the others do their share
             for seat in range(1, seats):
@@ -61,10 +73,10 @@ class _Team:
                 threading.Thread(target=self._help, args=(seat,), name=f"caffelite-{seat}", daemon=True).start()
 
     def _help(self, seat: int) -> None:
-        self.take_part(-seat)
+        self.take_part(-seat, _own.address)
 
     def dismiss(self) -> None:
-        self.take_part(0)
+        self.take_part(0, 0)
 
 
 def _assemble() -> _Team:
@@ -80,7 +92,7 @@ def _lead(table: int) -> None:
     team = _team  # a name keeps its board alive, should another thread replace it
     if not team or team.chosen != cores.chosen:
         team = _assemble()
-    team.take_part(table)
+    team.take_part(table, _own.address)
 
 
 class _Launch(Joinable):

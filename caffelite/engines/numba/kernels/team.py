@@ -8,7 +8,6 @@ Whoever finishes a call's last ticket posts the next call, so nobody ever waits 
 import functools
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -78,7 +77,7 @@ def _words_at(_: Any, address: Any) -> Any:
 
 @intrinsic
 def _invoke(_: Any, address: Any, arguments: Any) -> Any:
-    """Call a C function with a tuple of integers."""
+    """Call a C function with a tuple of integers and pointers."""
 
     def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
         given = [builder.extract_value(values[1], at) for at in range(len(arguments))]
@@ -139,14 +138,13 @@ def _restore(_: Any, control_word: Any) -> Any:
 
 
 @inlined
-def _run(call: int, first: int, end: int) -> None:
-    while first < end:
-        _invoke(_words_at(call)[0], (call + 16, first))
-        first += 1
+def _run(call: int, first: int, end: int, own: Any) -> None:
+    for unit in range(first, end):
+        _invoke(_words_at(call)[0], (call + 16, unit, own))
 
 
 @inlined
-def _post_next(board: Board) -> None:
+def _post_next(board: Board, own: Any) -> None:
     """A call of one unit is run on the spot. After the last call, one with no tickets is posted."""
     words, table, tickets = board.words, board.words[_NEXT], 0
     call = _words_at(table)[0]
@@ -155,14 +153,14 @@ def _post_next(board: Board) -> None:
         if units > 1:
             tickets = min(units, _BYTE * board.seats, _COUNTS)
         else:
-            _run(call, np.int64(0), units)
+            _run(call, 0, units, own)
             call = _words_at(table)[0]
     words[_NEXT], words[_LEFT], words[_CALL] = table, tickets, call
     _publish(words, _POSTED, (words[_POSTED] | _COUNTS) + 1 + tickets)
 
 
 @inlined
-def _take(board: Board, posted: int, owner: int, steals: bool) -> int:
+def _take(board: Board, posted: int, owner: int, steals: bool, own: Any) -> int:
     """Run what is left of one seat's tickets, and count them. A call may be read only while holding one."""
     words, tickets, taken, cursor = board.words, posted & _COUNTS, 0, SEATS + WORDS_APART * owner
     first, end = -(-tickets * owner // board.seats), -(-tickets * (owner + 1) // board.seats)
@@ -175,7 +173,7 @@ def _take(board: Board, posted: int, owner: int, steals: bool) -> int:
         if _replace(words, cursor, found, now + (_BYTE + 1 if steals else 1)):
             call, ticket = words[_CALL], back if steals else front
             units = _words_at(call)[1]
-            _run(call, units * ticket // tickets, units * (ticket + 1) // tickets)
+            _run(call, units * ticket // tickets, units * (ticket + 1) // tickets, own)
             taken += 1
 
 
@@ -191,7 +189,7 @@ def _wake(board: Board, most: int) -> None:
 
 
 @inlined
-def _serve(board: Board, seat: int) -> None:
+def _serve(board: Board, seat: int, own: Any) -> None:
     """Seat 0 leaves at the end of its table, and the others when they are dismissed."""
     words, seen, waited = board.words, -1, 0
     while True:
@@ -202,12 +200,12 @@ def _serve(board: Board, seat: int) -> None:
         if posted != seen:
             seen, waited, sleepers = posted, 0, _read(words, SLEEPERS)
             if sleepers and board.seats - sleepers < tickets:
-                _wake(board, np.int64(2))  # and each of those wakes two more
+                _wake(board, 2)  # and each of those wakes two more
         turn, end = (1, board.seats if waited == board.grace else 0) if waited else (0, 1)
         while tickets and turn < end and _read(words, _POSTED) == posted:
-            taken = _take(board, posted, (seat + turn) % board.seats, turn > 0)
+            taken = _take(board, posted, (seat + turn) % board.seats, turn > 0, own)
             if taken and _add(words, _LEFT, -taken) == taken:
-                _post_next(board)
+                _post_next(board, own)
             turn += 1
         waited += 1
         if seat and waited > board.patience:
@@ -223,7 +221,7 @@ def _serve(board: Board, seat: int) -> None:
 
 
 @inlined
-def take_part(board: Board, table: int) -> None:
+def take_part(board: Board, table: int, own: Any) -> None:
     """Lead the calls in a table that ends in 0. Or help, given the negative of a seat. Or dismiss all, given 0.
 
     Subnormal numbers count as 0 meanwhile: trained nets are full of them, and Intel's cores crawl through those.
@@ -238,12 +236,12 @@ def take_part(board: Board, table: int) -> None:
         serves = units > 1 and board.seats > 1 and not _swap(words, _LED, 1)
         if serves:
             words[_NEXT] = table
-            _post_next(board)
+            _post_next(board, own)
         else:
-            _run(call, np.int64(0), units)
+            _run(call, 0, units, own)
             table += 8
     if serves:
-        _serve(board, max(-table, 0))
+        _serve(board, max(-table, 0), own)
         if table > 0:
             _publish(words, _LED, 0)
     _restore(callers_own)
