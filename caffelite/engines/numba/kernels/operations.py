@@ -16,7 +16,8 @@ from .values import Mismatch, Typed, common, is_number, kind_of, lowered, raised
 
 ON_VECTORS: dict[Any, Callable[..., Any]] = {}  # for each operator, a function such as `intrinsic` takes
 
-_COMPARISONS = dict(zip((getattr(operator, name) for name in "lt le eq ne ge gt".split()), "< <= == != >= >".split()))
+_COMPARISONS = {operator.lt: "<", operator.le: "<=", operator.eq: "==", operator.ne: "!="}
+_COMPARISONS |= {operator.gt: ">", operator.ge: ">="}
 _ON_FLOATS = {operator.add: "fadd", operator.sub: "fsub", operator.mul: "fmul", operator.truediv: "fdiv"}
 _ON_BITS = {operator.and_: "and_", operator.or_: "or_", operator.xor: "xor"}
 _ON_INTEGERS = {operator.add: "add", operator.sub: "sub", operator.mul: "mul"}

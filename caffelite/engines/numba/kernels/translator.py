@@ -21,14 +21,28 @@ from numba import types
 from .operations import Range, binary, call_built_in, item, place_of, select, unary
 from .values import Mismatch, Typed, common, get_value_type, kind_of, like, lowered, raised
 
-_OPERATORS = {
-    getattr(ast, syntax): getattr(operator, name)
-    for syntax, name in zip(
-        "Add Sub Mult Div FloorDiv Mod Pow LShift RShift BitAnd BitOr BitXor Lt LtE Eq NotEq GtE Gt".split()
-        + "Not USub Invert".split(),
-        "add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor lt le eq ne ge gt not_ neg invert".split(),
-        strict=True,
-    )
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.Invert: operator.invert,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
 }
 _UNSET, _LOST = object(), object()  # a variable is lost where its types clash, and after the loop that first sets it
 _RESULT, _COUNTER = "<result>", "<counter>"
