@@ -5,9 +5,10 @@ import functools
 
 import numpy as np
 
-from .formats import FLOAT32, Array, Format
+from .formats import BFLOAT16, FLOAT32, Array, Format
 from .launch import THREADS, Function, Launch, blocks_for
 from .lost import EngineLost
+from .memory import aligned_zeros
 
 _TILE = 32
 _MOST_TILES = 1 << 20
@@ -24,6 +25,8 @@ def _as_planes(array: Array, count: int, format: Format, other: Format) -> Array
 
 def converter(count: int, source: Array, old: Format, target: Array, new: Format, *, add: bool = False) -> Launch:
     """Copy, or add, `source` to `target`. If their layouts differ, one of them must be plain."""
+    if not new.gpu and (old.element is BFLOAT16) != (new.element is BFLOAT16):
+        return functools.partial(_by_way_of_float32, count, source, old, target, new)
     if not new.gpu:
         assert not add
         extent = None if old.channels_last == new.channels_last else old.channels_last or new.channels_last
@@ -46,3 +49,15 @@ def converter(count: int, source: Array, old: Format, target: Array, new: Format
     tiles = extent.outer * blocks_for(rows, _TILE) * blocks_for(columns, _TILE)
     transpose = Function(__file__, "transpose", old.element, new.element, add)
     return transpose.bind(min(tiles, _MOST_TILES), THREADS, source, target, extent.outer, rows, columns)
+
+
+def _by_way_of_float32(count: int, source: Array, old: Format, target: Array, new: Format) -> None:
+    """NumPy has no bfloat16, which is the upper half of a float32. Ties are rounded to even."""
+    wide = aligned_zeros(len(source if old.element is BFLOAT16 else target), np.float32)
+    bits = wide.view(np.uint32)
+    if old.element is BFLOAT16:
+        np.left_shift(source, 16, out=bits, dtype=np.uint32)
+        converter(count, wide, old._replace(element=FLOAT32), target, new)()
+    else:
+        converter(count, source, old, wide, new._replace(element=FLOAT32))()
+        target[:] = np.where(np.isnan(wide), 0x7FC0, (bits + (bits >> 16 & 1) + 0x7FFF) >> 16)

@@ -66,7 +66,8 @@ class SharedMemory:
         places = self._places[format.gpu]
         if tensor not in places:
             self._lay_out(format.gpu)
-        if places[tensor] is None or format.element.size != self._element_size(tensor, format.gpu):
+        room = self._element_size(tensor, format.gpu)
+        if places[tensor] is None or format.element.size > room or (format.gpu and format.element.size < room):
             return None
         place, places[tensor] = places[tensor], None
         return place.view(format.element.storage)

@@ -8,7 +8,7 @@ from ..devices import cuda
 from ..devices.formats import BFLOAT16, Element, Extent, Format, Within
 from ..devices.launch import Launch
 from ..errors import ModelError
-from ..ops import AxisOp
+from ..ops import AxisOp, Op
 from .operands import Operands as Operands
 
 
@@ -45,6 +45,9 @@ class Setting:
     bottom_portions: tuple[Portion | None, ...] = (None,)
     top_portions: tuple[Portion | None, ...] = (None,)
     gpu: bool = True  # its engine's
+    readers: tuple[
+        Op | None, ...
+    ] = ()  # of its first top, past any Splits; listed only for a narrow element on the CPU
 
     @property
     def tensor_cores(self) -> bool:

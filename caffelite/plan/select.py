@@ -8,6 +8,7 @@ from ..devices.formats import PRECISIONS
 from ..engines import Engine, Registry, offer, usable_engines
 from ..engines.kernel import Kernel, Portion, Setting, Unsupported, has_matrix_units
 from ..errors import EngineError, logger
+from ..ops import Fork, Op
 from .fusion import Fusion
 from .graph import Graph
 from .node import Node, blame
@@ -29,17 +30,20 @@ class Selector:
     def __init__(self, graph: Graph, deterministic: bool) -> None:
         self._graph, self._deterministic = graph, deterministic
         self._channels_last: set[Value] = set()
+        self._consumers: dict[Value, Node] = {}
         self._noticed: set[str] = set()
 
     def choose(self, nodes: Sequence[Node], gpu: bool, backward: bool = False) -> dict[Node, Choice]:
         """For the layers of one stage, in the net's order: a kernel follows the layout of its first bottom."""
         for precision in sorted({node.precision for node in nodes}):
-            if not gpu and precision not in ("fp32", "fp64"):
+            if not gpu and precision not in ("fp32", "fp64", "bf16"):
                 self._notice(precision, f"precision {precision} needs the GPU; the CPU computes in fp32")
             if gpu and not has_matrix_units(PRECISIONS[precision]):
                 self._notice("units", "this GPU has no bfloat16 matrix units, so products run slowly in fp32; try fp16")
         choices: dict[Node, Choice] = {}
         present = set(nodes)
+        narrow = not gpu and any(node.precision == "bf16" for node in nodes)
+        self._consumers = {value: node for node in nodes for value in node.bottom} if narrow else {}
         for node in nodes:
             if node in choices:
                 continue
@@ -56,6 +60,14 @@ class Selector:
                     self._channels_last.update(part.top)
         return {node: choices[node] for node in nodes}
 
+    def _readers(self, value: Value) -> tuple[Op | None, ...]:
+        if (node := self._consumers.get(value)) is None:
+            return ()
+        op = self._graph.fusions.get(node, node).op() if node.planned else None
+        if isinstance(op, Fork) and not op.reshapes:
+            return tuple(each for top in node.top for each in self._readers(top))
+        return (op,)
+
     def _setting(self, node: Node, wiring: Node | Fusion, precision: str) -> Setting:
         element = PRECISIONS[precision]
         return Setting(
@@ -67,6 +79,7 @@ class Selector:
             deterministic=self._deterministic,
             bottom_portions=tuple(map(self._portion, wiring.bottom)),
             top_portions=tuple(map(self._portion, node.top)),
+            readers=self._readers(node.top[0]) if node.top else (),
         )
 
     def _portion(self, value: Value) -> Portion | None:
