@@ -9,6 +9,7 @@ from .detection import DetectionKernel
 from .linear import GemmKernel
 from .moves import ChannelsLastKernel, JoinKernel
 from .multibox import MultiBoxKernel
+from .narrow import NarrowConvKernel, NarrowGemmKernel, NarrowPoolKernel
 from .pointwise import ForkKernel, PointwiseKernel, SumKernel
 from .projected_loss import ProjectedLossKernel
 from .recurrent import CellKernel
@@ -35,3 +36,8 @@ register_kernel("NUMBA", ops.Scale)(ScaleKernel)
 register_kernel("NUMBA", ops.Softmax)(SoftmaxKernel)
 register_kernel("NUMBA", ops.SoftmaxLoss)(SoftmaxLossKernel)
 register_kernel("NUMBA", ops.Sum)(SumKernel)
+
+# Later, so that they are asked first.
+register_kernel("NUMBA", ops.Conv)(NarrowConvKernel)
+register_kernel("NUMBA", ops.Gemm)(NarrowGemmKernel)
+register_kernel("NUMBA", ops.Pool)(NarrowPoolKernel)
