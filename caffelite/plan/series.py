@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeVar
 
-from ..devices.formats import Format
+from ..devices.formats import FLOAT32, Format
 from ..devices.joinable import Joinable
 from ..devices.launch import Launch
 from ..devices.tensor import Tensor
@@ -22,7 +22,7 @@ _AnyStep = TypeVar("_AnyStep", bound=_Step)
 
 
 class Series:
-    """What its steps need from outside is brought up to date first. Nothing is converted between them."""
+    """What its steps need from outside is brought up to date first. What they write, they may transpose."""
 
     def __init__(self, kind: type[Joinable]) -> None:
         self._kind = kind
@@ -44,7 +44,7 @@ class Series:
             return False
         for tensor, format in step.io.reads:
             if tensor in outcome:
-                if format not in outcome[tensor]:
+                if format not in outcome[tensor] and type(self._transposition(tensor, format)) is not self._kind:
                     return False
             elif format.channels_last and any(  # two such orders share a buffer, so both cannot be ready
                 other.channels_last not in (None, format.channels_last) for other in self._read.get(tensor, ())
@@ -52,8 +52,24 @@ class Series:
                 return False
         return True
 
+    def _transposition(self, tensor: Tensor, new: Format) -> Launch | None:
+        if len(self._outcome[tensor]) != 1:
+            return None
+        (old,) = self._outcome[tensor]
+        plain, other = (new, old) if old.channels_last else (old, new)
+        if plain != tensor.plain(gpu=False) or other.element is not FLOAT32 or other.within:
+            return None
+        if not (other.transposer and other.channels_last):
+            return None
+        outer, *sides = other.channels_last
+        return other.transposer(tensor.buffer(old), tensor.buffer(new), outer, *sides[:: -1 if other is old else 1])
+
     def add(self, step: _Step) -> None:
         io = step.io
+        for tensor, format in io.reads:
+            if format not in self._outcome.get(tensor, (format,)) and (launch := self._transposition(tensor, format)):
+                self._launches.append(launch)
+                self._outcome[tensor] += (format,)
         self._launches += step.launches
         self._derived += io.derived_arrays
         self._always_checks |= not all(tensor.arena for each in io.derived_arrays for tensor, _ in each.io.reads)

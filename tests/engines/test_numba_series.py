@@ -73,12 +73,13 @@ def small_net():
     return build(*layers, layer("y", "Softmax", "c", "y"), phase=caffelite.TEST, force_backward=False)
 
 
-def test_a_pass_is_cut_only_where_a_blob_is_converted(native_calls):
+def test_a_whole_pass_is_one_call(native_calls, monkeypatch):
+    monkeypatch.setattr(threads, "_LONGEST_DEAF", 1e3)
     net = small_net()
     for _ in range(3):
         native_calls.clear()
         net.forward(x=noise(2, 8, 9, 9))
-    assert len(native_calls) <= 2
+    assert len(native_calls) == 1
 
 
 def test_edits_and_inner_blobs_are_right_in_every_pass():
@@ -91,3 +92,23 @@ def test_edits_and_inner_blobs_are_right_in_every_pass():
             each.forward(x=noise(2, 8, 9, 9, seed=turn))
         for name in net.blobs:
             assert_close(net.blobs[name].data, plain.blobs[name].data, 2e-5, name)
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from([5, 9, 14]), min_size=6, max_size=12))
+def test_going_back_to_earlier_shapes(sides):
+    def made():
+        pool = layer("p", "Pooling", "a", "p", "pooling_param { kernel_size: 2 stride: 2 }")
+        layers = inputs(x=(1, 3, 14, 14)), conv("a", "x", 6), pool, conv("b", "p", 2), layer("y", "Softmax", "b", "y")
+        return build(*layers, phase=caffelite.TEST, force_backward=False)
+
+    net, plain = made(), on_numpy(made())
+    copy_params(net, plain)
+    for side in *sides, *sides:
+        for each in net, plain:
+            each.blobs["x"].reshape(1, 3, side, side)
+            each.forward(x=noise(1, 3, side, side))
+        assert_close(net.blobs["y"].data, plain.blobs["y"].data)
+        assert [blob.shape for blob in net.blobs.values()] == [blob.shape for blob in plain.blobs.values()]
+    assert str(net.summary()).replace("NUMBA", "NUMPY") == str(plain.summary())
+    assert_close(on_numpy(net).forward()["y"], plain.blobs["y"].data)
