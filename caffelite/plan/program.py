@@ -109,6 +109,7 @@ class Program:
         for replayable, run in itertools.groupby(steps, lambda step: step.replayable):
             consecutive = list(run)
             self._parts += [Replay(consecutive)] if replayable else in_series(consecutive)
+        self.is_native = all(isinstance(part, Series) for part in self._parts)
         self._tensors = list(dict.fromkeys(tensor for step in steps for tensor in step.io.tensors()))
         self._generations = [tensor.generation for tensor in self._tensors]
 

@@ -1,7 +1,7 @@
 """A part of a pass, with its programs for the shapes that it has lately met."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from ..devices import cuda
 from ..devices.lost import again_if_lost
@@ -9,6 +9,7 @@ from ..devices.memory import Tables
 from ..devices.tensor import Tensor
 from ..engines.operands import Workspace
 from ..process.recent import Recent
+from .outlines import Outlines
 from .program import Program, Timer
 from .select import Selector
 from .tasks import Binding, Task
@@ -32,15 +33,19 @@ class Stage:
     def __init__(self, tasks: Sequence[Task], selector: Selector, workspace: Workspace) -> None:
         self._tasks, self._selector, self._workspace = tasks, selector, workspace
         self._programs = Recent[Program](min(len(tasks), 8) * _TABLE_BYTES_A_TASK, lambda program: program.weight)
-        self._program = Program([])
+        self._program, self._outlines = Program([]), Outlines(tasks, _SHAPES_KEPT)
         self._checked_for: tuple[object, bool] | None = None
 
     def run(self, gpu: bool, timer: Timer | None) -> None:
         with holding_device(gpu):
             if self._checked_for != (now := (Tensor.epoch, gpu)):
-                key: Hashable = gpu, tuple([task.reshape() for task in self._tasks])
-                if not ((known := self._programs.find(key)) and known.is_bound()):
-                    self._programs.keep_only(Program.is_bound)
+                key = self._outlines.restore(gpu)
+                if not ((known := self._programs.find(key)) and known.is_bound() and known.is_native):
+                    key = gpu, tuple([task.reshape() for task in self._tasks])
+                    if not ((known := self._programs.find(key)) and known.is_bound()):
+                        self._programs.keep_only(Program.is_bound)
+                    elif known.is_native:
+                        self._outlines.remember(gpu, key)
                 self._program = self._programs.get(key, lambda: again_if_lost(lambda: self._bind(gpu)))
                 self._checked_for = now
             self._program.run(timer)
