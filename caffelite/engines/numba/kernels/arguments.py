@@ -412,7 +412,7 @@ class Distributions(NamedTuple):
     """A job of the softmax family. Each unit takes an equal share of the `size` distributions."""
 
     job: Job
-    special: bool  # long rows, or columns that are turned rows
+    special: bool  # long rows, or staged planes
     first: Floats
     second: Floats  # dy, dense targets or labels
     output: Floats
@@ -431,8 +431,9 @@ class Distributions(NamedTuple):
     reports: Floats
 
 
-@_for("reduction.by_columns")
+@_for("reduction.by_columns", fixed=("turns",))
 class Columns(NamedTuple):
+    turns: bool  # short rows into columns
     given: Distributions
 
 
