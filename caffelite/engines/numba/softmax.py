@@ -21,11 +21,6 @@ from .walk import Walk
 
 
 class _FamilyKernel(AxisKernel):
-    def __init__(self, op: ops.AxisOp, setting: Setting) -> None:
-        super().__init__(op, setting)
-        if 1 < self.extent.inner < 16 and self.extent.channels > 1 << 18:
-            raise Unsupported("its tiles would be far larger than so few, so long columns")
-
     def _softmax(self, x: Array, y: Array, log: bool) -> Launch:
         return Walk(Job(SOFTMAX, has_max=True, log=log), self.extent, x, output=y).launch
 
@@ -47,6 +42,11 @@ class SoftmaxKernel(_FamilyKernel):
 
 class SoftmaxLossKernel(_FamilyKernel):
     op: ops.SoftmaxLoss
+
+    def __init__(self, op: ops.SoftmaxLoss, setting: Setting) -> None:
+        super().__init__(op, setting)
+        if 1 < self.extent.inner < 16 and self.extent.channels > 1 << 18:
+            raise Unsupported("its tiles would be far larger than so few, so long columns")
 
     def _walk(self, io: Operands, result: int, output: Array = None) -> Walk:
         x, targets = (io.read(value.data, self.format) for value in io.bottom)

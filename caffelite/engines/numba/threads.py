@@ -28,7 +28,7 @@ from .kernels.arguments import BEDS, SEATS, WORDS_APART, Board
 _WAITS = 16, 1000, 10_000  # in pauses of 10 to 50 ns; see Board
 _LONGEST_DEAF = 0.1  # seconds in native code, where Ctrl-C is not heard
 
-OWN_FLOATS = 1 << 18
+OWN_FLOATS = 3 << 18
 
 
 class _Own(threading.local):

@@ -1,33 +1,56 @@
 """Running a job of the softmax family over a blob, split among threads."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from ... import ops
 from ...devices.cores import thread_count
 from ...devices.formats import Array, Extent
-from ...devices.launch import Launch
+from ...devices.launch import blocks_for
 from ...devices.memory import aligned_zeros
 from ...errors import DataError
+from .base import whole_vectors
 from .kernels.arguments import LANES, REPORT, Columns, Distributions
-from .kernels.job import CHUNK, Job, column_scratch, row_scratch
-from .threads import launch
+from .kernels.job import CHUNK, GAP, LOSS, PLANE_SUMS, SOFTMAX_GRADIENT, Job, column_scratch, row_scratch
+from .threads import OWN_FLOATS, launch
 
 _LEAST_VALUES_PER_UNIT = 1 << 14
-_SHORTEST_ROW = 48
+_MOST_UNITS = 256
+_SHORTEST_ROW, _SHORTEST_GRADIENT_ROW = 32, 12
 _TURNED_VALUES = 1 << 11  # two such tiles fit an L1 cache
 _LARGEST_TILE, _WIDEST_TILE = 1 << 18, 1024
-_STREAMED_BYTES = 16 << 20  # a larger output would not stay in the cache anyway
+_PLANES_TILE, _NARROWEST_PLANES = 1 << 15, 128
+_STREAMED_BYTES = 8 << 20  # a larger output would not stay in the cache anyway
+_MOST_WAYS = 8  # of a cache, for rows that lie a multiple of a page apart
 
 
-def _way(extent: Extent) -> tuple[bool, int]:
-    """Whether rows are long or are turned into columns, and the width of a tile of columns in whole vectors."""
-    if extent.inner > 1:
-        return False, max(1, min(_LARGEST_TILE // extent.channels, _WIDEST_TILE, extent.inner + 15) // 16) * 16
-    if extent.channels < _SHORTEST_ROW:
-        return True, _TURNED_VALUES // extent.channels // 16 * 16
-    return extent.channels > CHUNK, 0
+class _Way(NamedTuple):
+    special: bool
+    width: int  # of a tile of columns, in whole vectors
+    size: int  # the distributions, or the tiles of planes
+    scratch: int
+    streams: bool
+
+
+def _way(job: Job, extent: Extent, itemsize: int, streams: bool) -> _Way:
+    outer, channels, inner = extent
+    if inner == 1 and channels >= (_SHORTEST_GRADIENT_ROW if job.result == SOFTMAX_GRADIENT else _SHORTEST_ROW):
+        return _Way(channels > CHUNK, 0, outer, row_scratch(channels), streams and channels >= _NARROWEST_PLANES)
+    if inner == 1 or job.result >= LOSS:
+        width = _TURNED_VALUES // channels if inner == 1 else min(_LARGEST_TILE // channels, _WIDEST_TILE, inner + 15)
+        width = max(width // LANES, 1) * LANES
+        return _Way(False, width, outer * inner, column_scratch(channels, width), streams and width >= 64)
+    tiles = blocks_for(inner, min(max(_PLANES_TILE // channels, _NARROWEST_PLANES), _WIDEST_TILE))
+    tiles = max(tiles, min(blocks_for(thread_count(), outer), channels * inner // _LEAST_VALUES_PER_UNIT))
+    width = whole_vectors(blocks_for(inner, tiles))
+    sums, tile = PLANE_SUMS * (width + GAP), (1 if job.has_max else 2) * channels * (width + GAP)
+    streams = streams and width >= _NARROWEST_PLANES // 2
+    clashes = channels > _MOST_WAYS and not inner * itemsize % 1024
+    staged = (clashes or (streams and job.has_max)) and (sums + tile + LANES) * itemsize <= 4 * OWN_FLOATS
+    size = outer * blocks_for(inner, width)
+    return _Way(staged, width, size, sums + staged * tile + LANES, streams and (staged or not job.has_max))
 
 
 class Walk:
@@ -40,34 +63,38 @@ class Walk:
         output: Array = None,
         labels: ops.Labels | None = None,
     ) -> None:
-        """With `labels`, `second` holds them."""
-        outer, channels, inner = extent
-        special, width = _way(extent)
+        """With `labels`, `second` holds them. Softmax and its gradient need only the `launch`."""
+        _, channels, inner = extent
         weights = np.asarray(labels.class_weights or np.ones(channels), first.dtype) if labels else first
         ignored = math.nan if labels is None or labels.ignored is None else float(labels.ignored)
         # Streaming saves reading the output's lines, which a job in place has done already.
         streams = extent.size * first.itemsize >= _STREAMED_BYTES and output is not first and output is not second
+        special, width, count, size, streams = _way(job, extent, first.itemsize, streams)
         second, output = (first if array is None else array for array in (second, output))  # one type, one kernel
-        smoothing = float(labels.smoothing if labels else 0)
-        size = column_scratch(channels, width) if width else row_scratch(channels)
-        self._labels, self._most_units = labels, max(1, min(outer * inner, extent.size // _LEAST_VALUES_PER_UNIT))
-        self._given = Distributions(
-            *(job, special, first, second, output, weights, ignored, smoothing, channels, inner, width, streams),
-            *(1.0, outer * inner, 0, None, size + -size % LANES, None),
+        smoothing, size = float(labels.smoothing if labels else 0), whole_vectors(size)
+        units = max(1, min(count, extent.size // _LEAST_VALUES_PER_UNIT, _MOST_UNITS))
+        fits = size * first.itemsize <= 4 * OWN_FLOATS
+        if not fits or job.result >= LOSS:  # each unit takes memory, or gives a report
+            units = min(units, thread_count())
+        scratch = None if fits else aligned_zeros(units * size, first.dtype)
+        self._labels, self._given = (
+            labels,
+            Distributions(
+                *(job, special, first, second, output, weights, ignored, smoothing, channels, inner, width, streams),
+                *(1.0, count, units, scratch, size, np.zeros((units, REPORT))),
+            ),
         )
-        self.launch: Launch = int
-        self._bind(1.0)  # now, while another engine can still take over
+        self._bind()
 
-    def _bind(self, factor: float) -> None:
-        given, units = self._given, min(self._most_units, thread_count()) if self._most_units > 1 else 1
-        if (units, factor) != (given.units, given.factor):
-            scratch, reports = aligned_zeros(units * given.scratch_size, given.first.dtype), np.zeros((units, REPORT))
-            self._given = given = given._replace(factor=factor, units=units, scratch=scratch, reports=reports)
-            self.launch = launch(Columns(given) if given.width else given, units)
+    def _bind(self) -> None:
+        given = self._given
+        self.launch = launch(Columns(given.inner == 1, given) if given.width else given, given.units)
 
     def run(self, factor: float = 1.0) -> tuple[float, int]:
         """`factor` scales a loss's gradients. Returns the sum of the losses, and how many labels counted."""
-        self._bind(factor)
+        if factor != self._given.factor:
+            self._given = self._given._replace(factor=factor)
+            self._bind()
         given = self._given
         given.reports.fill(0)
         self.launch()

@@ -1,4 +1,4 @@
-"""Walking across many distributions side by side, with a lane for each.
+"""The losses across many distributions side by side, with a lane for each, and any job on short rows.
 
 A tile of columns is copied into scratch memory, worked on there, and copied out. That turns short rows into columns
 too, and avoids the cache conflicts of a long stride. While one tile is worked on, the next is prefetched.
@@ -9,9 +9,9 @@ from typing import Any
 from .arguments import Distributions
 from .compiler import inlined
 from .formulas import dense_target, finish, keeps_powers, output, terms
-from .job import GAP, LABELS, LOSS, SOFTMAX_GRADIENT, Job
+from .job import GAP, LABELS, LOSS, Job
 from .memory import ACROSS, load, load_across, prefetch, skip, store, store_across
-from .operands import Scratch, lowest, stream_lead, take_label, write
+from .operands import Scratch, lowest, runs, stream_lead, take_label, write
 from .vectors import full, lanes, maximum, sum_of_lanes, where
 
 _CHANNELS_PER_SUM = 256  # adding in two levels keeps a long column's sum accurate
@@ -31,12 +31,9 @@ def _copy_out(given: Distributions, start: int, count: int, tile: Any) -> None:
     step = lanes(tile)
     for c in range(given.channels):
         row, stored = c * (given.width + GAP), start + c * given.inner
-        lead = stream_lead(given, stored, count)
-        head = step - lead if lead > 0 else 0
-        if head:
-            store(given.output, stored, head, load(tile, row, step, 0))
-        for j in range(head, count, step):
-            write(given, stored + j, count - j, lead, load(tile, row + j, step, 0))
+        for first, end, whole in runs(tile, 0, count, stream_lead(given, stored, count)):
+            for j in range(first, end, step):
+                write(given, stored + j, whole or end - j, whole > 0, load(tile, row + j, step, 0))
 
 
 @inlined
@@ -126,27 +123,6 @@ def _work_on_tile(
 
 
 @inlined
-def _gradient_without_tiles(job: Job, given: Distributions, sums: Any, start: int, count: int, upcoming: int) -> None:
-    """Softmax's gradient has so little arithmetic that copying its inputs costs more than reading them twice."""
-    ys, dys, step, zero = given.first, given.second, lanes(sums), full(sums, 0)
-    for c in range(given.channels):
-        for j in range(0, count, step):
-            at = start + c * given.inner + j
-            term = terms(job, load(ys, at, count - j, 0), load(dys, at, count - j, 0), zero)[0]
-            store(sums, j, step, term + load(sums, j, step, 0) if c else term)
-    for c in range(given.channels):
-        row = start + c * given.inner
-        lead = stream_lead(given, row, count)
-        for line in range(-max(lead, 0), count, step):
-            j = max(line, 0)
-            some = min(line + step, count) - j
-            prefetch(ys, upcoming + c * given.inner + j)
-            prefetch(dys, upcoming + c * given.inner + j)
-            y, dy = load(ys, row + j, some, 0), load(dys, row + j, some, 0)
-            write(given, row + j, some, lead, output(job, y, dy, zero, load(sums, j, step, 0), zero))
-
-
-@inlined
 def across_columns(
     job: Job, turns: bool, given: Distributions, own: Scratch, first: int, end: int, factor: Any
 ) -> None:
@@ -164,10 +140,6 @@ def across_columns(
         else:
             count = min(count, inner - position)
             upcoming = start + count if position + count < inner else (outer + 1) * channels * inner
-            if job.result == SOFTMAX_GRADIENT and channels <= _CHANNELS_PER_SUM:
-                _gradient_without_tiles(job, given, xs, start, count, upcoming)
-                first += count
-                continue
             _copy_in(given, given.first, start, count, xs)
             if job.targets > LABELS:
                 _copy_in(given, given.second, start, count, ts)

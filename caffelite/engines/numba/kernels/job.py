@@ -16,6 +16,7 @@ class Job(NamedTuple):
 CHUNK = 2048  # values of a row that stay in the L1 cache, and whose float32 sum is still accurate
 STAGED = 128 * CHUNK  # values of a row whose powers are kept; past these, a second `exp` is cheaper than the traffic
 GAP = 16  # after each channel of a tile, so that its stride is no power of two
+PLANE_SUMS = 3  # rows of a tile's width that come before the tile
 
 
 def row_scratch(channels: int) -> int:

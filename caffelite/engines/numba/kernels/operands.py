@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from numba.extending import intrinsic
+
 from .arguments import Distributions
 from .compiler import inlined
 from .formulas import read_label
@@ -9,7 +11,7 @@ from .job import Job
 from .memory import position, store, stream
 from .vectors import full, lanes, lowest_finite
 
-_SHORTEST_STREAM = 64
+_LEAST_ALIGNED = 128
 
 
 class Scratch(NamedTuple):
@@ -37,17 +39,31 @@ def lowest(job: Job, like: Any) -> Any:
     return lowest_finite(like) if job.has_max else full(like, 0)
 
 
+@intrinsic
+def as_type_of(_: Any, like: Any, array: Any) -> Any:
+    return like(like, array), lambda _, builder, __, values: builder.bitcast(values[1], values[0].type)
+
+
 @inlined
 def stream_lead(given: Distributions, start: int, count: int) -> int:
-    """How far before `start` a run of outputs begins, so that its vectors are whole lines. -1: it does not stream."""
-    if not given.streams or count < _SHORTEST_STREAM:
-        return -1
-    return (position(given.output) + start) % lanes(given.output)
+    """How many outputs from `start` on come before the first whole line."""
+    return -(position(given.output) + start) % lanes(given.output) if given.streams or count >= _LEAST_ALIGNED else 0
 
 
 @inlined
-def write(given: Distributions, at: int, count: int, lead: int, values: Any) -> None:
-    if lead >= 0 and count >= lanes(given.output):
+def runs(like: Any, first: int, end: int, *lead: int) -> Any:
+    """Any `lead`, the whole vectors, and the rest, each as (first, end, a vector's lanes if they are whole or else 0).
+
+    A loop over these is unrolled, so the middle one tests no count.
+    """
+    middle = min(first + lead[0], end) if lead else first
+    rest = end - (end - middle) % lanes(like)
+    return ((first, middle, 0), (middle, rest, lanes(like)), (rest, end, 0))[0 if lead else 1 :]
+
+
+@inlined
+def write(given: Distributions, at: int, count: int, is_line: bool, values: Any) -> None:
+    if is_line and given.streams:
         stream(given.output, at, values)
     else:
         store(given.output, at, count, values)

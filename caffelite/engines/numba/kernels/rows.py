@@ -9,9 +9,11 @@ from .compiler import inlined
 from .formulas import dense_target, finish, keeps_powers, output, padding, terms
 from .job import CHUNK, LABELS, LOSS, NO_TARGETS, STAGED, Job
 from .maths import exp
-from .memory import load, prefetch, store
-from .operands import Scratch, lowest, stream_lead, take_label, write
+from .memory import fetch, load, prefetch, skip, store
+from .operands import Scratch, lowest, runs, stream_lead, take_label, write
 from .vectors import full, lane_numbers, lanes, max_of_lanes, maximum, sum_of_lanes, where
+
+_CACHED_ROW = 1 << 16
 
 
 @inlined
@@ -27,9 +29,13 @@ def _row_target(job: Job, given: Distributions, start: int, channel: int, count:
 
 @inlined
 def _highest(xs: Any, first: int, end: int, so_far: Any) -> Any:
-    for i in range(first, end, lanes(xs)):
-        so_far = maximum(so_far, load(xs, i, end - i, -np.inf))
-    return full(xs, max_of_lanes(so_far))
+    step, other = lanes(xs), so_far
+    while first + 2 * step <= end:
+        so_far, other = maximum(so_far, fetch(xs, first)), maximum(other, fetch(xs, first + step))
+        first += 2 * step
+    for i in range(first, end, step):
+        other = maximum(other, load(xs, i, end - i, -np.inf))
+    return full(xs, max_of_lanes(maximum(so_far, other)))
 
 
 @inlined
@@ -38,15 +44,20 @@ def _sum_chunk(job: Job, is_long: bool, given: Distributions, kept: Any, start: 
     (label, highest), xs, stop = row, given.first, min(at + CHUNK, given.channels)
     keeps, ahead = keeps_powers(job) & (at < STAGED), CHUNK if is_long else max(given.channels, 512)
     a = b = c = full(xs, 0)
-    for i in range(at, stop, lanes(xs)):
-        prefetch(xs, start + i + ahead)
-        if job.targets > LABELS:
-            prefetch(given.second, start + i + ahead)
-        t = _row_target(job, given, start, i, stop - i, label)
-        term = terms(job, load(xs, start + i, stop - i, padding(job)), t, highest)
-        a, b, c = a + term[0], b + term[1], c + term[2]
-        if keeps:
-            store(kept, i, lanes(xs), term[0])
+    # The gradient of a log-softmax does not sum its first input, and a long row of that would leave the cache again.
+    wanted = given.second if job.log and not job.has_max and given.channels > _CACHED_ROW else xs
+    written = wanted if given.streams or job.result == LOSS else given.output
+    for first, end, whole in runs(xs, at, stop):
+        for i in range(first, end, lanes(xs)):
+            prefetch(wanted, start + i + ahead)
+            prefetch(written, start + i + ahead)
+            if job.targets > LABELS and (is_long or job.result == LOSS):
+                prefetch(given.second, start + i + ahead)
+            t = _row_target(job, given, start, i, whole or end - i, label)
+            term = terms(job, load(xs, start + i, whole or end - i, padding(job)), t, highest)
+            a, b, c = a + term[0], b + term[1], c + term[2]
+            if keeps:
+                store(kept, i, lanes(xs), term[0])
     if keeps & is_long:
         kept[given.scratch_size - STAGED // CHUNK + at // CHUNK] = max_of_lanes(highest)
     return sum_of_lanes(a), sum_of_lanes(b), sum_of_lanes(c)
@@ -57,19 +68,22 @@ def _write_chunk(job: Job, is_long: bool, given: Distributions, kept: Any, start
     """`row` is the label, the maximum, what `finish` gave, and the gradient's factor."""
     (label, highest, finished, scale), step = row, lanes(kept)
     stop, keeps = min(at + CHUNK, given.channels), keeps_powers(job) & (at < STAGED)
+    ahead = max(given.channels, 512) if given.channels <= _CACHED_ROW else CHUNK
     if keeps & is_long:
         finished = finished * exp(kept[given.scratch_size - STAGED // CHUNK + at // CHUNK] - highest)
-    lead = stream_lead(given, start + at, stop - at)
-    for line in range(at - max(lead, 0), stop, step):
-        i = max(line, at)
-        count = min(line + step, stop) - i
-        if keeps:
-            x = load(kept, i, step, 0)
-        else:
-            x = load(given.first, start + i, count, 0)
-            x = exp(x - highest) if keeps_powers(job) else x
-        t = _row_target(job, given, start, i, count, label)
-        write(given, start + i, count, lead, output(job, x, t, highest, finished, scale))
+    for first, end, whole in runs(kept, at, stop, stream_lead(given, start + at, stop - at)):
+        for i in range(first, end, step):
+            if keeps:
+                x = fetch(kept, i)
+            else:
+                x = load(given.first, start + i, whole or end - i, 0)
+                x = exp(x - highest) if keeps_powers(job) else x
+            if job.targets > LABELS:
+                prefetch(given.second, start + i + ahead)
+            if is_long and not keeps:
+                prefetch(given.first, start + i + CHUNK)
+            t = _row_target(job, given, start, i, whole or end - i, label)
+            write(given, start + i, whole or end - i, whole > 0, output(job, x, t, highest, finished, scale))
 
 
 @inlined
@@ -93,7 +107,6 @@ def _sum_row(job: Job, is_long: bool, given: Distributions, kept: Any, start: in
 
 @inlined
 def along_rows(job: Job, is_long: bool, given: Distributions, own: Scratch, first: int, end: int, factor: Any) -> None:
-    """In several functions, because Numba's time grows faster than a function's length."""
     real = type(factor)
     for row in range(first, end):
         start, counted, label = row * given.channels, True, (0, real(0), real(0))
