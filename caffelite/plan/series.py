@@ -114,9 +114,9 @@ def in_series(steps: Sequence[_AnyStep]) -> Iterator[_AnyStep | Series]:
     for step in steps:
         if series and series.accepts(step):
             series.add(step)
-        elif isinstance(first := step.launches[0], Joinable) and (series := Series(type(first))).accepts(step):
-            series.add(step)
-            yield series
+        elif isinstance(first := step.launches[0], Joinable) and (new := Series(type(first))).accepts(step):
+            new.add(step)
+            yield (series := new)
         else:
             series = None
             yield step

@@ -105,7 +105,8 @@ def _pieces(kernel: tuple[int, ...], gaps: tuple[int, ...], channels: int, group
     if across == groups == 1:
         runs = [(i * down, 0, width * channels) for i in range(height)]
     runs.append((_NOWHERE, 0, -sum(length for *_, length in runs) % SIDE))
-    pieces, starts, done = [], [], 0
+    pieces: list[tuple[int, ...]] = []
+    starts, done = [], 0
     for row, first, length in runs:
         while length:
             if not done % chunk:

@@ -62,7 +62,7 @@ def fetch_narrow(_: Any, way: Any, array: Any, at: Any, bounds: Any) -> Any:
     """32 values of either type. With (first, end) as `bounds`, the others are not read and are 0."""
 
     def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        address = _address(builder, *values[1:3], SIDE)
+        address = _address(builder, values[1], values[2], SIDE)
         if len(bounds):
             first, end = (_lanes_below(builder, each) for each in cgutils.unpack_tuple(builder, values[3]))
             mask, kind = builder.and_(builder.not_(first), end), address.type.pointee
@@ -79,7 +79,7 @@ def fetch_wide(_: Any, array: Any, at: Any) -> Any:
     """16 values of either type."""
 
     def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        x = builder.load(_address(builder, *values, LANES), align=2)
+        x = builder.load(_address(builder, values[0], values[1], LANES), align=2)
         if array.dtype == types.float32:
             return x
         return builder.bitcast(builder.shl(builder.zext(x, _INTS), _every(builder, 16)), _VECTOR.llvm)
@@ -90,7 +90,7 @@ def fetch_wide(_: Any, array: Any, at: Any) -> Any:
 @intrinsic
 def put_narrow(_: Any, array: Any, at: Any, x: Any) -> Any:
     def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
-        builder.store(builder.bitcast(values[2], _HALVES), _address(builder, *values[:2], SIDE), align=2)
+        builder.store(builder.bitcast(values[2], _HALVES), _address(builder, values[0], values[1], SIDE), align=2)
 
     return types.none(array, types.int64, x), generate
 
@@ -100,7 +100,7 @@ def put_wide(_: Any, way: Any, array: Any, at: Any, count: Any, streams: Any, fi
     """The first `count` values of two vectors, as the array's type. A store that `streams` is of whole lines."""
 
     def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
-        address, x = _address(builder, *values[1:3], SIDE), pick(builder, *values[5:], range(SIDE))
+        address, x = _address(builder, values[1], values[2], SIDE), pick(builder, values[5], values[6], range(SIDE))
         x = x if array.dtype == types.float32 else _rounded(builder, way, x)
         with builder.if_else(values[4]) as (past_the_cache, plainly):
             with past_the_cache:

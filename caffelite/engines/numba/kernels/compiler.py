@@ -4,7 +4,7 @@ import importlib
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import llvmlite.binding as llvm
 import numba
@@ -16,10 +16,9 @@ from .values import Typed, get_value_type, kind_of, like
 
 SETTLE = "settle"  # an identity function, which on x86 becomes a barrier
 _WORD = ir.IntType(64)
-_Function = TypeVar("_Function")
 
 
-def inlined(function: _Function) -> _Function:
+def inlined(function: Any) -> Any:
     """Marks a function that is compiled, and never run by Python."""
     return function
 

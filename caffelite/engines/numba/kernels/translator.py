@@ -68,7 +68,7 @@ class _Doubtful:
 @dataclass
 class _Frame:
     function: Any
-    sites: tuple[ast.AST, ...]  # the calls that led here
+    sites: tuple[object, ...]  # the calls, and the turns of unrolled loops, that led here
     returns: list[_Path] = field(default_factory=list)
     breaks: list[_Path] = field(default_factory=list)
     continues: list[_Path] = field(default_factory=list)
@@ -174,7 +174,7 @@ class Translator:
         self._join(paths)
         return self._names.pop(_RESULT) if paths else None
 
-    def _loop(self, node: Any, goes_on: Callable[[], Any], begin: Callable[[], None]) -> None:
+    def _loop(self, node: Any, goes_on: Callable[[], Any], turn: Callable[[], None]) -> None:
         builder, frame = self._builder, self._frame
         entry, head, phis = builder.block, builder.append_basic_block(), {}
         builder.branch(head)
@@ -192,7 +192,7 @@ class Translator:
                     phis[name] = phi, kind
         self._names |= {name: raised(builder, *phi) for name, phi in phis.items()}
         outer, frame.breaks, frame.continues = (frame.breaks, frame.continues), [], []
-        self._either(goes_on(), lambda: (begin(), self._run(node.body))[1], lambda: self._break(node))
+        self._either(goes_on(), turn, lambda: self._break(node))
         for block, names in frame.continues + self._leave():
             builder.position_at_end(block)
             builder.branch(head)
@@ -216,7 +216,7 @@ class Translator:
 
     def _while(self, node: ast.While) -> None:
         assert not node.orelse
-        self._loop(node, lambda: self._visit(node.test), lambda: None)
+        self._loop(node, lambda: self._visit(node.test), lambda: self._run(node.body))
 
     def _for(self, node: ast.For) -> None:
         assert not node.orelse
@@ -239,12 +239,13 @@ class Translator:
             sides = (binary(builder, each, self._names[counter], items.stop) for each in (operator.lt, operator.gt))
             return select(builder, binary(builder, operator.gt, items.step, 0), *sides)
 
-        def begin() -> None:
+        def turn() -> None:
             self._store(node.target, self._names[counter])
             self._names[counter] = binary(builder, operator.add, self._names[counter], items.step)
+            self._run(node.body)
 
         self._names[counter] = Typed(types.int64, lowered(builder, items.start, types.int64))
-        self._loop(node, goes_on, begin)
+        self._loop(node, goes_on, turn)
         self._names.pop(counter, None)
 
     def _break(self, _: ast.AST) -> None:
