@@ -1,6 +1,6 @@
 """Consecutive steps on the host as one native call: the CPU's counterpart of a CUDA graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from ..devices.formats import FLOAT32, Format
@@ -27,7 +27,7 @@ class Series:
     def __init__(self, kind: type[Joinable]) -> None:
         self._kind = kind
         self._launches: list[Launch] = []
-        self._launch: Launch | None = None
+        self._launch: Launch = int
         self._inputs: list[tuple[Tensor, Format, str]] = []  # each with the place that needs it
         self._weights: list[tuple[Tensor, Format, str]] = []
         self._derived: list[Derived] = []
@@ -84,6 +84,10 @@ class Series:
             self._outcome[tensor] += (format,)
         self._outcome.update(dict.fromkeys(io.skipped, ()))
 
+    def close(self) -> None:
+        """While binding, since joining may need a kernel."""
+        self._launch = self._kind.join(self._launches)
+
     def run(self) -> None:
         place, epoch = "", Tensor.parameter_epoch
         checks = self._weights_checked is not epoch or self._always_checks
@@ -103,20 +107,21 @@ class Series:
             tensor.version += 1
         if self._writes_weights:
             Tensor.parameter_epoch = object()
-        if self._launch is None:
-            self._launch = self._kind.join(self._launches)
         self._launch()
 
 
-def in_series(steps: Sequence[_AnyStep]) -> Iterator[_AnyStep | Series]:
+def in_series(steps: Sequence[_AnyStep]) -> list[_AnyStep | Series]:
     """A step with any launch that cannot be joined stays as it is."""
-    series: Series | None = None
+    parts: list[_AnyStep | Series] = []
     for step in steps:
-        if series and series.accepts(step):
+        if parts and isinstance(parts[-1], Series) and parts[-1].accepts(step):
+            parts[-1].add(step)
+        elif isinstance(first := step.launches[0], Joinable) and (series := Series(type(first))).accepts(step):
             series.add(step)
-        elif isinstance(first := step.launches[0], Joinable) and (new := Series(type(first))).accepts(step):
-            new.add(step)
-            yield (series := new)
+            parts.append(series)
         else:
-            series = None
-            yield step
+            parts.append(step)
+    for part in parts:
+        if isinstance(part, Series):
+            part.close()
+    return parts

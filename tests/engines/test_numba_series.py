@@ -1,6 +1,7 @@
 """Many kernels as one native call."""
 
 import _thread
+import signal
 import threading
 import time
 
@@ -12,8 +13,8 @@ from hypothesis import strategies as st
 import caffelite
 from caffelite.engines.numba import threads
 from caffelite.engines.numba.base import floats
-from caffelite.engines.numba.epilogue import table
-from caffelite.engines.numba.kernels.arguments import LANES, Affine, Finish
+from caffelite.engines.numba.epilogue import affine, table
+from caffelite.engines.numba.kernels.arguments import LANES, Finish
 
 from ..nets import assert_close, build, conv, copy_params, dense, inputs, layer, noise, on_numpy
 from .test_numba_runtime import default_threads  # noqa: F401
@@ -21,8 +22,8 @@ from .test_numba_runtime import default_threads  # noqa: F401
 
 def adding_one(x, y, units):
     """Each unit is one vector."""
-    finish = Finish(table(LANES, 1), table(LANES, 1))
-    return threads.launch(Affine(x, y, None, None, None, finish, LANES, units * LANES, LANES), units)
+    whole = affine(LANES, x, y, Finish(table(LANES, 1), table(LANES, 1))).call.arguments
+    return threads.launch(whole._replace(size=units * LANES, unit_size=LANES), units)
 
 
 @pytest.fixture
@@ -47,7 +48,9 @@ def test_each_unit_runs_once_and_after_the_call_before(seats, counts):
     np.testing.assert_array_equal(x, expected)
 
 
-def test_ctrl_c_is_heard_within_a_long_series(monkeypatch):
+def test_ctrl_c_is_heard_within_a_long_series(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     caffelite.set_num_threads(2)
     monkeypatch.setattr(threads, "_LONGEST_DEAF", 1e-4)
     x = floats(20_000 * LANES)
@@ -62,7 +65,7 @@ def test_ctrl_c_is_heard_within_a_long_series(monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         threading.Thread(target=interrupt, daemon=True).start()
-        for _ in range(1000):
+        for _ in range(100):
             series()
     assert x[0] % 500 and (x == x[0]).all()
 

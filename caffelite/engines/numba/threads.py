@@ -25,7 +25,7 @@ from ...devices.memory import aligned_zeros
 from .calls import Call
 from .kernels.arguments import BEDS, SEATS, WORDS_APART, Board
 
-_WAITS = 16, 1000, 10_000  # in pauses of 10 to 50 ns; see Board
+_WAITS = 8, 1000, 10_000  # in pauses of 10 to 50 ns; see Board
 _LONGEST_DEAF = 0.1  # seconds in native code, where Ctrl-C is not heard
 
 OWN_FLOATS = 3 << 18
