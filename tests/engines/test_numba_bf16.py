@@ -66,6 +66,22 @@ def test_convolutions_round_their_operands_and_nothing_else(way, data):
 
 
 @drawn
+@given(
+    st.sampled_from([32, 64, 96]), st.integers(1, 2), *[st.integers(1, 3)] * 3, st.integers(0, 3), st.integers(7, 30)
+)
+def test_windows_that_slide_over_a_padded_copy(way, monkeypatch, depth, groups, height, width, gap, pad, side):
+    monkeypatch.setattr(narrow, "_MOST_WASTE", 100)
+    own = f"kernel_h: {height} kernel_w: {width} dilation: {gap} pad: {pad} group: {groups} num_output: {groups * 40}"
+    shape, own = (2, groups * depth, 9, side), f'convolution_param {{ {own} weight_filler {{ type: "xavier" }} }}'
+    assert_exact_products(*twins(inputs(x=shape), layer("y", "Convolution", "x", "y", own)), shape)
+
+
+@pytest.mark.parametrize("channels", range(1, 6))
+def test_pictures_that_arrive_in_planes(way, channels):
+    assert_exact_products(*twins(inputs(x=(2, channels, 67, 71)), conv("y", "x", 5)), (2, channels, 67, 71))
+
+
+@drawn
 @given(st.integers(1, 70), st.integers(1, 2000), st.integers(1, 200), st.booleans())
 def test_inner_products(way, rows, depth, outputs, transposed):
     own = f'num_output: {outputs} transpose: {str(transposed).lower()} weight_filler {{ type: "xavier" }}'
@@ -76,7 +92,7 @@ def test_inner_products(way, rows, depth, outputs, transposed):
 
 
 BLOCK = (
-    inputs(x=(3, 3, 21, 19)),
+    inputs(x=(3, 3, 25, 23)),
     conv("a", "x", 40),
     layer("bent", "PReLU", "a", "a"),
     layer("p", "Pooling", "a", "p", "pooling_param { kernel_size: 3 stride: 2 pad: 1 }"),
@@ -93,7 +109,7 @@ BLOCK = (
 
 @pytest.mark.parametrize("keep", [None, ()])
 def test_a_net_gives_the_same_bits_on_any_number_of_threads(way, keep):
-    (net, plain), x, found = twins(*BLOCK, keep=keep), noise(3, 3, 21, 19), set()
+    (net, plain), x, found = twins(*BLOCK, keep=keep), noise(3, 3, 25, 23), set()
     for count in 1, 2, 5:
         caffelite.set_num_threads(count)
         found.add(net.forward(x=x)["y"].tobytes())
@@ -102,7 +118,7 @@ def test_a_net_gives_the_same_bits_on_any_number_of_threads(way, keep):
 
 
 def test_blobs_between_products_are_narrow_and_can_be_read_and_edited(way):
-    (net, plain), x = twins(*BLOCK), noise(3, 3, 21, 19)
+    (net, plain), x = twins(*BLOCK), noise(3, 3, 25, 23)
     x[1, 0, 0, 0] = np.nan
     for each in net, plain:
         each.forward(x=x)

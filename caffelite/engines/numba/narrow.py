@@ -7,6 +7,7 @@ import ctypes
 import functools
 import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ...devices.memory import allocate
 from ...errors import logger
 from ..kernel import Operands, Setting, Unsupported
 from .base import offsets
+from .calls import per_unit
 from .conv import ConvKernel
 from .epilogue import finish_for
 from .kernels.arguments import LANES, Finish
@@ -29,6 +31,7 @@ from .kernels.narrow_arguments import (
     SIDE,
     STAND_IN,
     NarrowPack,
+    NarrowPlanes,
     NarrowPool,
     NarrowProduct,
     Slide,
@@ -45,8 +48,9 @@ _CACHED_WEIGHTS = 600_000  # and so many in L2
 _MOST_COLUMNS = 2048  # whose sums fit a thread's own memory
 _UNIT_WORK = 1 << 22  # multiplications: some microseconds
 _ENOUGH_UNITS = 64
-_STREAMED = 1 << 60
-_AHEAD = SIDE
+_MOST_PADDED = 1 << 18  # values that a unit copies, if it slides
+_MOST_WASTE = 1.2  # and how much more it may multiply for the padding
+_MOST_PLANES = 4
 _NOWHERE = -1 << 31  # a piece from this row is zeros
 
 
@@ -77,8 +81,9 @@ def _suits(op: ops.Op | None) -> bool:
 
 
 def _chosen_way(setting: Setting, suits: bool = True) -> int:
+    """Asked after the float32 kernel's own refusals, which are the ones that users should see."""
     if setting.element is not BFLOAT16 or not suits or (chosen := way()) is None:
-        raise Unsupported("its kernel for this layer is for float32")
+        raise Unsupported("the float32 kernel runs it")
     return chosen
 
 
@@ -94,7 +99,7 @@ def _read(io: Operands, value: Value, format: Format) -> Array:
 
 def _slides(window: ops.Window) -> list[Slide]:
     axes = zip(window.input, window.output, window.kernel, window.pad, window.stride)
-    return [Slide(1, 1, 1, 0, 1), *(Slide(*axis) for axis in axes)][-2:]
+    return [Slide(1, 1, 1, 0, 1, 1), *(Slide(*axis, max(axis[0] + axis[3], axis[1])) for axis in axes)][-2:]
 
 
 @functools.lru_cache(256)
@@ -135,25 +140,54 @@ def _weights(io: Operands, way: int, op: ops.Conv, depths: Array, column_step: i
     return io.derived(("bfloat16", op.groups, depth, int(depths[-1])), make)
 
 
+def _units(op: ops.Conv, rows: int, depth: int, least_rows: int) -> tuple[int, int]:
+    """A unit's rows and columns."""
+    columns, shares = op.filters // op.groups, blocks_for(_ENOUGH_UNITS, op.groups * blocks_for(rows, SIDE))
+    most = min(max(_CACHED_WEIGHTS // depth, 2 * SIDE), _MOST_COLUMNS)
+    width = _even(columns, min(most, max(columns // shares, _UNIT_WORK // (4 * SIDE * depth))))
+    shared_out = op.groups * rows * blocks_for(columns, width) // _ENOUGH_UNITS
+    return _even(rows, min(max(_UNIT_WORK // (depth * width), least_rows), shared_out)), width
+
+
+def _sliding(op: ops.Conv, given: NarrowProduct) -> NarrowProduct | None:
+    """Copying each pixel once, not once for each tap, pays unless the image is very small or very wide."""
+    down, across, depth = given.down, given.across, op.channels // op.groups
+    rows, pitch = op.batch * down.padded * across.padded, depth | SIDE
+    if down.stride * across.stride > 1 or depth % SIDE or depth == given.depth or rows > _MOST_WASTE * given.rows:
+        return None
+    gaps = (1, *op.window.dilation)[-2:]
+    places = offsets(
+        (down.kernel, gaps[0] * across.padded * pitch), (across.kernel, gaps[1] * pitch), (depth // SIDE, SIDE)
+    )
+    reach = int(places[-1]) // pitch
+    if (room := _MOST_PADDED // pitch - reach) < max(reach // 2, SIDE):
+        return None
+    unit_rows, unit_columns = _units(op, rows, given.depth, 4 * reach)
+    given = given._replace(slides=True, pieces=places, chunk=given.depth, pitch=pitch, reach=reach, rows=rows)
+    return given._replace(unit_rows=min(unit_rows, _even(rows, room)), unit_columns=unit_columns)
+
+
 def _convolve(way: int, op: ops.Conv, x: Array, weights: Array, y: Array, y_pixel: int, finish: Finish) -> Launch:
-    window, columns = op.window, op.filters // op.groups
+    window, columns, rows = op.window, op.filters // op.groups, op.batch * math.prod(op.window.output)
+    if math.prod(window.kernel + window.stride) == 1 and not any(window.pad):
+        op = replace(op, batch=1, window=(window := _one_line(rows)))
     depth = blocks_for(math.prod(window.kernel) * op.channels // op.groups, SIDE) * SIDE
-    rows, chunk = op.batch * math.prod(window.output), _even(depth, _CHUNK)
-    shares = blocks_for(_ENOUGH_UNITS, op.groups * blocks_for(rows, SIDE))
-    most = max(_CACHED_WEIGHTS // depth, 2 * SIDE)
-    unit_columns = _even(columns, min(most, _MOST_COLUMNS, max(columns // shares, _UNIT_WORK // (4 * SIDE * depth))))
-    unit_rows = _even(rows, min(_UNIT_WORK // (depth * unit_columns), max(rows // _ENOUGH_UNITS, SIDE)))
-    streams = rows * y_pixel * y.itemsize > _STREAMED and not (columns % SIDE or y_pixel % SIDE or y.ctypes.data % 64)
-    left = x, *_slides(window), op.channels, *_pieces(window.kernel, window.dilation, op.channels, op.groups, chunk)
-    cut = rows, columns, op.groups, unit_rows, unit_columns
-    given = NarrowProduct(way, *left, chunk, depth, weights, y, y_pixel, *cut, streams, _AHEAD, finish)  # type: ignore[call-arg, arg-type]
-    return launch(given, op.groups * blocks_for(rows, unit_rows) * blocks_for(columns, unit_columns))
+    tables = _pieces(window.kernel, window.dilation, op.channels, op.groups, chunk := _even(depth, _CHUNK))
+    left = x, op.batch, *_slides(window), op.channels, *tables, chunk, chunk + SIDE | SIDE, 0
+    cut = rows, columns, op.groups, *_units(op, rows, depth, SIDE)
+    given = NarrowProduct(way, False, *left, depth, weights, y, y_pixel, *cut, finish)  # type: ignore[call-arg, arg-type]
+    given = _sliding(op, given) or given
+    return launch(given, op.groups * blocks_for(given.rows, given.unit_rows) * blocks_for(columns, given.unit_columns))
+
+
+def _one_line(length: int) -> ops.Window:
+    return ops.Window((length,), (length,), (1,), (0,), (1,), (1,))
 
 
 class NarrowConvKernel(ConvKernel):
     def __init__(self, op: ops.Conv, setting: Setting) -> None:
-        self._way = _chosen_way(setting, _suits(op))
         super().__init__(op, setting)
+        self._way = _chosen_way(setting, _suits(op))
         self.element, self.note = BFLOAT16, _NOTES[self._way]
 
     def forward(self, io: Operands) -> list[Launch]:
@@ -162,19 +196,33 @@ class NarrowConvKernel(ConvKernel):
         if op.epilogue.add:
             finish = finish._replace(addend=_read(io, io.bottom[1], self._top))
         weights = _weights(io, self._way, op, self._by_tap(), self._taps * self._depth)
-        sides = ((_read(io, x, self._images), weights, io.write(y.data, stored)) for x, y in zip(io.bottom, io.top))
-        return [_convolve(self._way, op, *each, op.filters, finish) for each in sides]
+        launches: list[Launch] = []
+        for bottom, top in zip(io.bottom, io.top):
+            x, y = self._pixels_of(io, bottom, launches), io.write(top.data, stored)
+            launches.append(_convolve(self._way, op, x, weights, y, op.filters, finish))
+        return launches
+
+    def _pixels_of(self, io: Operands, bottom: Value, launches: list[Launch]) -> Array:
+        """A picture that arrives in planes is narrowed as it is transposed."""
+        op, area = self.op, math.prod(self.op.window.input)
+        if self.setting.channels_last or not 1 < op.channels <= _MOST_PLANES:
+            return _read(io, bottom, self._images)
+        x, y, each = io.read(bottom.data, self.plain), io.scratch(bottom.count, "uint16"), SIDE * per_unit(4 * SIDE)
+        launches.append(
+            launch(NarrowPlanes(self._way, op.channels, x, y, area, each), op.batch * blocks_for(area, each))
+        )
+        return y
 
 
 class NarrowGemmKernel(GemmKernel):
     def __init__(self, op: ops.Gemm, setting: Setting) -> None:
-        self._way = _chosen_way(setting)
         super().__init__(op, setting)
+        self._way = _chosen_way(setting)
         self.element, self.note = BFLOAT16, _NOTES[self._way]
 
     def forward(self, io: Operands) -> list[Launch]:
         op = self.op
-        conv = ops.Conv(op.rows, op.inputs, op.outputs, 1, ops.Window((1,), (1,), (1,), (0,), (1,), (1,)))
+        conv = ops.Conv(op.rows, op.inputs, op.outputs, 1, _one_line(1))
         down, across = (op.outputs, 1) if op.transposed else (1, op.inputs)
         weights = _weights(io, self._way, conv, offsets((op.inputs, down)), across)
         x, y = io.read(io.bottom[0].data, self.plain), io.write(io.top[0].data, self.plain)
@@ -183,8 +231,8 @@ class NarrowGemmKernel(GemmKernel):
 
 class NarrowPoolKernel(PoolKernel):
     def __init__(self, op: ops.Pool, setting: Setting) -> None:
-        self._way = _chosen_way(setting, _suits(op) and not setting.backward)
         super().__init__(op, setting)
+        self._way = _chosen_way(setting, _suits(op) and not setting.backward)
 
     def forward(self, io: Operands) -> list[Launch]:
         (bottom,), (top,), (batch, channels), slides = io.bottom, io.top, self.op.planes, _slides(self.op.window)

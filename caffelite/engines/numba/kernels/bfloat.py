@@ -96,19 +96,31 @@ def put_narrow(_: Any, array: Any, at: Any, x: Any) -> Any:
 
 
 @intrinsic
-def put_wide(_: Any, way: Any, array: Any, at: Any, count: Any, streams: Any, first: Any, second: Any) -> Any:
-    """The first `count` values of two vectors, as the array's type. A store that `streams` is of whole lines."""
+def put_wide(_: Any, way: Any, array: Any, at: Any, count: Any, first: Any, second: Any) -> Any:
+    """The first `count` values of two vectors, as the array's type."""
 
     def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
-        address, x = _address(builder, values[1], values[2], SIDE), pick(builder, values[5], values[6], range(SIDE))
+        address, x = _address(builder, values[1], values[2], SIDE), pick(builder, values[4], values[5], range(SIDE))
         x = x if array.dtype == types.float32 else _rounded(builder, way, x)
-        with builder.if_else(values[4]) as (past_the_cache, plainly):
-            with past_the_cache:
-                builder.store(x, address, align=64).set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
-            with plainly:
-                call(builder, "masked.store", ir.VoidType(), x, address, INT(2), _lanes_below(builder, values[3]))
+        call(builder, "masked.store", ir.VoidType(), x, address, INT(2), _lanes_below(builder, values[3]))
 
-    return types.none(way, array, types.int64, types.int64, types.boolean, first, second), generate
+    return types.none(way, array, types.int64, types.int64, first, second), generate
+
+
+@intrinsic
+def put_woven(_: Any, array: Any, at: Any, count: Any, channels: Any, planes: Any) -> Any:
+    """Value i of each of the first of four narrow vectors, and then value i + 1, up to `count`."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        a, b, c, d = (builder.bitcast(each, _HALVES) for each in cgutils.unpack_tuple(builder, values[4]))
+        pairs, many = [pick(builder, *pair, range(2 * SIDE)) for pair in ((a, b), (c, d))], channels.literal_value
+        for first in range(0, many * SIDE, SIDE):
+            x = pick(builder, pairs[0], pairs[1], [j % many * SIDE + j // many for j in range(first, first + SIDE)])
+            address = _address(builder, values[0], builder.add(values[1], values[1].type(first)), SIDE)
+            left = builder.sub(builder.mul(values[2], values[3]), values[2].type(first))
+            call(builder, "masked.store", ir.VoidType(), x, address, INT(2), _lanes_below(builder, left))
+
+    return types.none(array, types.int64, types.int64, channels, planes), generate
 
 
 @intrinsic

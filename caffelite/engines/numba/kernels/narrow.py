@@ -6,10 +6,20 @@ SIDE rows of the image are unfolded into the L1 cache, a chunk of their depth at
 from typing import Any
 
 from .arguments import LANES
-from .bfloat import add_pairs, as_halves, fetch_narrow, fetch_wide, on_tiles, put_narrow, put_wide, shape_tiles
+from .bfloat import (
+    add_pairs,
+    as_halves,
+    fetch_narrow,
+    fetch_wide,
+    on_tiles,
+    put_narrow,
+    put_wide,
+    put_woven,
+    shape_tiles,
+)
 from .compiler import inlined
-from .memory import entry, fence, fetch, prefetch, present, skip, store
-from .narrow_arguments import AMX, PIECE, SIDE, NarrowPack, NarrowPool, NarrowProduct
+from .memory import entry, fetch, prefetch, present, skip, store
+from .narrow_arguments import AMX, PIECE, SIDE, NarrowPack, NarrowPlanes, NarrowPool, NarrowProduct
 from .vectors import full, is_nan, lowest_finite, maximum, multiply_add, where
 
 _BLOCK = SIDE * SIDE
@@ -20,45 +30,76 @@ _QUARTERS = ("0", 0), ("1", LANES), ("2", _BLOCK // 2), ("3", _BLOCK // 2 + LANE
 def _unfold(given: NarrowProduct, x: Any, first: int, rows: int, chunk: int, a: Any) -> None:
     """Each piece overwrites what the one before wrote past its end."""
     down, across, line = given.down, given.across, given.across.input * given.channels
-    pieces = range(entry(given.chunk_starts, chunk), entry(given.chunk_starts, chunk + 1), PIECE)
     image, left = divmod(first, across.output)
     image, top = divmod(image, down.output)
-    for row in range(rows):
-        for piece in pieces:
-            i = top * down.stride - down.pad + entry(given.pieces, piece)
+    while rows:
+        run = min(rows, across.output - left)
+        for piece in range(entry(given.chunk_starts, chunk), entry(given.chunk_starts, chunk + 1), PIECE):
+            i, length = top * down.stride - down.pad + entry(given.pieces, piece), entry(given.pieces, piece + 2)
             j = (left * across.stride - across.pad) * given.channels + entry(given.pieces, piece + 1)
-            source, length = skip(x, (image * down.input + i) * line + j), entry(given.pieces, piece + 2)
-            target = skip(a, row * (given.chunk + SIDE) + entry(given.pieces, piece + 3))
-            end = min(length, line - j) if 0 <= i < down.input else 0
-            if j >= 0 and end == length:
-                for k in range(0, length, SIDE):
-                    put_narrow(target, k, fetch_narrow(given.way, source, k, ()))
-            else:
-                for k in range(0, length, SIDE):
-                    put_narrow(target, k, fetch_narrow(given.way, source, k, (-j - k, end - k)))
-        left += 1
-        if left == across.output:
-            left, top, image = (0, top + 1, image) if top + 1 < down.output else (0, 0, image + 1)
+            source, target = skip(x, (image * down.input + i) * line), skip(a, entry(given.pieces, piece + 3))
+            end = line if 0 <= i < down.input else 0
+            for _ in range(run):
+                if j < 0 or j + length > end:
+                    for k in range(0, length, SIDE):
+                        bounds = -j - k, min(length, end - j) - k
+                        put_narrow(target, k, fetch_narrow(given.way, source, j + k, bounds))
+                else:
+                    put_narrow(target, 0, fetch_narrow(given.way, source, j, ()))
+                    for k in range(SIDE, length, SIDE):
+                        put_narrow(target, k, fetch_narrow(given.way, source, j + k, ()))
+                j, target = j + across.stride * given.channels, skip(target, given.pitch)
+        a, rows, left = skip(a, run * given.pitch), rows - run, 0
+        top, image = (top + 1, image) if top + 1 < down.output else (0, image + 1)
 
 
 @inlined
-def _block_in_tiles(sums: Any, adds: bool, a: Any, pitch: int, b: Any, depth: int) -> None:
+def _padded_place(given: NarrowProduct, row: int) -> tuple[int, int, int]:
+    line, j = divmod(row, given.across.padded)
+    return *divmod(line, given.down.padded), j
+
+
+@inlined
+def _next_place(given: NarrowProduct, image: int, i: int, j: int) -> tuple[int, int, int]:
+    if j + 1 < given.across.padded:
+        return image, i, j + 1
+    return (image, i + 1, 0) if i + 1 < given.down.padded else (image + 1, 0, 0)
+
+
+@inlined
+def _pad(given: NarrowProduct, x: Any, first: int, rows: int, a: Any) -> None:
+    down, across, (image, i, j) = given.down, given.across, _padded_place(given, first)
+    for row in range(rows):
+        at = ((image * down.input + i - down.pad) * across.input + j - across.pad) * given.channels
+        exists = image < given.batch and 0 <= i - down.pad < down.input and 0 <= j - across.pad < across.input
+        for k in range(0, given.channels // given.groups, SIDE):
+            values = fetch_narrow(given.way, x, at + k, ()) if exists else full(given.finish.factors, 0)
+            put_narrow(a, row * given.pitch + k, values)
+        image, i, j = _next_place(given, image, i, j)
+
+
+@inlined
+def _left(given: NarrowProduct, a: Any, k: int) -> Any:
+    return skip(a, entry(given.pieces, k // SIDE) if given.slides else k)
+
+
+@inlined
+def _add_in_tiles(given: NarrowProduct, sums: Any, adds: bool, a: Any, b: Any, depth: int) -> None:
     for tile, at in _QUARTERS:
         if adds:
             on_tiles("tileloadd64", tile, (skip(sums, at), 4 * SIDE))
         else:
             on_tiles("tilezero", tile, ())
     for k in range(0, depth, SIDE):
-        on_tiles("tileloaddt164", "6", (skip(b, k * SIDE), 2 * SIDE))  # with a hint to leave `a` in the L1 cache
-        on_tiles("tileloadd64", "4", (skip(a, k), 2 * pitch))
+        left, right = _left(given, a, k), skip(b, k * SIDE)
+        on_tiles("tileloaddt164", "6", (right, 2 * SIDE))  # with a hint to leave `a` in the L1 cache
+        on_tiles("tileloadd64", "4", (left, 2 * given.pitch))
         on_tiles("tdpbf16ps", "046", ())
-        on_tiles("tileloadd64", "5", (skip(a, LANES * pitch + k), 2 * pitch))
+        on_tiles("tileloadd64", "5", (skip(left, LANES * given.pitch), 2 * given.pitch))
         on_tiles("tdpbf16ps", "256", ())
-        on_tiles("tileloaddt164", "7", (skip(b, k * SIDE + _BLOCK // 2), 2 * SIDE))
+        on_tiles("tileloaddt164", "7", (skip(right, _BLOCK // 2), 2 * SIDE))
         on_tiles("tdpbf16ps", "147", ())
         on_tiles("tdpbf16ps", "357", ())
-    for tile, at in _QUARTERS:
-        on_tiles("tilestored64", tile, (skip(sums, at), 4 * SIDE))
 
 
 @inlined
@@ -72,16 +113,19 @@ def _add_to_row(way: int, totals: Any, a: Any, at: int, weights: Any) -> Any:
 
 
 @inlined
-def _block_in_vectors(way: int, sums: Any, adds: bool, a: Any, pitch: int, b: Any, depth: int, rows: int) -> None:
+def _add_in_vectors(given: NarrowProduct, sums: Any, adds: bool, a: Any, b: Any, depth: int, rows: int) -> None:
+    way, pitch = given.way, given.pitch
     for i in range(0, rows, 4):
         p, q = _row_so_far(sums, i, adds), _row_so_far(sums, i + 1, adds)
         r, s = _row_so_far(sums, i + 2, adds), _row_so_far(sums, i + 3, adds)
         for step in range(0, depth, SIDE):
-            for k in range(step, step + SIDE, 2):
-                line, at = skip(b, (step + k) * LANES), i * pitch + k
+            left = _left(given, a, step)
+            for k in range(0, SIDE, 2):
+                line, at = skip(b, step * SIDE + k * LANES), i * pitch + k
                 weights = fetch_narrow(way, line, 0, ()), fetch_narrow(way, line, _BLOCK // 2, ())
-                p, q = _add_to_row(way, p, a, at, weights), _add_to_row(way, q, a, at + pitch, weights)
-                r, s = _add_to_row(way, r, a, at + 2 * pitch, weights), _add_to_row(way, s, a, at + 3 * pitch, weights)
+                p, q = _add_to_row(way, p, left, at, weights), _add_to_row(way, q, left, at + pitch, weights)
+                r = _add_to_row(way, r, left, at + 2 * pitch, weights)
+                s = _add_to_row(way, s, left, at + 3 * pitch, weights)
         for number, totals in enumerate((*p, *q, *r, *s)):
             store(sums, i * SIDE + number * LANES, LANES, totals)
 
@@ -107,49 +151,79 @@ def _finished(given: NarrowProduct, x: Any, tables: Any, at: int) -> Any:
 
 @inlined
 def _write(given: NarrowProduct, sums: Any, first: int, rows: int, channel: int, count: int) -> None:
-    left, right = _tables(given, sums, channel), _tables(given, sums, channel + LANES)
-    for row in range(rows):
-        at = (first + row) * given.y_pixel + channel
-        if given.ahead:
+    left, right, row = _tables(given, sums, channel), _tables(given, sums, channel + LANES), 0
+    while row < rows:
+        pixel, run, passed = first, rows, rows
+        if given.slides:  # the results for padding are passed over
+            down, across, (image, i, j) = given.down, given.across, _padded_place(given, first + row)
+            pixel, passed = (image * down.output + i) * across.output + j, across.padded - j
+            run = min(across.output - j, rows - row) if i < down.output else 0
+        for number in range(run):
+            at, own = (pixel + number) * given.y_pixel + channel, skip(sums, (row + number) * SIDE)
             if present(given.finish.addend):
-                prefetch(given.finish.addend, at + given.ahead * given.y_pixel)
-            if not given.streams:
-                prefetch(given.y, at + given.ahead * given.y_pixel)
-        x = _finished(given, fetch(sums, row * SIDE), left, at)
-        y = _finished(given, fetch(sums, row * SIDE + LANES), right, at + LANES)
-        put_wide(given.way, given.y, at, count, given.streams, x, y)
+                prefetch(given.finish.addend, at + SIDE * given.y_pixel)
+            prefetch(given.y, at + SIDE * given.y_pixel)
+            x, y = _finished(given, fetch(own, 0), left, at), _finished(given, fetch(own, LANES), right, at + LANES)
+            put_wide(given.way, given.y, at, count, x, y)
+        row += passed
 
 
 @inlined
 def multiply(given: NarrowProduct, unit: int, own: Any) -> None:
-    """Neighbouring units have the same columns, whose weights then stay in a thread's L2 cache."""
+    """Neighbouring units have the same columns, whose weights then stay in a thread's L2 cache.
+
+    Each block's results are written while the tiles work on the next.
+    """
     unit, row_unit = divmod(unit, (given.rows - 1) // given.unit_rows + 1)
     group, column_unit = divmod(unit, (given.columns - 1) // given.unit_columns + 1)
     columns = range(column_unit * given.unit_columns, min((column_unit + 1) * given.unit_columns, given.columns), SIDE)
-    x, pitch = skip(given.x, group * (given.channels // given.groups)), given.chunk + SIDE
+    start, end = row_unit * given.unit_rows, min((row_unit + 1) * given.unit_rows, given.rows)
+    x, copy = skip(given.x, group * (given.channels // given.groups)), as_halves(skip(own, SIDE * given.unit_columns))
     weights = skip(given.weights, group * (given.columns + -given.columns % SIDE) * given.depth)
-    a, blocks = as_halves(own), skip(own, LANES * pitch)
+    unwritten = own, 0, 0, 0, 0
+    if given.slides:
+        _pad(given, x, start, end - start + given.reach, copy)
     if given.way == AMX:
         shape_tiles()
-    for first in range(row_unit * given.unit_rows, min((row_unit + 1) * given.unit_rows, given.rows), SIDE):
-        rows = min(SIDE, given.rows - first)
+    for first in range(start, end, SIDE):
+        rows, a = min(SIDE, end - first), skip(copy, (first - start) * given.pitch if given.slides else 0)
         for chunk in range((given.depth - 1) // given.chunk + 1):
-            _unfold(given, x, first, rows, chunk, a)
+            if not given.slides:
+                _unfold(given, x, first, rows, chunk, a)
             k = chunk * given.chunk
             depth = min(given.chunk, given.depth - k)
             for n in columns:
-                sums = skip(blocks, (n - columns.start) * SIDE if given.depth > given.chunk else 0)
+                sums = skip(own, (n - columns.start) * SIDE if given.depth > given.chunk else 0)
                 b = skip(weights, n * given.depth + k * SIDE)
                 if given.way == AMX:
-                    _block_in_tiles(sums, chunk > 0, a, pitch, b, depth)
+                    _add_in_tiles(given, sums, chunk > 0, a, b, depth)
+                if unwritten[2]:
+                    _write(given, *unwritten)
+                if given.way == AMX:
+                    for tile, at in _QUARTERS:
+                        on_tiles("tilestored64", tile, (skip(sums, at), 4 * SIDE))
                 else:
-                    _block_in_vectors(given.way, sums, chunk > 0, a, pitch, b, depth, rows)
-                if k + depth == given.depth:
-                    _write(given, sums, first, rows, group * given.columns + n, given.columns - n)
+                    _add_in_vectors(given, sums, chunk > 0, a, b, depth, rows)
+                whole = rows if k + depth == given.depth else 0
+                unwritten = sums, first, whole, group * given.columns + n, given.columns - n
+    _write(given, *unwritten)
     if given.way == AMX:
         on_tiles("tilerelease", "", ())
-    if given.streams:
-        fence()
+
+
+@inlined
+def _plane(given: NarrowPlanes, number: int, at: int) -> Any:
+    return fetch_narrow(given.way, given.x, min(number, given.channels - 1) * given.area + at, ())
+
+
+@inlined
+def weave(given: NarrowPlanes, unit: int) -> None:
+    image, part = divmod(unit, (given.area - 1) // given.unit_area + 1)
+    for pixel in range(part * given.unit_area, min((part + 1) * given.unit_area, given.area), SIDE):
+        start = image * given.channels * given.area
+        at = start + pixel
+        planes = _plane(given, 0, at), _plane(given, 1, at), _plane(given, 2, at), _plane(given, 3, at)
+        put_woven(given.y, start + pixel * given.channels, given.area - pixel, given.channels, planes)
 
 
 @inlined
@@ -187,4 +261,4 @@ def largest(given: NarrowPool, unit: int, own: Any) -> None:
                 for j in range(max(left, 0), min(left + across.kernel, across.input)):
                     at = ((image * down.input + i) * across.input + j) * channels + c
                     x, y = _larger(x, fetch_wide(given.x, at)), _larger(y, fetch_wide(given.x, at + LANES))
-            put_wide(given.way, given.y, (unit * across.output + column) * given.y_pixel + c, channels - c, False, x, y)
+            put_wide(given.way, given.y, (unit * across.output + column) * given.y_pixel + c, channels - c, x, y)

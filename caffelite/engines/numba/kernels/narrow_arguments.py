@@ -19,19 +19,28 @@ class Slide(NamedTuple):
     kernel: int
     pad: int
     stride: int
+    padded: int  # with one padding between each line, or image, and the next
 
 
 class NarrowProduct(NamedTuple):
-    """A convolution. A row of the left operand is put together from `pieces` of the image, a chunk of it at a time."""
+    """A convolution. A row of the left operand is put together from `pieces` of the image, a chunk of it at a time.
+
+    If it `slides`, a unit copies its part of the padded images instead, where each tap is a fixed distance on. Then
+    rows count padded pixels, and `pieces` has that distance for each vector of the depth.
+    """
 
     way: int
+    slides: bool
     x: Values
+    batch: int
     down: Slide
     across: Slide
     channels: int
     pieces: Offsets
     chunk_starts: Offsets  # among the pieces
     chunk: int
+    pitch: int  # of the rows in scratch memory
+    reach: int  # how many more of those there are than a unit has results
     depth: int  # padded to whole vectors
     weights: Values
     y: Values
@@ -41,11 +50,22 @@ class NarrowProduct(NamedTuple):
     groups: int
     unit_rows: int
     unit_columns: int
-    streams: bool
-    ahead: int
     finish: Finish
 
-    kernel, fixed = "narrow.multiply", ("way",)  # type: ignore[misc]
+    kernel, fixed = "narrow.multiply", ("way", "slides")  # type: ignore[misc]
+
+
+class NarrowPlanes(NamedTuple):
+    """From a few planes of float32 to channels-last. A unit is part of an image."""
+
+    way: int
+    channels: int
+    x: Floats
+    y: Values
+    area: int
+    unit_area: int
+
+    kernel, fixed = "narrow.weave", ("way", "channels")  # type: ignore[misc]
 
 
 class NarrowPack(NamedTuple):

@@ -9,7 +9,7 @@ from .compiler import inlined
 from .formulas import dense_target, finish, keeps_powers, output, padding, terms
 from .job import CHUNK, LABELS, LOSS, NO_TARGETS, STAGED, Job
 from .maths import exp
-from .memory import fetch, load, prefetch, skip, store
+from .memory import fetch, load, prefetch, store
 from .operands import Scratch, lowest, runs, stream_lead, take_label, write
 from .vectors import full, lane_numbers, lanes, max_of_lanes, maximum, sum_of_lanes, where
 

@@ -1,6 +1,6 @@
 """From a kernel's Python to one function in LLVM's language, in a single walk over its syntax.
 
-The types, intrinsics and rules of arithmetic are Numba's, but its own pipeline takes ten times as long. Here every call
+The types, intrinsics and rules of arithmetic are Numba's, but its own pipeline takes several times as long. Here every call
 is inlined, and a branch that constants rule out is never looked at. Syntax with no method below is refused.
 """
 
