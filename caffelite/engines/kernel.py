@@ -45,9 +45,7 @@ class Setting:
     bottom_portions: tuple[Portion | None, ...] = (None,)
     top_portions: tuple[Portion | None, ...] = (None,)
     gpu: bool = True  # its engine's
-    readers: tuple[
-        Op | None, ...
-    ] = ()  # of its first top, past any Splits; listed only for a narrow element on the CPU
+    readers: tuple[Op | None, ...] = ()  # of its first top, past any Splits; listed only for bf16 on the CPU
 
     @property
     def tensor_cores(self) -> bool:

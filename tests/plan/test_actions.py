@@ -94,6 +94,7 @@ ACTIONS = st.one_of(
 def test_any_sequence_of_actions_matches_numpy(mode, precision, actions):
     net, twin, shape = block(precision=precision), on_numpy(block(precision="fp64")), (2, 8, 6, 6)
     copy_params(net, twin)
+    is_wide = mode == "cpu" and "bfloat16" not in str(net.explain())
     for seed, (action, detail) in enumerate(actions):
         if action == "reshape":
             shape = detail
@@ -114,7 +115,7 @@ def test_any_sequence_of_actions_matches_numpy(mode, precision, actions):
                 if action == "halves":
                     each.forward_pass(start=LAYERS[detail + 1])
                 each.backward_pass()
-        assert_same_state(net, twin, 10 * TOLERANCE["fp32"] if precision == "fp32" or mode == "cpu" else 0.15)
+        assert_same_state(net, twin, 10 * TOLERANCE["fp32"] if precision == "fp32" or is_wide else 0.15)
 
 
 def test_a_net_that_mixes_numpy_caffe_and_cudnn_has_the_right_gradients(gpu):

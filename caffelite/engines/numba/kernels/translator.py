@@ -1,7 +1,7 @@
 """From a kernel's Python to one function in LLVM's language, in a single walk over its syntax.
 
-The types, intrinsics and rules of arithmetic are Numba's, but its own pipeline takes several times as long. Here every call
-is inlined, and a branch that constants rule out is never looked at. Syntax with no method below is refused.
+The types, intrinsics and rules of arithmetic are Numba's, but its own pipeline is several times slower. Here every
+call is inlined, and a branch that constants rule out is never looked at. Syntax with no method below is refused.
 """
 
 import ast
