@@ -219,11 +219,13 @@ def apart() -> Iterator[None]:
 
 
 def on_gpu(array: Any) -> Array | None:
-    """Another library's GPU array as CuPy's, without a copy, and ready for the current stream. None for the host's."""
-    if not hasattr(array, "__dlpack_device__") or (place := array.__dlpack_device__())[0] not in _DLPACK_GPUS:
+    """Any library's array as CuPy's, with no copy, and ready for the current stream. None if it is not on our GPU."""
+    try:
+        kind, index = array.__dlpack_device__()
+    except (AttributeError, BufferError):  # JAX's answer for an array that is spread over several
         return None
-    if place[1] != _device_index:
-        raise EngineError(f"the array is on GPU {place[1]}, but this process uses GPU {_device_index}")
+    if kind not in _DLPACK_GPUS or index != _device_index:
+        return None
     activate()
     if isinstance(array, cupy().ndarray):
         return array

@@ -35,7 +35,7 @@ def assign(
     if arrays and set(arrays) != set(expected):
         raise ModelError(f"the keywords {sorted(arrays)} must be the net's {kind}, {sorted(expected)}")
     for name, array in arrays.items():
-        on_gpu = None if isinstance(array, np.ndarray) else cuda.on_gpu(array)
+        on_gpu = cuda.on_gpu(array) if gpu_mode() and not isinstance(array, np.ndarray) else None
         blob, shape = blobs[name], np.shape(array) if on_gpu is None else on_gpu.shape
         # As in pycaffe, the batch size must match and the other axes may broadcast.
         fits = len(shape) <= len(blob.shape) and all(a in (1, b) for a, b in zip(shape[::-1], blob.shape[::-1]))

@@ -75,7 +75,8 @@ def over_batches(
     """
     for name in arrays.keys() - blobs.keys():
         raise ModelError(f"the net has no blob {name!r}{did_you_mean(name, blobs)}")
-    arrays = {name: np.asarray(a) if (on_gpu := cuda.on_gpu(a)) is None else on_gpu for name, a in arrays.items()}
+    on_gpu = {name: cuda.on_gpu(array) if gpu_mode() else None for name, array in arrays.items()}
+    arrays = {name: np.asarray(array) if on_gpu[name] is None else on_gpu[name] for name, array in arrays.items()}
     counts, sizes = {array.shape[:1] for array in arrays.values()}, {blobs[name].shape[:1] for name in arrays}
     if len(counts) != 1 or len(sizes) != 1 or (counts | sizes) & {(), (0,)}:
         shapes = {name: (array.shape, blobs[name].shape) for name, array in arrays.items()}

@@ -105,8 +105,21 @@ def test_arrays_on_the_gpu_stay_there(gpu, kind):
     assert not tensor.has_buffer(tensor.plain(gpu=False)) and np.array_equal(net.blobs["x"].data, x.T[:4])
     with pytest.raises(caffelite.ModelError, match=r"shape \(6, 10\) does not fit"):
         net.forward(x=given)
-    caffelite.set_mode_cpu()
-    assert_close(net.forward(x=given.T[4:8])["fc"], want[4:8])
+
+
+@pytest.mark.parametrize(("gpu_mode", "index"), [(False, 0), (True, 1)])
+def test_an_array_on_a_gpu_that_is_not_in_use_may_convert_itself(request, gpu_mode, index):
+    class AsInJax:
+        def __dlpack_device__(self):
+            return 2, index
+
+        def __array__(self, dtype=None, copy=None):
+            return noise(4, 6)
+
+    if gpu_mode:
+        request.getfixturevalue("dry_gpu")
+    for run in echo(4, 6).forward, echo(3, 6).forward_all:
+        assert np.array_equal(run(x=AsInJax())["x"], noise(4, 6))
 
 
 @pytest.mark.parametrize("failure", [ZeroDivisionError, KeyboardInterrupt])
