@@ -56,8 +56,9 @@ class GPT(torch.nn.Module):
 
     def forward(self, tokens, targets):
         x = self.ln_f(self.blocks(self.wte(tokens) + self.wpe.weight))
-        logits = functional.linear(x.flatten(0, 1), self.wte.weight)[:, : self.vocabulary]
-        return functional.cross_entropy(logits, targets.flatten())
+        logits = functional.linear(x.flatten(0, 1), self.wte.weight)
+        spare = torch.arange(logits.shape[1], device=x.device) >= self.vocabulary
+        return functional.cross_entropy(logits.masked_fill(spare, -torch.inf), targets.flatten())
 
     def unpadded(self, tensors):
         first, *others = tensors
@@ -136,6 +137,7 @@ class Theirs:
     def __init__(self, options, name):
         backend, _, mode = name.partition(":")
         self.backend, (self.model, *self.batch) = BACKENDS[backend], start(options)
+        torch.compiler.config.cache_key_tag = backend  # or its cache would hand one backend the other's code
         self.compiled = torch.compile(self.model, mode=f"{mode}-no-cudagraphs" if mode else None)
         self.optimiser = torch.optim.AdamW(
             self.model.parameters(), RATE, MOMENTA, weight_decay=DECAY, fused=True, capturable=True

@@ -17,7 +17,7 @@ from ..kernel import Operands, Setting, Unsupported
 from ..projected import ProjectedKernel
 from .reduction import MOST_CHANNELS
 
-MOST_LOGITS = 1 << 28  # 1 GiB in float32
+MOST_LOGITS = 3 << 26  # 768 MiB in float32
 _LINE = 128  # bytes: tensor cores read rows that start on a cache line best, and unaligned ones slowly
 _MOST_LANES = 1024
 _FEWEST_SPLIT = 1024  # classes
