@@ -79,7 +79,9 @@ def test_the_gpu_in_every_precision(gpu, kind, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
-@pytest.mark.parametrize(("kind", "streams", "width"), [("LSTM", 3, 37), ("RNN", 21, 50), ("LSTM", 70, 131)])
+@pytest.mark.parametrize(
+    ("kind", "streams", "width"), [("LSTM", 3, 37), ("LSTM", 2, 83), ("RNN", 21, 70), ("LSTM", 70, 131)]
+)
 def test_every_way_to_walk_the_steps(gpu, monkeypatch, kind, streams, width, precision):
     def choose(op, setting):
         ways[:] = None, *possible_teams(op, setting)

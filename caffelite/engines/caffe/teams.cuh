@@ -4,13 +4,22 @@
 // A warp has one gate's, for a slice of the depth: the rows of that gate's matrix, or in the backward pass its columns.
 // At each step the blocks post their units' values in a mailbox, and each warp reads its slice of the team's.
 // A mailbox starts as all ones, which no posted value is, so a value is its own flag and no fence is needed.
-// A team of one block keeps its mail in shared memory instead.
 
 constexpr int TEAM_WARPS = 8, TEAM_THREADS = 32 * TEAM_WARPS;
+
+enum Mail {
+  OWN,     // a team of one block keeps it in shared memory
+  DIRECT,  // each warp waits for its slice
+  STAGED,  // the block first brings it all to shared memory, where several gates' warps need the same slice
+};
 
 struct Sizes {
   int steps, streams, width, per_team, team_blocks;
   int pitch;  // of a vector in the mailbox, which is (steps, streams, vectors, pitch)
+};
+
+struct Spot {
+  int stream, depth;
 };
 
 template <class T> union Words {
@@ -69,7 +78,7 @@ template <bool TENSOR, class T> DEVICE T rounded(T value) {
 }
 
 // ACROSS lanes share ROWS units, each with PACKS packs of the depth. With TENSOR, ACROSS is 4.
-template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACKS, int STREAMS, bool ALONE>
+template <class Element, int GATES_, bool TENSOR, int ROWS, int ACROSS, int PACKS, int STREAMS, Mail MAIL>
 struct Layout {
   using T = Element;
   static constexpr int GATES = GATES_, UNITS = ROWS * 32 / ACROSS;
@@ -96,12 +105,12 @@ struct Layout {
 
     // With two, a warp may write the next step's while another still reads this one's.
     static DEVICE Sums& sums_of(int step) {
-      __shared__ Sums sums[ALONE ? 1 : 2];
-      return sums[ALONE ? 0 : step & 1];
+      __shared__ Sums sums[MAIL == DIRECT ? 2 : 1];
+      return sums[MAIL == DIRECT ? step & 1 : 0];
     }
 
-    DEVICE T* mail(int step, int stream, int vector) const {
-      if constexpr (ALONE) {
+    template <bool SHARED> DEVICE T* mail(int step, int stream, int vector) const {
+      if constexpr (SHARED) {
         __shared__ uint4 own[STREAMS * OWN_ROW / PACK];
         return reinterpret_cast<T*>(own) + stream * OWN_ROW + vector * SLICES * DEPTH;
       } else {
@@ -113,47 +122,63 @@ struct Layout {
     // Without tensor cores the lanes hold their rows in different orders, so that each keeps the first half of its sums
     // and trades the second.
     DEVICE int row(int i) const {
-      return TENSOR ? lane / 4 + 8 * i : lane / ACROSS * ROWS + (i ^ along % SPREAD * KEPT);
+      return TENSOR ? lane / 4 + 8 * i : lane / ACROSS * ROWS + (i / KEPT ^ along % SPREAD) * KEPT + i % KEPT;
     }
 
-    template <int COUNT> DEVICE void receive(int step, int stream, Words<T> (&packs)[COUNT][PACKS]) const {
-      const T* from[COUNT];
-      UNROLL for (int s = 0; s < COUNT; ++s) {
-        from[s] = mail(step, stream + s, BACK ? gate : 0) + depth;
-        UNROLL for (int p = 0; p < PACKS; ++p) {
-          packs[s][p].fill(0);
-          if (stream + s >= streams || depth + p * ACROSS * PACK >= width) continue;
-          if (ALONE)
-            packs[s][p].all = *reinterpret_cast<const uint4*>(from[s] + p * ACROSS * PACK);
-          else
-            packs[s][p].poll(from[s] + p * ACROSS * PACK);
-        }
+    // Each pack from the stream and the depth that `place` gives for it. Those past the team's are zeros.
+    template <bool SHARED, int COUNT, class Where>
+    DEVICE void read(int step, Words<T> (&packs)[COUNT], const Where& place) const {
+      auto from = [&](int at) { return mail<SHARED>(step, place(at).stream, BACK ? gate : 0) + place(at).depth; };
+      UNROLL for (int at = 0; at < COUNT; ++at) {
+        packs[at].fill(0);
+        if (place(at).stream >= streams || place(at).depth >= width) continue;
+        if (SHARED)
+          packs[at].all = *reinterpret_cast<const uint4*>(from(at));
+        else
+          packs[at].poll(from(at));
       }
-      for (bool waiting = !ALONE; waiting;) {
-        bool late[COUNT][PACKS];
+      for (bool waiting = !SHARED; waiting;) {
+        bool late[COUNT];
         waiting = false;
-        UNROLL for (int s = 0; s < COUNT; ++s) {
-          UNROLL for (int p = 0; p < PACKS; ++p) waiting |= late[s][p] = packs[s][p].incomplete();
-        }
-        UNROLL for (int s = 0; s < COUNT; ++s) {
-          UNROLL for (int p = 0; p < PACKS; ++p) {
-            if (late[s][p]) packs[s][p].poll(from[s] + p * ACROSS * PACK);
-          }
+        UNROLL for (int at = 0; at < COUNT; ++at) waiting |= late[at] = packs[at].incomplete();
+        UNROLL for (int at = 0; at < COUNT; ++at) {
+          if (late[at]) packs[at].poll(from(at));
         }
       }
       __syncwarp();
     }
 
+    DEVICE void stage(int step) const {
+      constexpr int ROW = SLICES * DEPTH / PACK, COUNT = (STREAMS * ROW + TEAM_THREADS - 1) / TEAM_THREADS;
+      auto place = [&](int at) {
+        const unsigned pack = thread + at * TEAM_THREADS;
+        return Spot{int(pack / ROW), int(pack % ROW * PACK)};
+      };
+      Words<T> packs[COUNT];
+      read<false>(step, packs, place);
+      UNROLL for (int at = 0; at < COUNT; ++at) {
+        const Spot own = place(at);
+        if (own.stream < STREAMS)
+          *reinterpret_cast<uint4*>(mail<true>(step, own.stream, 0) + own.depth) = packs[at].all;
+      }
+    }
+
+    // This lane's packs of COUNT streams.
+    template <int COUNT> DEVICE void receive(int step, int first, Words<T> (&packs)[COUNT * PACKS]) const {
+      auto place = [&](int at) { return Spot{first + at / PACKS, depth + at % PACKS * ACROSS * PACK}; };
+      read<MAIL != DIRECT>(step, packs, place);
+    }
+
     DEVICE void multiply_on_tensor_cores(int step, float (&sums)[STREAMS][UNITS + 4]) const {
       for (int first = 0; first < (STREAMS > 8 ? streams : 1); first += 8) {
-        Words<T> packs[1][PACKS];
-        receive(step, first + lane / 4, packs);
+        Words<T> packs[PACKS];
+        receive<1>(step, first + lane / 4, packs);
         float tiles[ROWS / 2][2][4] = {};  // if they are few, each has two chains of sums, which overlap
         UNROLL for (int pair = 0; pair < 2 * PACKS; ++pair) {
           const int p = pair / 2, at = pair % 2 * 2;
           UNROLL for (int i = 0; i < ROWS; i += 2) {
             auto& tile = tiles[i / 2][ROWS > 4 ? 0 : pair % 2];
-            add_tile(T(), tile, weights[i][p].at + at, weights[i + 1][p].at + at, packs[0][p].at + at);
+            add_tile(T(), tile, weights[i][p].at + at, weights[i + 1][p].at + at, packs[p].at + at);
           }
         }
         UNROLL for (int odd = 0; odd < 2 && odd < STREAMS; ++odd) {
@@ -170,12 +195,12 @@ struct Layout {
     DEVICE void multiply_plainly(int step, float (&sums)[STREAMS][UNITS + 4]) const {
       constexpr int COUNT = STREAMS < 4 ? STREAMS : 4;
       for (int first = 0; first < (STREAMS > 4 ? streams : 1); first += COUNT) {
-        Words<T> packs[COUNT][PACKS];
-        receive(step, first, packs);
+        Words<T> packs[COUNT * PACKS];
+        receive<COUNT>(step, first, packs);
         UNROLL for (int s = 0; s < COUNT; ++s) {
           float own[ROWS] = {};
           UNROLL for (int k = 0; k < PACKS * PACK; ++k) {
-            const float value = packs[s][k / PACK].values[k % PACK];
+            const float value = packs[s * PACKS + k / PACK].values[k % PACK];
             UNROLL for (int i = 0; i < ROWS; ++i) own[i] += weights[i][k / PACK].values[k % PACK] * value;
           }
           UNROLL for (int distance = SPREAD / 2; distance; distance /= 2) {
@@ -222,8 +247,8 @@ struct Layout {
       if (stream_of(item) >= streams || unit(item) / PACK * PACK >= width) return;
       PackBits<T, 1> posted;
       posted.pack.at[0] = rounded<TENSOR>(T(has(item) ? value : 0.f));
-      Bits* to = reinterpret_cast<Bits*>(mail(step, stream_of(item), vector) + unit(item));
-      if (ALONE)
+      Bits* to = reinterpret_cast<Bits*>(mail<MAIL == OWN>(step, stream_of(item), vector) + unit(item));
+      if (MAIL == OWN)
         *to = posted.words;
       else
         *const_cast<volatile Bits*>(to) = posted.words == Bits(~0u) ? Bits(~0u) >> 1 : posted.words;
@@ -231,7 +256,8 @@ struct Layout {
 
     // All threads call this together. It waits for what the team has posted for the step.
     DEVICE void multiply(int step) const {
-      if (ALONE) __syncthreads();
+      if constexpr (MAIL == STAGED) stage(step);
+      if (MAIL != DIRECT) __syncthreads();
       if constexpr (TENSOR)
         multiply_on_tensor_cores(step, sums_of(step)[warp]);
       else

@@ -1,6 +1,7 @@
 """All the steps of a recurrent layer in one launch, by teams of blocks that keep its weights. See teams.cuh."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ from ...devices.formats import Array, Element
 from ...devices.launch import Function, Launch, blocks_for, by_value, power_of_two, template
 from ..kernel import Operands, Setting
 
-_WARPS, _LANES, _PACK_BYTES, _LINE_BYTES = 8, 32, 16, 128
-_MOST_WEIGHT_PACKS = 32  # of a thread: half of its registers
+_WARPS, _LANES, _PACK_BYTES, _LINE_BYTES, _SHARED_BYTES = 8, 32, 16, 128, 48 << 10
+_MOST_WEIGHT_PACKS = {False: 32, True: 36}  # of a thread; more if its block waits for no mail and has few streams
 _MOST_ITEMS, _MOST_STREAMS = 512, 32  # of a block, whose sums must fit its shared memory
 _MOST_PACKS = {False: 4, True: 16}  # that a thread waits for at once for one stream, without and with tensor cores
 _MOST_PLAIN_STREAMS = {True: 2, False: 16}  # with more, TF32 is quicker: in our kernel if that fits, or else in cuBLAS
@@ -45,28 +46,39 @@ class Teams(NamedTuple):
         """The streams that the kernel is compiled for."""
         return self.streams if self.streams <= 4 else power_of_two(self.streams)
 
+    @property
+    def gates(self) -> int:
+        return 4 if self.op.lstm else 1
+
+    @property
+    def depth(self) -> int:
+        """The width, padded for a gate's warps."""
+        return _WARPS // self.gates * self.across * self.packs * _PACK_BYTES // self.element.size
+
+    def mail(self, backward: bool) -> str:
+        if self.blocks == 1:
+            return "OWN"
+        shared = self.room * (self.depth * self.element.size + 4 * _PACK_BYTES + _WARPS * (self.units + 4) * 4)
+        return "STAGED" if self.op.lstm and not backward and shared <= _SHARED_BYTES else "DIRECT"
+
     def launches(self, io: Operands, backward: bool, weights: Array, *arguments: Any) -> list[Launch]:
-        op, element, alone = self.op, self.element, self.blocks == 1
-        gates = 4 if op.lstm else 1
+        op, element, mail = self.op, self.element, self.mail(backward)
+        padded = self.blocks * self.units, self.depth
+        matrices = io.scratch(count := self.gates * math.prod(padded), element.storage)
+        kernel = Function(__file__, "team_weights", element, self.tensor_cores)
+        launches = [kernel.over(count, op.width, *padded, backward, weights, matrices)]
+        pitch, mailbox = blocks_for(op.width * element.size, _LINE_BYTES) * _LINE_BYTES // element.size, None
+        if mail != "OWN":
+            count = op.steps * op.streams * (self.gates if backward else 1) * pitch
+            mailbox = io.scratch(count, element.storage)[:count]
+            launches.append(functools.partial(cuda.fill_bytes, mailbox, 0xFF))
         layout = template(
-            "Layout", element, gates, self.tensor_cores, self.rows, self.across, self.packs, self.room, alone
+            "Layout", element, self.gates, self.tensor_cores, self.rows, self.across, self.packs, self.room, mail
         )
-        rows, columns = (
-            self.blocks * self.units,
-            _WARPS // gates * self.across * self.packs * _PACK_BYTES // element.size,
-        )
-        matrices, padding = io.scratch(gates * rows * columns, element.storage), (op.width, rows, columns, backward)
-        pad = Function(__file__, "team_weights", element, self.tensor_cores).over(
-            gates * rows * columns, *padding, weights, matrices
-        )
-        pitch = blocks_for(op.width * element.size, _LINE_BYTES) * _LINE_BYTES // element.size
-        count = op.steps * op.streams * (gates if backward else 1) * pitch
-        mailbox = None if alone else io.scratch(count, element.storage)[:count]
+        kernel = Function(__file__, "team_retreat" if backward else "team_advance", layout)
         sizes = by_value((op.steps, op.streams, op.width, self.streams, self.blocks, pitch), np.int32)
-        blocks = blocks_for(op.streams, self.streams) * self.blocks
-        function = Function(__file__, "team_retreat" if backward else "team_advance", layout)
-        walk = function.bind(blocks, _WARPS * _LANES, sizes, matrices, mailbox, *arguments, cooperative=not alone)
-        return [pad, walk] if alone else [pad, functools.partial(cuda.fill_bytes, mailbox, 0xFF), walk]
+        grid = blocks_for(op.streams, self.streams) * self.blocks, _WARPS * _LANES
+        return [*launches, kernel.bind(*grid, sizes, matrices, mailbox, *arguments, cooperative=mail != "OWN")]
 
 
 def possible_teams(op: ops.Recurrent, setting: Setting) -> Iterator[Teams]:
@@ -74,7 +86,7 @@ def possible_teams(op: ops.Recurrent, setting: Setting) -> Iterator[Teams]:
     depth = blocks_for(op.width * element.size * (4 if op.lstm else 1), _WARPS * _PACK_BYTES)  # a warp's, in packs
     kinds = [True] * (setting.tensor_cores and chip.capability >= (8, 0)) + [False] * (element.size == 4)
     for tensor_cores in kinds if element.size <= 4 else ():
-        for units in (8, 16, 32, 64, 128)[tensor_cores:]:
+        for units in (8, 16, 32, 64, 96 if op.width <= 96 else 128)[tensor_cores:]:
             fewest_lanes = max(power_of_two(blocks_for(depth, _MOST_PACKS[False])), _LANES // units)
             across = 4 if tensor_cores else min(fewest_lanes, _LANES)
             count = chip.multiprocessors // blocks_for(op.width, units)
@@ -83,7 +95,7 @@ def possible_teams(op: ops.Recurrent, setting: Setting) -> Iterator[Teams]:
             if (
                 count
                 and teams.packs <= _MOST_PACKS[tensor_cores]
-                and teams.rows * teams.packs <= _MOST_WEIGHT_PACKS
+                and teams.rows * teams.packs <= _MOST_WEIGHT_PACKS[teams.blocks == 1 and streams <= 2]
                 and teams.room <= min(_MOST_ITEMS // units, _MOST_STREAMS)
             ):
                 yield teams
