@@ -15,8 +15,7 @@ struct Picture {
   DEVICE int unit_blocks() const { return luma_blocks() + channels - 1; }
 };
 
-// A block for each picture. Each 8 x 8 samples have 64 coefficients in the file's order. `spare` is as large as
-// `files`.
+// A block for each picture. 8 x 8 samples have 64 coefficients, in the file's order. `spare` is as large as `files`.
 template <class Coefficient>
 __global__ void __launch_bounds__(HUFFMAN_THREADS)
     jpeg_coefficients(const Picture* pictures, const Byte* files, Byte* spare, Coefficient* coefficients, int* doubt) {
@@ -32,14 +31,15 @@ __global__ void __launch_bounds__(HUFFMAN_THREADS)
   if ((sound = !__syncthreads_or(!sound))) {
     for (int at = 0; at < count; ++at)
       for (int bits = me; bits < 1 << QUICK_BITS; bits += HUFFMAN_THREADS)
-        codes[at].quick[bits] = codes[at].find<1, QUICK_BITS>(bits << (LONGEST_CODE - QUICK_BITS));
+        codes[at].quick[bits] = codes[at].find<1, QUICK_BITS>(bits << (LONGEST_CODE - QUICK_BITS), at % 2 == 0);
     short* own = coefficients + Index(picture.first_block) * 64;
     for (int at = me; at < picture.blocks * 8; at += HUFFMAN_THREADS) store(own + 8 * at, Pack<short, 8>{});
-    unsigned* words = reinterpret_cast<unsigned*>(spare + picture.file);  // the header's room is enough to read ahead
+    // The room that the header took is enough to align them, and to read ahead.
+    unsigned* words = reinterpret_cast<unsigned*>(spare) + (picture.file + 3) / 4;
     const int bytes = unstuff(file + picture.scan, picture.size - picture.scan - 2, words);
     __syncthreads();
-    const Scan scan = {codes, words, picture.luma_blocks(), picture.unit_blocks(), picture.blocks};
-    sound = bytes > 0 && scan.decode_all(8 * bytes, own);
+    const Scan scan = {codes, words, picture.luma_blocks(), picture.unit_blocks(), picture.blocks, own};
+    sound = bytes > 0 && scan.decode_all(8 * bytes);
   }
   if (!sound) *doubt = 1;
 }
@@ -102,8 +102,9 @@ __global__ void jpeg_samples(Index parts, const Picture* pictures, const Byte* f
     if (!(sound && fit<10>(v))) *doubt = 1;
     UNROLL for (int part = 0; part < 4; ++part) {
       Pack<unsigned, 4> words = {};
-      UNROLL for (int at = 0; at < 16; ++at) words.at[at / 4] |= min(max(v[16 * part + at] + 128, 0), 255)
-                                                                 << at % 4 * 8;
+      UNROLL for (int at = 0; at < 16; ++at) {
+        words.at[at / 4] |= min(max(v[16 * part + at] + 128, 0), 255) << at % 4 * 8;
+      }
       store(reinterpret_cast<unsigned*>(own) + 4 * part, words);
     }
   }

@@ -10,10 +10,19 @@ using Byte = unsigned char;
 
 constexpr int HUFFMAN_THREADS = 256, QUICK_BITS = 10, LONGEST_CODE = 16;
 
+// What a code stands for: how many bits it and its value take, how far it moves in its block, and the value's size.
+struct Step {
+  unsigned short packed;  // 0 for no code
+
+  DEVICE int bits() const { return packed & 31; }
+  DEVICE int size() const { return packed >> 5 & 15; }
+  DEVICE int coefficients() const { return packed >> 9; }
+};
+
 struct Code {
-  unsigned short quick[1 << QUICK_BITS];  // by the next bits, as `find` gives it; 0 for a longer code
-  int limits[LONGEST_CODE];               // by length: the first 16 bits that are past its codes
-  int shifts[LONGEST_CODE];               // from a code to its symbol's place
+  Step quick[1 << QUICK_BITS];  // by the next bits, for the short codes
+  int limits[LONGEST_CODE];     // by length: the first 16 bits that are past its codes
+  int shifts[LONGEST_CODE];     // from a code to its symbol's place
   Byte symbols[256];
 
   // From a table as the file has it. False if libjpeg would refuse it.
@@ -30,11 +39,14 @@ struct Code {
 
   DEVICE int count() const { return shifts[LONGEST_CODE - 1] + limits[LONGEST_CODE - 1]; }
 
-  // 256 times the code's length plus its symbol, or 0 if these 16 bits start with no code of such a length.
-  template <int SHORTEST, int LONGEST> DEVICE int find(int bits) const {
+  // The code that these 16 bits start with, if it has such a length.
+  template <int SHORTEST, int LONGEST> DEVICE Step find(int bits, bool for_first) const {
     int length = SHORTEST;
     UNROLL for (int at = SHORTEST - 1; at < LONGEST; ++at) length += bits >= limits[at];
-    return length > LONGEST ? 0 : length << 8 | symbols[shifts[length - 1] + (bits >> (LONGEST_CODE - length))];
+    if (length > LONGEST) return {0};
+    const int symbol = symbols[shifts[length - 1] + (bits >> (LONGEST_CODE - length))];
+    const int zeros = symbol >> 4, size = symbol & 15, coefficients = for_first || size || zeros == 15 ? zeros + 1 : 64;
+    return {static_cast<unsigned short>(coefficients << 9 | size << 5 | (length + size))};
   }
 };
 
@@ -47,45 +59,53 @@ struct Place {
   }
 };
 
-// A block's first coefficient is coded as its difference from that of the channel's block before.
-struct Totals {
-  int blocks, luma, blue, red;
-};
+// All threads call this.
+DEVICE int sum_of_earlier_threads(int own) {
+  __shared__ int by_warp[HUFFMAN_THREADS / 32];
+  int sum = own;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(WHOLE_WARP, sum, distance);
+    if (threadIdx.x % 32 >= distance) sum += earlier;
+  }
+  __syncthreads();
+  if (threadIdx.x % 32 == 31) by_warp[threadIdx.x / 32] = sum;
+  __syncthreads();
+  for (int warp = 0; warp < threadIdx.x / 32; ++warp) sum += by_warp[warp];
+  return sum - own;
+}
 
 struct Scan {
   const Code* codes;  // for each channel, that of the first coefficient and that of the others
   const unsigned* words;
   int luma_blocks, unit_blocks, blocks;
+  short* coefficients;
 
-  // The codes that start before `end`. False if it writes and one makes no sense.
-  template <bool WRITES> DEVICE bool decode(Place& place, int end, Totals& totals, short* coefficients) const {
+  DEVICE int channel_of(int block) const { return max(block - luma_blocks + 1, 0); }
+
+  // The codes that start before `end`. It counts the blocks that end, and gives false if a code makes no sense.
+  template <bool WRITES> DEVICE bool decode(Place& place, int end, int& done) const {
     int bit = place.bit, block = place.block, k = place.coefficient;
     unsigned first = words[bit >> 5], second = words[(bit >> 5) + 1], third = words[(bit >> 5) + 2];
+    const Code *later = codes + 2 * channel_of(block) + 1, *code = k ? later : later - 1;
     bool sound = true;
-    while (bit < end && (!WRITES || totals.blocks < blocks)) {
-      const int channel = max(block - luma_blocks + 1, 0);
-      const Code& code = codes[2 * channel + (k != 0)];
+    while (bit < end && (!WRITES || done < blocks)) {
+      const int next_block = block + 1 == unit_blocks ? 0 : block + 1;
+      const Code* next_code = codes + 2 * channel_of(next_block);
       const unsigned window = __funnelshift_l(second, first, bit);
-      int found = code.quick[window >> (32 - QUICK_BITS)];
-      if (!found && !(found = code.find<QUICK_BITS + 1, LONGEST_CODE>(window >> 16))) sound = false, found = 1 << 8;
-      const int length = found >> 8, zeros = found >> 4 & 15, size = found & 15;
-      const unsigned digits = window << length;
-      int value = int(digits >> 1 >> (31 - size)) - (digits >> 31 ? 0 : (1 << size) - 1);
-      if (k == 0) {
-        totals.luma += channel == 0 ? value : 0, totals.blue += channel == 1 ? value : 0;
-        totals.red += channel == 2 ? value : 0;
-        value = channel == 0 ? totals.luma : channel == 1 ? totals.blue : totals.red;
+      Step step = code->quick[window >> (32 - QUICK_BITS)];
+      if (!step.packed) {
+        step = code->find<QUICK_BITS + 1, LONGEST_CODE>(window >> 16, k == 0);
+        if (!step.packed) sound = false, step.packed = 1;
       }
-      const bool has_value = size || k == 0;
-      k += has_value || zeros == 15 ? zeros : 64;
-      if (WRITES && has_value) {
-        if (k < 64 && value == short(value))
-          coefficients[totals.blocks * 64 + k] = value;
-        else
-          sound = false;
+      k += step.coefficients();
+      if (const int size = step.size(); WRITES && size && (sound &= k <= 64)) {
+        const unsigned digits = window << (step.bits() - size);
+        coefficients[done * 64 + k - 1] = int(digits >> (32 - size)) - (digits >> 31 ? 0 : (1 << size) - 1);
       }
-      if (++k >= 64) k = 0, ++totals.blocks, block = block + 1 == unit_blocks ? 0 : block + 1;
-      const int next = bit + length + size;
+      const bool ends = k >= 64;
+      code = ends ? next_code : later, later = ends ? next_code + 1 : later;
+      k = ends ? 0 : k, block = ends ? next_block : block, done += ends;
+      const int next = bit + step.bits();
       if ((next ^ bit) & 32) first = second, second = third, third = words[(next >> 5) + 2];
       bit = next;
     }
@@ -93,37 +113,49 @@ struct Scan {
     return sound;
   }
 
-  // All threads call this, on coefficients that are zero. False in all if the bits are not a whole picture's.
-  DEVICE bool decode_all(int bits, short* coefficients) const {
+  // A block's first coefficient is coded as its difference from that of the channel's block before.
+  DEVICE bool add_up_firsts() const {
+    const int share = (blocks / unit_blocks / HUFFMAN_THREADS + 1) * unit_blocks;
+    const int first = threadIdx.x * share, end = min(first + share, blocks);
+    bool sound = true;
+    for (int channel = 0; channel <= unit_blocks - luma_blocks; ++channel) {
+      const int own = channel ? luma_blocks + channel - 1 : 0, count = channel ? 1 : luma_blocks;
+      int sum = 0;
+      for (int unit = first; unit < end; unit += unit_blocks)
+        for (int at = 0; at < count; ++at) sum += coefficients[(unit + own + at) * 64];
+      sum = sum_of_earlier_threads(sum);
+      for (int unit = first; unit < end; unit += unit_blocks)
+        for (int at = 0; at < count; ++at) {
+          short& coefficient = coefficients[(unit + own + at) * 64];
+          coefficient = sum += coefficient;
+          sound &= sum == short(sum);
+        }
+    }
+    return sound;
+  }
+
+  // All threads call this, on coefficients that are zero. False in some if the bits are not a whole picture's.
+  DEVICE bool decode_all(int bits) const {
     __shared__ Place ends[HUFFMAN_THREADS];
-    __shared__ Totals counted[HUFFMAN_THREADS];
     const int me = threadIdx.x, stretch = max(bits / HUFFMAN_THREADS + 1, 128), end = min((me + 1) * stretch, bits);
     Place start = {me * stretch, 0, 0};
     const bool works = start.bit < bits;
     bool moved = works;
+    int done = 0;
     do {
       if (moved) {
         Place place = start;
-        Totals own = {};
-        decode<false>(place, end, own, nullptr);
-        ends[me] = place, counted[me] = own;
+        decode<false>(place, end, done = 0);
+        ends[me] = place;
       }
       __syncthreads();
       if ((moved = works && me && start.differs(ends[me - 1]))) start = ends[me - 1];
     } while (__syncthreads_or(moved));
 
-    bool sound = true, finished = false;
-    if (works) {
-      Totals totals = {};
-      for (int at = 0; at < me; ++at) {
-        const Totals more = counted[at];
-        totals.blocks += more.blocks, totals.luma += more.luma, totals.blue += more.blue, totals.red += more.red;
-      }
-      const bool needed = totals.blocks < blocks;
-      sound = decode<true>(start, end, totals, coefficients);
-      finished = needed && totals.blocks == blocks && start.bit <= bits;
-    }
-    return __syncthreads_or(finished) && !__syncthreads_or(!sound);
+    done = sum_of_earlier_threads(done);
+    const bool needed = works && done < blocks, sound = !needed || decode<true>(start, end, done);
+    const bool finished = __syncthreads_or(needed && done == blocks && start.bit <= bits);
+    return add_up_firsts() && sound && finished;
   }
 };
 

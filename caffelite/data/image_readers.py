@@ -13,10 +13,11 @@ from ..devices.formats import Array, Shape
 from ..errors import DataError
 from .databases import Database
 from .draws import Purpose, permutation, random_skip
+from .gpu_jpeg import Files
 from .images import Colours, load_image, read_bytes
 from .jpeg import Canvas
 from .lists import Label, ListedImage, ends_in_number, folder_prefix, pinned_path, read_image_list
-from .lmdb_file import Record
+from .lmdb_file import MappedRecords, Record
 from .packing import Batch, Packer
 from .prefetch import Fill
 from .records import RecordParser
@@ -34,6 +35,13 @@ def parse_record(
         return parser.parse(record[1], canvas)
     except DataError as error:
         raise DataError(f"{database.place(record[0])}: {error}") from None
+
+
+def _files_in(records: Sequence[Record], parser: RecordParser) -> tuple[Files, Sequence[Label]]:
+    contents, labels, starts = zip(*[parser.file(value) for _, value in records])
+    if isinstance(records, MappedRecords):
+        return Files(list(contents), np.where(np.less(starts, 0), -1, records.starts + starts), records.mapping), labels
+    return Files(list(contents), np.full(len(records), -1)), labels
 
 
 def _epoch_orders(seed: int) -> Callable[[int, int], Array]:
@@ -68,6 +76,12 @@ class DatabaseReader:
         self.transform.check(image.shape, self.database.place(key))
         return [self.transform.cropped((self.batch, *image.shape)), (self.batch, *np.shape(label))]
 
+    def starts_encoded(self) -> bool:
+        """What is wrong with a database is left for others to say."""
+        with contextlib.suppress(DataError), self.database.cursor() as cursor:
+            return len(RecordParser().file(cursor.records([0])[0][1])[0]) > 0
+        return False
+
     @contextlib.contextmanager
     def open(self, seed: int, workers: Workers) -> Iterator[Fill]:
         parser, numbers = RecordParser(self.colours), record_numbers(seed, self.rand_skip, self.shuffle)
@@ -87,7 +101,7 @@ class DatabaseReader:
                 images, labels = zip(*views)
                 self.transform.pack(images, labels, place, random, slot, workers)
             else:
-                packer.pack(Batch(load, lambda: [parser.file(value) for _, value in records], place, random), slot)
+                packer.pack(Batch(load, lambda: _files_in(records, parser), place, random), slot)
 
         with self.database.cursor(any_order=self.shuffle) as cursor:
             yield fill
@@ -133,6 +147,11 @@ class ImageList:
             hint = "; if the numbers that end this name are labels too, count them in label_size" * doubt
             raise DataError(f"{self.place(entry)}: {error}{hint}") from None
 
+    def files(self, entries: Sequence[ListedImage], workers: Workers) -> Files:
+        return Files(
+            workers.map_if_slow(lambda entry: read_bytes(self.path(entry)), entries), np.full(len(entries), -1)
+        )
+
     def load(self, entry: ListedImage, canvas: Canvas | None = None) -> Array:
         with self.blame(entry):
             return load_image(self.path(entry), self.colours, self.size, canvas)
@@ -165,7 +184,7 @@ class ListReader:
             entries = [sample(number) for number in range(first, first + self.batch)]
             batch = Batch(
                 lambda at, canvas: (images.load(entries[at], canvas), entries[at].label),
-                lambda: workers.map_if_slow(lambda entry: (read_bytes(images.path(entry)), entry.label), entries),
+                lambda: (images.files(entries, workers), [entry.label for entry in entries]),
                 lambda at: images.place(entries[at]),
                 self.transform.random_numbers(seed, first, self.batch),
             )

@@ -49,6 +49,11 @@ class _Meta(NamedTuple):
     commit: int
 
 
+class MappedRecords(list[Record]):
+    mapping: memoryview
+    starts: Array  # of the values, in it
+
+
 class LmdbFile:
     """Records by number, in the order of their keys. Their buffers keep the file mapped for as long as they live."""
 
@@ -156,7 +161,9 @@ class LmdbFile:
         except _DAMAGE as error:
             raise DataError(f"{self._name}: is damaged in the batch from record number {wrapped[0]}: {error}") from None
         self._fetch(values, ends - values)
-        return [(memory[a:b], memory[c:d]) for a, b, c, d in zip(*(each.tolist() for each in places))]
+        records = MappedRecords((memory[a:b], memory[c:d]) for a, b, c, d in zip(*(each.tolist() for each in places)))
+        records.mapping, records.starts = memory, values
+        return records
 
     def _fetch(self, starts: Array, sizes: Array) -> None:
         """Touch each page of the values, so that later reads under the GIL find them in memory."""

@@ -11,9 +11,9 @@ from ..devices.formats import Array, Shape
 from ..errors import DataError, OutOfGpuMemoryError
 from .baseline import Baseline, baseline
 from .crops import Crop
-from .gpu_jpeg import GpuDecoder
+from .gpu_jpeg import Files, GpuDecoder
 from .images import Colours, decoded_shape
-from .jpeg import WORD, Canvas, File, planes_of, words_of
+from .jpeg import WORD, Canvas, planes_of, words_of
 from .lists import Label
 from .slot import Slot
 from .transform import Transform
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     """Its pictures go by their places in it."""
 
     load: Callable[[int, Canvas | None], tuple[Array, Label]]  # it may use the canvas
-    files: Callable[[], Sequence[tuple[File, Label]]]  # not decoded
+    files: Callable[[], tuple[Files, Sequence[Label]]]
     place: Callable[[int], str]
     random: Array
 
@@ -110,17 +110,17 @@ class Packer:
         self._on_host(batch, slot)
 
     def _on_gpu(self, batch: Batch, slot: Slot) -> bool:
-        transform, loaded, headers = self._transform, batch.files(), []
-        files = [file for file, _ in loaded]
-        for file in files:
+        transform, (files, each_label), headers = self._transform, batch.files(), []
+        for file in files.contents:
             headers.append(header := baseline(file, self._colours != "as stored", self._header))
             self._header = header or self._header
         others = [at for at, header in enumerate(headers) if header is None]
-        if 2 * len(others) > len(files):
+        if 2 * len(others) > len(headers):
             return False
         images = dict(zip(others, self._workers.map(lambda at: batch.load(at, None)[0], others)))
-        shapes = [self._shape(header.shape) if header else images[at].shape for at, header in enumerate(headers)]
-        labels = transform.labels([label for _, label in loaded], batch.place)
+        decoded = {stored: self._shape(stored) for stored in {header.shape for header in headers if header}}
+        shapes = [decoded[header.shape] if header else images[at].shape for at, header in enumerate(headers)]
+        labels = transform.labels(each_label, batch.place)
         windows = transform.choose_windows(shapes, batch.place, batch.random)
         if any(image.dtype != np.uint8 for image in images.values()):
             return False
@@ -130,8 +130,8 @@ class Packer:
         for at, image in images.items():
             window, (top, left) = np.zeros(shape[1:], WORD if shape[0] == 3 else np.uint8), corners[at]
             _copy(image[:, top : top + shape[1], left : left + shape[2]], window)
-            files[at] = window.tobytes()
-        arrays = slot.lay_out(*transform.after_pixels(len(files), labels.shape))
+            files.contents[at], files.places[at] = window.tobytes(), -1
+        arrays = slot.lay_out(*transform.after_pixels(len(headers), labels.shape))
         arrays[0][...], arrays[1][...] = windows, labels
         self._decoder = self._decoder or GpuDecoder(self._new_size)
         return self._decoder.decode(files, headers, corners, shape, slot)

@@ -85,17 +85,17 @@ class RecordParser:
                 return None if label is None else (np.ndarray(shape, np.uint8, record, len(head)), label)
         return None
 
-    def file(self, record: Any) -> tuple[File, Label]:
-        """An encoded image, if possible in the record's own memory, or else no bytes; and the label."""
+    def file(self, record: Any) -> tuple[File, Label, int]:
+        """An encoded image, or else no bytes; the label; and where the image starts in the record, or -1 for a copy."""
         if head := _HEAD.match(record):
             start, size = head.end(), 0
             for digit in head[1][::-1]:
                 size = size << 7 | digit & 0x7F
             tail = record[start + size :]
             if len(tail) <= _LONGEST_TAIL and (label := _label_in(bytes(tail), True)) is not None:
-                return record[start : start + size], label
+                return record[start : start + size], label, start
         datum = _datum(record)
-        return datum.data if datum.encoded else b"", tuple(datum.labels) or datum.label
+        return datum.data if datum.encoded else b"", tuple(datum.labels) or datum.label, -1
 
     def parse(self, record: Any, canvas: Canvas | None = None) -> tuple[Array, Label]:
         datum = _datum(record)

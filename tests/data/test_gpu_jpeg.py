@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from caffelite.data.baseline import baseline
-from caffelite.data.gpu_jpeg import GpuDecoder
+from caffelite.data.gpu_jpeg import Files, GpuDecoder
 from caffelite.data.jpeg import planes_of
 from caffelite.data.resize import resize
 from caffelite.data.slot import Slot
@@ -34,7 +34,8 @@ def on_gpu(content, channels=3, new_size=None):
         return None
     slot, shape = Slot(gpu=True), (channels, *(new_size or header.shape[1:]))
     slot.lay_out(((1,), np.int32))
-    if not GpuDecoder(new_size).decode([content] * 2, [header] * 2, np.zeros((2, 2), int), shape, slot):
+    files = Files([content] * 2, np.array([-1, 3]), b"abc" + content + bytes(len(content) % 2 * 300))
+    if not GpuDecoder(new_size).decode(files, [header] * 2, np.zeros((2, 2), int), shape, slot):
         return None
     made = slot.upload()[0]
     cuda.download(pixels := np.empty(made.shape, made.dtype), made)

@@ -120,7 +120,9 @@ def test_a_records_file_is_what_protobuf_finds(content, label, is_encoded, sized
         with pytest.raises(caffelite.DataError, match="not a Datum"):
             RecordParser().file(memoryview(record))
     else:
-        assert RecordParser().file(memoryview(record)) == (want.data * want.encoded, tuple(want.labels) or want.label)
+        file, label, start = RecordParser().file(memoryview(record))
+        assert (file, label) == (want.data * want.encoded, tuple(want.labels) or want.label)
+        assert start < 0 or record[start:].startswith(file)
 
 
 def test_slow_files_are_read_by_several_threads():

@@ -49,7 +49,10 @@ class DataLayer(_ImageSource):
 
     def _make_reader(self, top: Blobs) -> Reader:
         database, skip = self._database(), self.settings.rand_skip
-        return DatabaseReader(database, self._colours(), self._transform, self._batch, skip, self._shuffles())
+        reader = DatabaseReader(database, self._colours(), self._transform, self._batch, skip, self._shuffles())
+        if database.backend == "lmdb" and reader.starts_encoded():  # in a LevelDB each lane would pass every record
+            self._most_lanes = 2
+        return reader
 
     def _database(self) -> Database:
         return Database(self.settings.source, enum_name(self.settings, "backend").lower())
