@@ -33,7 +33,7 @@ def native_calls(monkeypatch):
     return tables
 
 
-@pytest.mark.parametrize("seats", [1, 2, 7])
+@pytest.mark.parametrize("seats", [1, 2, 9])
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 9) | st.integers(0, 5000), min_size=1, max_size=30))
 def test_each_unit_runs_once_and_after_the_call_before(seats, counts):

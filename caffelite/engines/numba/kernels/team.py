@@ -18,7 +18,8 @@ from .compiler import inlined
 
 _POSTED, _CALL, _DISMISSED = 0, 2, 3  # places on the line that waiting threads watch
 _LEFT, _NEXT, _LED = 16, 17, 32
-_ASLEEP = BEDS + 1
+_ASLEEP, _DONE = BEDS + 1, SEATS + WORDS_APART // 2  # of the first seat
+_COUNTED_TOGETHER = 4
 # What is posted is a serial number and a count of tickets. A cursor is a serial number and how many have gone from the
 # back and from the front, a byte each. One with an older number is untouched, so no cursor is ever reset.
 _SERIAL, _COUNTS, _BYTE = 16, 0xFFFF, 0xFF
@@ -160,10 +161,27 @@ def _post_next(board: Board, own: Any) -> None:
 
 
 @inlined
+def _first_ticket(board: Board, tickets: int, seat: int) -> int:
+    return -(-tickets * min(seat, board.seats) // board.seats)
+
+
+@inlined
+def _were_last(board: Board, tickets: int, owner: int, done: int) -> bool:
+    """Count finished tickets. A few seats count together first, since additions to one cache line take turns."""
+    seat = owner - owner % _COUNTED_TOGETHER
+    place = _DONE + WORDS_APART * seat
+    share = _first_ticket(board, tickets, seat + _COUNTED_TOGETHER) - _first_ticket(board, tickets, seat)
+    if _add(board.words, place, done) + done < share:
+        return False
+    board.words[place] = 0
+    return bool(_add(board.words, _LEFT, -share) == share)
+
+
+@inlined
 def _take(board: Board, posted: int, owner: int, steals: bool, own: Any) -> int:
     """Run what is left of one seat's tickets, and count them. A call may be read only while holding one."""
     words, tickets, taken, cursor = board.words, posted & _COUNTS, 0, SEATS + WORDS_APART * owner
-    first, end = -(-tickets * owner // board.seats), -(-tickets * (owner + 1) // board.seats)
+    first, end = _first_ticket(board, tickets, owner), _first_ticket(board, tickets, owner + 1)
     while True:
         found = _read(words, cursor)
         now = max(found, posted - tickets)
@@ -203,8 +221,9 @@ def _serve(board: Board, seat: int, own: Any) -> None:
                 _wake(board, 2)  # and each of those wakes two more
         turn, end = (1, board.seats if waited == board.grace else 0) if waited else (0, 1)
         while tickets and turn < end and _read(words, _POSTED) == posted:
-            taken = _take(board, posted, (seat + turn) % board.seats, turn > 0, own)
-            if taken and _add(words, _LEFT, -taken) == taken:
+            owner = (seat + turn) % board.seats
+            taken = _take(board, posted, owner, turn > 0, own)
+            if taken and _were_last(board, tickets, owner, taken):
                 _post_next(board, own)
             turn += 1
         waited += 1
