@@ -140,10 +140,10 @@ def _weights(io: Operands, way: int, op: ops.Conv, depths: Array, column_step: i
     return io.derived(("bfloat16", op.groups, depth, int(depths[-1])), make)
 
 
-def _units(op: ops.Conv, rows: int, depth: int, least_rows: int) -> tuple[int, int]:
+def _units(op: ops.Conv, rows: int, depth: int, least_rows: int, most_weights: int) -> tuple[int, int]:
     """A unit's rows and columns."""
     columns, shares = op.filters // op.groups, blocks_for(_ENOUGH_UNITS, op.groups * blocks_for(rows, SIDE))
-    most = min(max(_CACHED_WEIGHTS // depth, 2 * SIDE), _MOST_COLUMNS)
+    most = min(max(most_weights // depth, 2 * SIDE), _MOST_COLUMNS)
     width = _even(columns, min(most, max(columns // shares, _UNIT_WORK // (4 * SIDE * depth))))
     shared_out = op.groups * rows * blocks_for(columns, width) // _ENOUGH_UNITS
     return _even(rows, min(max(_UNIT_WORK // (depth * width), least_rows), shared_out)), width
@@ -162,7 +162,7 @@ def _sliding(op: ops.Conv, given: NarrowProduct) -> NarrowProduct | None:
     reach = int(places[-1]) // pitch
     if (room := _MOST_PADDED // pitch - reach) < max(reach // 2, SIDE):
         return None
-    unit_rows, unit_columns = _units(op, rows, given.depth, 4 * reach)
+    unit_rows, unit_columns = _units(op, rows, given.depth, 4 * reach, _CACHED_WEIGHTS // 2)  # beside the copy
     given = given._replace(slides=True, pieces=places, chunk=given.depth, pitch=pitch, reach=reach, rows=rows)
     return given._replace(unit_rows=min(unit_rows, _even(rows, room)), unit_columns=unit_columns)
 
@@ -174,7 +174,7 @@ def _convolve(way: int, op: ops.Conv, x: Array, weights: Array, y: Array, y_pixe
     depth = blocks_for(math.prod(window.kernel) * op.channels // op.groups, SIDE) * SIDE
     tables = _pieces(window.kernel, window.dilation, op.channels, op.groups, chunk := _even(depth, _CHUNK))
     left = x, op.batch, *_slides(window), op.channels, *tables, chunk, chunk + SIDE | SIDE, 0
-    cut = rows, columns, op.groups, *_units(op, rows, depth, SIDE)
+    cut = rows, columns, op.groups, *_units(op, rows, depth, SIDE, _CACHED_WEIGHTS)
     given = NarrowProduct(way, False, *left, depth, weights, y, y_pixel, *cut, finish)  # type: ignore[call-arg, arg-type]
     given = _sliding(op, given) or given
     return launch(given, op.groups * blocks_for(given.rows, given.unit_rows) * blocks_for(columns, given.unit_columns))

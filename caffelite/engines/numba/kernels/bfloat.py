@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from .arguments import LANES
 from .narrow_arguments import SIDE, STAND_IN
-from .vectors import INT, Vector, call, pick, repeat
+from .vectors import INT, LINE, Vector, call, pick, repeat
 
 _VECTOR = Vector(types.float32)
 _HALF, _BYTE = ir.IntType(16), ir.IntType(8)
@@ -121,6 +121,18 @@ def put_woven(_: Any, array: Any, at: Any, count: Any, channels: Any, planes: An
             call(builder, "masked.store", ir.VoidType(), x, address, INT(2), _lanes_below(builder, left))
 
     return types.none(array, types.int64, types.int64, channels, planes), generate
+
+
+@intrinsic
+def prefetch_lines(_: Any, array: Any, at: Any, count: Any) -> Any:
+    """A constant number of them, into the L1 cache."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        first = builder.bitcast(builder.gep(values[0], [values[1]]), _BYTE.as_pointer())
+        for line in range(count.literal_value):
+            call(builder, "prefetch", ir.VoidType(), builder.gep(first, [INT(LINE * line)]), INT(0), INT(3), INT(1))
+
+    return types.none(array, types.int64, count), generate
 
 
 @intrinsic

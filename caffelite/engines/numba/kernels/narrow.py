@@ -12,6 +12,7 @@ from .bfloat import (
     fetch_narrow,
     fetch_wide,
     on_tiles,
+    prefetch_lines,
     put_narrow,
     put_wide,
     put_woven,
@@ -92,14 +93,14 @@ def _add_in_tiles(given: NarrowProduct, sums: Any, adds: bool, a: Any, b: Any, d
             on_tiles("tilezero", tile, ())
     for k in range(0, depth, SIDE):
         left, right = _left(given, a, k), skip(b, k * SIDE)
-        on_tiles("tileloaddt164", "6", (right, 2 * SIDE))  # with a hint to leave `a` in the L1 cache
+        on_tiles("tileloadd64", "6", (right, 2 * SIDE))
         on_tiles("tileloadd64", "4", (left, 2 * given.pitch))
-        on_tiles("tdpbf16ps", "046", ())
+        on_tiles("tileloadd64", "7", (skip(right, _BLOCK // 2), 2 * SIDE))
         on_tiles("tileloadd64", "5", (skip(left, LANES * given.pitch), 2 * given.pitch))
-        on_tiles("tdpbf16ps", "256", ())
-        on_tiles("tileloaddt164", "7", (skip(right, _BLOCK // 2), 2 * SIDE))
-        on_tiles("tdpbf16ps", "147", ())
-        on_tiles("tdpbf16ps", "357", ())
+        for quarter, tiles in enumerate(("046", "256", "147", "357")):
+            on_tiles("tdpbf16ps", tiles, ())
+            # A tile cannot be loaded until its last use is over, so the load itself must not wait for the L2 cache.
+            prefetch_lines(right, 2 * _BLOCK + quarter * _BLOCK // 4, SIDE // 4)
 
 
 @inlined
