@@ -1,6 +1,7 @@
 """A kernel with its arguments, as words in memory that any thread can run."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from . import native
 
 _UNIT_WORK = 1 << 14  # values that one thread moves in a few microseconds
+OWN_FLOATS = 1 << 20  # in each thread's scratch memory
 
 
 def _flatten(given: Any, words: list[Any], kinds: list[Any]) -> None:
@@ -29,6 +31,9 @@ def _flatten(given: Any, words: list[Any], kinds: list[Any]) -> None:
 
 class Call:
     """Its words are the kernel's address, the number of units, the arguments, and a table of itself alone."""
+
+    band: Any = None  # see bands.py
+    parts: Sequence["Call"] = ()  # the calls that it makes
 
     def __init__(self, arguments: Any, units: int) -> None:
         words: list[Any] = []

@@ -43,11 +43,8 @@ class Machine(NamedTuple):
         return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
 
     @property
-    def tile(self) -> tuple[int, int]:
-        """The rows and columns of a matrix product that fit the registers, with room for the operands."""
-        if self.lanes == 16:
-            return 7, 2 * LANES
-        return 6 if self.lanes == 8 else 2 if self.triple.startswith("x86") else 5, LANES
+    def registers(self) -> int:
+        return 16 if self.triple.startswith("x86") and self.lanes < LANES else 32
 
     def target(self) -> Any:
         import llvmlite.binding as llvm
@@ -99,7 +96,7 @@ def _version() -> bytes:
     """All that a kernel's code depends on, apart from its arguments."""
     sources = sorted((Path(__file__).parent / "kernels").glob("*.py"))
     return hashlib.sha256(
-        b"".join([*map(Path.read_bytes, sources), repr((machine(), machine().lanes, machine().tile)).encode()])
+        b"".join([*map(Path.read_bytes, sources), repr((machine(), machine().lanes, machine().registers)).encode()])
     ).digest()
 
 

@@ -22,13 +22,12 @@ from ...devices import cores
 from ...devices.joinable import Joinable
 from ...devices.launch import Launch
 from ...devices.memory import aligned_zeros
-from .calls import Call
+from .bands import swept
+from .calls import OWN_FLOATS, Call
 from .kernels.arguments import BEDS, SEATS, WORDS_APART, Board
 
 _WAITS = 8, 1000, 10_000  # in pauses of 10 to 50 ns; see Board
 _LONGEST_DEAF = 0.1  # seconds in native code, where Ctrl-C is not heard
-
-OWN_FLOATS = 3 << 18
 
 
 class _Own(threading.local):
@@ -104,7 +103,7 @@ class _Launch(Joinable):
 
     @staticmethod
     def join(launches: Sequence[Any]) -> Launch:
-        return _Series([launch.call for launch in launches])
+        return _Series(list(swept([launch.call for launch in launches])))
 
 
 class _Series:
@@ -134,8 +133,12 @@ def _load_teams_kernel() -> None:
 
 def launch(arguments: Any, units: int) -> Launch:
     """Compile the kernel that takes these arguments, if that is still to do, and bind it to them."""
+    return launch_of(Call(arguments, units))
+
+
+def launch_of(call: Call) -> Launch:
     _load_teams_kernel()
-    return _Launch(Call(arguments, units))
+    return _Launch(call)
 
 
 def _forget_team() -> None:

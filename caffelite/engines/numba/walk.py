@@ -12,9 +12,10 @@ from ...devices.launch import blocks_for
 from ...devices.memory import aligned_zeros
 from ...errors import DataError
 from .base import whole_vectors
+from .calls import OWN_FLOATS
 from .kernels.arguments import LANES, REPORT, Columns, Distributions
 from .kernels.job import CHUNK, GAP, LOSS, PLANE_SUMS, SOFTMAX_GRADIENT, Job, column_scratch, row_scratch
-from .threads import OWN_FLOATS, launch
+from .threads import launch
 
 _LEAST_VALUES_PER_UNIT = 1 << 14
 _MOST_UNITS = 256

@@ -68,7 +68,7 @@ def _replace(_: Any, words: Any, place: Any, old: Any, new: Any) -> Any:
 
 
 @intrinsic
-def _words_at(_: Any, address: Any) -> Any:
+def words_at(_: Any, address: Any) -> Any:
     def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], values[0].type.as_pointer())
 
@@ -138,23 +138,23 @@ def _restore(_: Any, control_word: Any) -> Any:
 
 
 @inlined
-def _run(call: int, first: int, end: int, own: Any) -> None:
+def run_units(call: int, first: int, end: int, own: Any) -> None:
     for unit in range(first, end):
-        _invoke(_words_at(call)[0], (call + 16, unit, own))
+        _invoke(words_at(call)[0], (call + 16, unit, own))
 
 
 @inlined
 def _post_next(board: Board, own: Any) -> None:
     """A call of one unit is run on the spot. After the last call, one with no tickets is posted."""
     words, table, tickets = board.words, board.words[_NEXT], 0
-    call = _words_at(table)[0]
+    call = words_at(table)[0]
     while call and not tickets:
-        table, units = table + 8, _words_at(call)[1]
+        table, units = table + 8, words_at(call)[1]
         if units > 1:
             tickets = min(units, _BYTE * board.seats, _COUNTS)
         else:
-            _run(call, 0, units, own)
-            call = _words_at(table)[0]
+            run_units(call, 0, units, own)
+            call = words_at(table)[0]
     words[_NEXT], words[_LEFT], words[_CALL] = table, tickets, call
     _publish(words, _POSTED, (words[_POSTED] | _COUNTS) + 1 + tickets)
 
@@ -172,8 +172,8 @@ def _take(board: Board, posted: int, owner: int, steals: bool, own: Any) -> int:
             return taken
         if _replace(words, cursor, found, now + (_BYTE + 1 if steals else 1)):
             call, ticket = words[_CALL], back if steals else front
-            units = _words_at(call)[1]
-            _run(call, units * ticket // tickets, units * (ticket + 1) // tickets, own)
+            units = words_at(call)[1]
+            run_units(call, units * ticket // tickets, units * (ticket + 1) // tickets, own)
             taken += 1
 
 
@@ -230,15 +230,15 @@ def take_part(board: Board, table: int, own: Any) -> None:
     if not table:
         _swap(words, _DISMISSED, 1)
         _wake(board, board.seats)
-    while table > 0 and not serves and _words_at(table)[0]:
-        call = _words_at(table)[0]
-        units = _words_at(call)[1]
+    while table > 0 and not serves and words_at(table)[0]:
+        call = words_at(table)[0]
+        units = words_at(call)[1]
         serves = units > 1 and board.seats > 1 and not _swap(words, _LED, 1)
         if serves:
             words[_NEXT] = table
             _post_next(board, own)
         else:
-            _run(call, 0, units, own)
+            run_units(call, 0, units, own)
             table += 8
     if serves:
         _serve(board, max(-table, 0), own)
