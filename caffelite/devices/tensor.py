@@ -50,6 +50,8 @@ class Tensor:
     epoch: ClassVar[object] = object()
     # Replaced whenever a tensor in an arena is written or loses a copy: while it stays, no weights need checking.
     parameter_epoch: ClassVar[object] = object()
+    # Replaced whenever a tensor gives its first view, or one in an arena takes a new lease.
+    view_epoch: ClassVar[object] = object()
 
     def __init__(self, element: Element) -> None:
         self.element = element
@@ -63,6 +65,7 @@ class Tensor:
         self.capacity = 0
         self._buffers: dict[tuple[bool, Element, bool], Array] = {}
         self.lease: weakref.ref[_Lease] | None = None
+        self.was_viewed = False
         self._leased_format = self.plain(gpu=False)
         self._guests: list[Callable[[], None]] = []  # each takes back one's edits
         self.changes_in_passes = False  # some net's kernels write it
@@ -211,6 +214,8 @@ class Tensor:
         self.written(format)
         lease = self.lease() if self.lease else None
         if lease is None or lease.buffer is not buffer:
+            if self.arena or not self.was_viewed:
+                self.was_viewed, Tensor.view_epoch = True, object()
             lease = _Lease(buffer, format)
             self.lease, self._leased_format = weakref.ref(lease), format
         return _view(lease, format)

@@ -112,13 +112,21 @@ class Program:
         self.is_native = all(isinstance(part, Series) for part in self._parts)
         self._tensors = list(dict.fromkeys(tensor for step in steps for tensor in step.io.tensors()))
         self._generations = [tensor.generation for tensor in self._tensors]
+        self._viewed, self._views_seen = self._tensors, object()
 
     def is_bound(self) -> bool:
         """False once a blob has outgrown the buffer that a step points to."""
         return [tensor.generation for tensor in self._tensors] == self._generations
 
+    def _leased(self) -> list[Tensor]:
+        """A pass has pushed the tensors out of the cache, so asking them all would take a tenth of a small one."""
+        if self._views_seen is not Tensor.view_epoch:
+            self._views_seen, self._viewed = Tensor.view_epoch, self._tensors
+        self._viewed = [each for each in self._viewed if each.lease or (each.was_viewed and not each.arena)]
+        return [tensor for tensor in self._viewed if tensor.lease]
+
     def run(self, timer: Timer | None = None) -> None:
-        leased = [tensor for tensor in self._tensors if tensor.lease]
+        leased = self._leased()
         for tensor in leased:
             tensor.notice_edits()
         if timer:
