@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,13 @@ _TILE = 32
 _MOST_TILES = 1 << 20
 _MOST_FOR_NUMPY = 1 << 14  # values: it transposes these in less time than a kernel takes to bind
 
+threaded_copy: Callable[[Array, Array], bool] | None = None  # of (source, target), once a CPU engine has threads
+
+
+def fill_on_host(target: Array, values: Any) -> None:
+    if not (threaded_copy and type(values) is np.ndarray and threaded_copy(values, target)):
+        target[...] = values
+
 
 def _as_planes(array: Array, count: int, format: Format, other: Format) -> Array:
     """A view in Caffe's order. A channels-last copy keeps its extent when its blob is reshaped."""
@@ -23,12 +32,22 @@ def _as_planes(array: Array, count: int, format: Format, other: Format) -> Array
     return array[: outer * channels * inner].reshape(outer, channels, inner)
 
 
+def _as_rows(array: Array, format: Format) -> Array:
+    """A view of a channels-last copy that skips any gaps."""
+    assert format.channels_last
+    rows, channels, _ = format.channels_last.as_rows()
+    steps = (channels + format.gap) * array.itemsize, array.itemsize
+    return np.lib.stride_tricks.as_strided(array, (rows, channels), steps)
+
+
 def converter(count: int, source: Array, old: Format, target: Array, new: Format, *, add: bool = False) -> Launch:
     """Copy, or add, `source` to `target`. If their layouts differ, one of them must be plain."""
     if not new.gpu and (old.element is BFLOAT16) != (new.element is BFLOAT16):
         return functools.partial(_by_way_of_float32, count, source, old, target, new)
     if not new.gpu:
         assert not add
+        if old.within or new.within:
+            return functools.partial(np.copyto, _as_rows(target, new), _as_rows(source, old))
         extent = None if old.channels_last == new.channels_last else old.channels_last or new.channels_last
         transposer = old.transposer or new.transposer
         if transposer and extent and extent.size > _MOST_FOR_NUMPY and old.element is new.element is FLOAT32:

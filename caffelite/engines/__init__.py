@@ -156,7 +156,9 @@ _set_engines(
             check=lambda setting: check_matrix_units(setting.element),
         ),
         Engine("CAFFE", gpu=True, built_in=True, module=f"{__name__}.caffe", plain=True, joins_in_place=True),
-        Engine("NUMBA", gpu=False, built_in=True, module=f"{__name__}.numba", why_absent=_why_no_numba),
+        Engine(
+            "NUMBA", gpu=False, built_in=True, module=f"{__name__}.numba", joins_in_place=True, why_absent=_why_no_numba
+        ),
         Engine("NUMPY", gpu=False, built_in=True, plain=True),
     ]
 )

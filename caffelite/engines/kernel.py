@@ -44,6 +44,7 @@ class Setting:
     deterministic: bool = False  # two runs must give the same bits, so nothing is chosen by timing
     bottom_portions: tuple[Portion | None, ...] = (None,)
     top_portions: tuple[Portion | None, ...] = (None,)
+    hands_on: bool = False  # only the next step reads its top, and the memory of both steps is theirs throughout
     gpu: bool = True  # its engine's
     readers: tuple[Op | None, ...] = ()  # of its first top, past any Splits; listed only for bf16 on the CPU
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..blob import Blob
+from ..devices.convert import fill_on_host
 from ..errors import ModelError, did_you_mean
 from .recipe import names
 
@@ -39,4 +40,4 @@ def assign(
                 f"an array of shape {shape} does not fit blob {name!r} of shape {blob.shape}; "
                 f"to change the size, call net.blobs[{name!r}].reshape first"
             )
-        getattr(blob, field)[...] = array
+        fill_on_host(getattr(blob, field), array)

@@ -18,6 +18,7 @@ from .joins import find_joints
 from .keep import DroppedBlob, dropped_values, refuse
 from .node import AUTOMATIC_TOP, Node, blame
 from .parameters import Parameters
+from .relays import find_relays
 from .rewrite import LayerSpec, insert_splits
 
 
@@ -81,6 +82,8 @@ class Graph:
         self.fusions = find_fusions(wiring, gated, chain, loss, ungated)
         analysis.share_memory(self.nodes, self.producer, self.fusions, self.dropped)
         self.joints = find_joints(wiring, self.fusions)
+        self.relays = find_relays(wiring, self.fusions)
+        self.handed_on = {step[-1].top[0] for run in self.relays for step in run[:-1]}
 
     def loss(self) -> float:
         """The weighted sum of the losses in the last forward pass. This waits for the GPU."""

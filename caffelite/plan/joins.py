@@ -26,6 +26,7 @@ class Joint(NamedTuple):
     position: int
     whole: Value
     users: Sequence[Node]  # of the whole's memory, the part's own layer included
+    is_whole: bool = False  # it is another Concat's top. Only the CPU's kernels let that lie inside a wider one.
 
     def portion(self) -> Portion | None:
         op, whole = self.join.op(), self.whole
@@ -50,6 +51,29 @@ class Joint(NamedTuple):
         return any(value.shape != shape for value in node.bottom + node.top if value.data is self.whole.data)
 
 
+def portion_of(value: Value, joints: Mapping[Value, Joint], nested: bool) -> Portion | None:
+    """In the outermost whole."""
+    found, first = None, 0
+    while (joint := joints.get(value)) and (nested or not joint.is_whole) and (portion := joint.portion()):
+        found, value, first = portion, joint.whole, first + portion.data.first
+    return found and Portion(*(each._replace(first=first) for each in found))
+
+
+def _is_read_inside(join: Node, part: Value, fusions: Mapping[Node, Fusion], users: Sequence[Node]) -> bool:
+    """As in a DenseNet: an earlier Concat wrote it, and only fused BatchNorms read it meanwhile."""
+    writer, *readers = users
+    if not (isinstance(op := writer.op(), ops.Join) and not op.slices) or any(node.runs_backward for node in users):
+        return False
+    chains = [fusions.get(node) for node in readers if node is not join and node.op() != ops.Fork()]
+    return sum(value.data is part.data for value in join.bottom) == 1 and all(
+        isinstance(chain, ChainFusion)
+        and chain.parts.keys() <= {"norm", "scale", "activation"}
+        and chain.last.index < join.index
+        and all(node.top[0].data is not part.data for node in chain.parts.values())
+        for chain in chains
+    )
+
+
 def _works_inside(node: Node, fusion: Fusion | None, writes: bool) -> bool:
     """Whether its kernel can skip the other parts' channels."""
     if writes and isinstance(fusion, ChainFusion):
@@ -69,6 +93,14 @@ def _joints(
     if join.runs_backward and any(value.data is whole.data for node in later for value in node.top):
         return  # a layer overwrites it in place
     for position, part in enumerate(parts):
+        sharers = users[part.data]
+        if not op.slices and len(sharers) <= _MOST_NEIGHBOURS and _is_read_inside(join, part, fusions, sharers):
+            values = [value for node in sharers for value in node.top if value.data is part.data]
+            if all(value in wiring.dropped for value in values) and wiring.planned_together(sharers[0], join):
+                yield from (
+                    (value, Joint(join, position, whole, sharers + users[whole.data], True)) for value in values
+                )
+            continue
         other = wiring.consumer.get(part) if op.slices else wiring.producer[part]
         if other is None or part not in wiring.dropped or not _works_inside(other, fusions.get(other), not op.slices):
             continue

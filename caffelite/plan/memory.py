@@ -44,7 +44,10 @@ def lives(graph: Graph, backward_once: bool) -> dict[Tensor, tuple[int, int]]:
                 moments[value.diff] += back
                 if value not in graph.fed:  # its diff must stay zeros
                     private.add(value.diff)
-    for part, joint in graph.joints.items():
+    for run in graph.relays:
+        for value in (value for step in run for node in step for value in node.bottom + node.top):
+            moments[value.data] += run[0][0].index, run[-1][-1].index
+    for part, joint in graph.joints.items():  # from the innermost
         for inside, whole in (part.data, joint.whole.data), (part.diff, joint.whole.diff):
             if inside in moments:
                 moments[whole] += min(moments[inside]), max(moments[inside])

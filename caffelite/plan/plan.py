@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from ..blob import Blob, Value
-from ..devices import faults
+from ..devices import cores, faults
 from ..devices.formats import PRECISIONS
 from ..devices.lost import again_if_lost
 from ..devices.mode import gpu_mode
@@ -47,7 +47,7 @@ class Plan:
         self._workspace = Workspace()
         self.turns = Turns()
         self.callbacks: dict[str, list[Callable[[int], object]]] = {}  # by moment, such as "after_forward"
-        self._engines_seen = Registry.revision
+        self._engines_seen = Registry.revision, cores.chosen
         self.own_gpu_mode: bool | None = None  # in place of the process's
         self._passes = Recent[_Pass](_WHOLE_PASSES_KEPT * (len(graph.nodes) + 4), lambda each: 1 + each.tasks)
         self._share_memory(backward_once=False)
@@ -102,8 +102,8 @@ class Plan:
         """Run the pass that `key` names."""
         faults.raise_reported()
         with self.turns.lock:
-            if self._engines_seen != Registry.revision:
-                self._engines_seen = Registry.revision
+            if self._engines_seen != (now := (Registry.revision, cores.chosen)):
+                self._engines_seen = now
                 self.forget()
             try:
                 for stage in self._passes.get(key, lambda: self._staged(make_tasks())).stages:

@@ -11,6 +11,7 @@ from ..errors import EngineError, logger
 from ..ops import Fork, Op
 from .fusion import Fusion
 from .graph import Graph
+from .joins import portion_of
 from .node import Node, blame
 from .plain import PlainKernel
 
@@ -32,6 +33,7 @@ class Selector:
         self._channels_last: set[Value] = set()
         self._consumers: dict[Value, Node] = {}
         self._noticed: set[str] = set()
+        self._gpu = False
 
     def choose(self, nodes: Sequence[Node], gpu: bool, backward: bool = False) -> dict[Node, Choice]:
         """For the layers of one stage, in the net's order: a kernel follows the layout of its first bottom."""
@@ -41,7 +43,7 @@ class Selector:
             if gpu and not has_matrix_units(PRECISIONS[precision]):
                 self._notice("units", "this GPU has no bfloat16 matrix units, so products run slowly in fp32; try fp16")
         choices: dict[Node, Choice] = {}
-        present = set(nodes)
+        present, self._gpu = set(nodes), gpu
         narrow = not gpu and any(node.precision == "bf16" for node in nodes)
         self._consumers = {value: node for node in nodes for value in node.bottom} if narrow else {}
         for node in nodes:
@@ -79,11 +81,12 @@ class Selector:
             deterministic=self._deterministic,
             bottom_portions=tuple(map(self._portion, wiring.bottom)),
             top_portions=tuple(map(self._portion, node.top)),
+            hands_on=not self._graph.handed_on.isdisjoint(node.top),
             readers=self._readers(node.top[0]) if node.top else (),
         )
 
     def _portion(self, value: Value) -> Portion | None:
-        return self._graph.joints[value].portion() if value in self._graph.joints else None
+        return portion_of(value, self._graph.joints, nested=not self._gpu)
 
     def _fused(self, fusion: Fusion, gpu: bool) -> Choice | None:
         """Unless a layer asks for another engine. One that a convolution asks for takes its followers along."""

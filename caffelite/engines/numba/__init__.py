@@ -1,13 +1,14 @@
 """The NUMBA engine: threaded, vectorised CPU kernels. Numba itself is imported only when one has to be compiled."""
 
 from ... import ops
+from ...devices import convert
 from .. import register_kernel
 from .attention import AttentionKernel
 from .channels import ChainKernel, LRNKernel, NormKernel, PReLUKernel, ScaleKernel
 from .conv import ConvKernel
 from .detection import DetectionKernel
 from .linear import GemmKernel
-from .moves import ChannelsLastKernel, JoinKernel
+from .moves import ChannelsLastKernel, JoinKernel, ShuffleKernel, copy_on_threads
 from .multibox import MultiBoxKernel
 from .narrow import NarrowConvKernel, NarrowGemmKernel, NarrowPoolKernel
 from .pointwise import ForkKernel, PointwiseKernel, SumKernel
@@ -15,6 +16,8 @@ from .projected_loss import ProjectedLossKernel
 from .recurrent import CellKernel
 from .softmax import SoftmaxKernel, SoftmaxLossKernel
 from .windows import PoolKernel
+
+convert.threaded_copy = copy_on_threads
 
 register_kernel("NUMBA", ops.Attention)(AttentionKernel)
 register_kernel("NUMBA", ops.Chain)(ChainKernel)
@@ -33,6 +36,7 @@ register_kernel("NUMBA", ops.PReLU)(PReLUKernel)
 register_kernel("NUMBA", ops.ProjectedLoss)(ProjectedLossKernel)
 register_kernel("NUMBA", ops.Recurrent)(CellKernel)
 register_kernel("NUMBA", ops.Scale)(ScaleKernel)
+register_kernel("NUMBA", ops.Shuffle)(ShuffleKernel)
 register_kernel("NUMBA", ops.Softmax)(SoftmaxKernel)
 register_kernel("NUMBA", ops.SoftmaxLoss)(SoftmaxLossKernel)
 register_kernel("NUMBA", ops.Sum)(SumKernel)

@@ -10,7 +10,7 @@ from ...blob import Value
 from ...devices.formats import FLOAT32, Array, Format, Shape
 from ...devices.launch import blocks_for
 from ...devices.memory import Tables, allocate
-from ..kernel import Operands, Setting, TunedKernel, Unsupported
+from ..kernel import Operands, Portion, Setting, TunedKernel, Unsupported
 from .kernels.arguments import LANES
 from .transposing import transpose
 
@@ -33,6 +33,10 @@ class HostKernel(TunedKernel):
 
     def activation(self, value: Value) -> Format:
         return self.rows_of(value.shape) if self.channels_last else self.plain
+
+    def inside(self, format: Format, portion: Portion | None) -> Format:
+        """Only inference puts the parts of a Concat inside the whole."""
+        return format.inside(portion.data) if portion and format.channels_last and not self.setting.backward else format
 
 
 def floats(count: int) -> Array:
