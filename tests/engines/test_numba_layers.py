@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import caffelite
-from caffelite.devices import memory
-from caffelite.engines.numba import conv, products, winograd
+from caffelite.devices import cores, memory
+from caffelite.engines.numba import conv, cuts, products, winograd
 from caffelite.engines.operands import Operands
 
 from ..layers.case import Case
@@ -73,6 +73,23 @@ def test_convolutions_of_any_shape(case):
 
 
 @given(st.data())
+def test_narrow_groups(data):
+    depth, width, stride = data.draw(
+        st.sampled_from([(1, 3, 1), (1, 3, 2), (1, 5, 1), (2, 2, 2), (4, 3, 1), (8, 3, 1)])
+    )
+    groups, height, down, *pad = (data.draw(st.integers(*each)) for each in ((2, 21), (1, 4), (1, 3), (0, 4), (0, 3)))
+    shape = 2, groups * depth, height + data.draw(st.integers(0, 6)), width + data.draw(st.integers(0, 20))
+    own = f"kernel_size: {[height, width]} stride: {[down, stride]} pad: {pad} group: {groups}"
+    assert_matches(convolution("drawn", shape, f"num_output: {groups * depth} {own}"))
+
+
+@given(st.integers(2, 9), st.integers(1, 9), st.sampled_from([(1, 1), (3, 5), (40, 31)]))
+def test_shuffles(groups, depth, plane):
+    own = f"shuffle_channel_param {{ group: {groups} }}"
+    assert_matches(Case("ShuffleChannel", "drawn", {"x": (2, groups * depth, *plane)}, own))
+
+
+@given(st.data())
 def test_pooling_of_any_shape(data):
     kernel = data.draw(st.tuples(st.integers(1, 4), st.integers(1, 4)))
     pad, stride = [data.draw(st.integers(0, size - 1)) for size in kernel], data.draw(st.integers(1, 4))
@@ -121,6 +138,7 @@ def test_layers_over_channels(kind, channels, plane):
 LARGE = [
     convolution("deep", (1, 200, 5, 5), "num_output: 40 kernel_size: 3 pad: 1"),
     convolution("many-pixels", (5, 3, 40, 37), "num_output: 20 kernel_size: 5"),
+    convolution("one-pixel", (3, 70, 1, 1), "num_output: 301 kernel_size: 1"),
     convolution("wide", (1, 70, 18, 18), "num_output: 300 kernel_size: 1"),
     convolution("depthwise", (2, 40, 33, 30), "num_output: 40 kernel_size: 3 pad: 1 stride: 2 group: 40"),
     deconvolution("in-chunks", (7, 6, 20, 20), "num_output: 18 kernel_size: 4 stride: 2 pad: 1"),
@@ -136,7 +154,7 @@ def test_work_that_is_cut_into_many_units(case):
 
 def test_blocks_and_chunks_of_the_smallest_size(monkeypatch):
     monkeypatch.setattr(products, "_BLOCK", 5)
-    monkeypatch.setattr(products, "_UNIT_WORK", 1)
+    monkeypatch.setattr(cuts, "_UNIT_TIME", 0)
     monkeypatch.setattr(conv, "_COLUMN_BUDGET", 1)
     monkeypatch.setattr(conv, "_SHORTEST_SPAN", 7)
     assert_matches(convolution("cut", (3, 10, 7, 6), "num_output: 70 kernel_size: 3 pad: 1 group: 2"))
@@ -165,6 +183,14 @@ def assert_same_outputs(net, twin, tolerance=5e-6, **given):
         assert_close(got[name], values, tolerance, name)
 
 
+def test_every_tile_with_every_remainder():
+    for width in 1, 16, 17, 33, 50, 64, 70, 90, 140:
+        own = f"inner_product_param {{ num_output: {width} }}"
+        nets = twins(inputs(x=(5, 801)), layer("y", "InnerProduct", "x", "y", own))
+        for rows in *range(5, 16), 100:
+            assert_same_outputs(*nets, x=noise(rows, 801))
+
+
 def slide(name, bottom, settings, kind="Convolution"):
     return layer(name, kind, bottom, name, f"convolution_param {{ {settings} }}")
 
@@ -178,9 +204,27 @@ def test_winograd(data):
         inputs(x=shape), slide("y", "x", f"num_output: {groups * width} kernel_size: 3 pad: {pad} group: {groups}")
     )
     assert "Winograd" in net.explain()
+    height = data.draw(st.sampled_from([2, 4]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(winograd, "_BUDGET", 1)
+        patch.setattr(winograd, "_tile_height", lambda _: height)
         assert_same_outputs(net, twin, 1e-5, x=noise(*shape))
+
+
+@given(st.sampled_from([16, 18, 50, 1600]), st.integers(1, 41), st.integers(1, 2), st.integers(1, 3))
+def test_few_filters_take_channels_in_pairs(depth, width, groups, kernel):
+    shape = 2, groups * depth, 5, 4
+    own = f"num_output: {groups * width} kernel_size: {kernel} pad: {kernel // 2} group: {groups}"
+    assert_same_outputs(*twins(inputs(x=shape), slide("y", "x", own), layer("z", "PReLU", "y", "y")), x=noise(*shape))
+
+
+@given(st.data())
+def test_pooling_for_inference(data):
+    kernel, stride = data.draw(st.integers(2, 3)), data.draw(st.integers(1, 2))
+    shape = 2, data.draw(WIDTHS), *(data.draw(st.integers(kernel, 19)) for _ in range(2))
+    own = f"kernel_size: {kernel} stride: {stride} pad: {data.draw(st.integers(0, kernel - 1))}"
+    pool = layer("y", "Pooling", "x", "y", f"pooling_param {{ {own} pool: {data.draw(st.integers(0, 1))} }}")
+    assert_same_outputs(*twins(inputs(x=shape), pool), x=noise(*shape))
 
 
 def test_winograd_stays_accurate_over_many_channels():
@@ -202,6 +246,7 @@ HEADS = {
     "direct": slide("y", "x", "num_output: 20 kernel_size: 5 pad: 2"),
     "Winograd": slide("y", "x", "num_output: 20 kernel_size: 3 pad: 1 bias_term: false"),
     "depthwise": slide("y", "x", "num_output: 20 kernel_size: 3 pad: 1 group: 20"),
+    "narrow groups": slide("y", "x", "num_output: 20 kernel_size: 3 pad: 1 group: 5"),
     "transposed": slide("y", "x", "num_output: 20 kernel_size: 3 pad: 1 group: 2", "Deconvolution"),
     "transposed 1x1": slide("y", "x", "num_output: 20 kernel_size: 1", "Deconvolution"),
     "product": layer("y", "InnerProduct", "x", "y", "inner_product_param { num_output: 20 }"),
@@ -286,6 +331,18 @@ def test_a_view_of_an_inner_blob_stays_live_and_a_reshaped_one_can_be_read():
     net.blobs["x"].reshape(1, 3, 7, 5)
     net.reshape()
     assert net.blobs["c"].data.shape == (1, 17, 7, 5)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_large_input_is_copied_whole_and_unchanged(monkeypatch, step):
+    monkeypatch.setattr(cores, "chosen", 2)
+    x = noise(3, step * 200_001)[:, ::step]
+    x[0, 0], x[-1, -1] = 1e-42, -0.0
+    net = build(inputs(x=x.shape), layer("y", "ReLU", "x", "y"))
+    for _ in range(2):  # the first pass loads the engine
+        net.blobs["x"].data[...] = 1
+        net.forward(x=x)
+        assert net.blobs["x"].data.tobytes() == x.tobytes()
 
 
 def test_inference_allocates_no_diffs():

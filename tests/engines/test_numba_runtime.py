@@ -155,21 +155,38 @@ def test_a_cache_that_cannot_be_written_is_only_a_notice(tmp_path, caplog):
     assert "cannot be written" in caplog.text
 
 
-TILES = {"AVX-512": (16, (7, 32)), "AVX": (8, (6, 16)), "NEON": (4, (5, 16))}
+REGISTERS = {"AVX-512": (16, 32), "AVX": (8, 16), "NEON": (4, 32), "SSE": (4, 16)}
+OUR_REGISTERS = native.machine().lanes, native.machine().registers
+PRODUCTS_AND_STRIPS = """
+from tests.engines.test_numba_layers import *
+test_every_tile_with_every_remainder()
+for head in "direct", "depthwise", "narrow groups":
+    shape = 2, 20, 9, 11
+    assert_same_outputs(*block(head, "PReLU", shape), x=noise(*shape), other=noise(*shape, seed=1))
+"""
 
 
-@pytest.mark.parametrize("processor", [name for name, (_, tile) in TILES.items() if tile != native.machine().tile])
+@pytest.mark.parametrize("processor", [name for name, each in REGISTERS.items() if each != OUR_REGISTERS])
 def test_the_tiles_of_other_processors(processor):
     """LLVM splits or joins their registers to suit this one."""
-    lanes, tile = TILES[processor]
-    code = f"""
-from caffelite.engines.numba.native import Machine
-Machine.lanes, Machine.tile = {lanes}, {tile}
-from tests.engines.test_numba_layers import *
-for width in 1, 16, 17, 32, 33, 70:
-    for rows in 5, 7, 15:
-        own = f"inner_product_param {{{{ num_output: {{width}} }}}}"
-        nets = twins(inputs(x=(rows, 800)), layer("y", "InnerProduct", "x", "y", own))
-        assert_same_outputs(*nets, x=noise(rows, 800))
-"""
-    python(code, native.cache_folder().parent)
+    code = f"from caffelite.engines.numba.native import *\nMachine.lanes, Machine.registers = {REGISTERS[processor]}"
+    python(code + PRODUCTS_AND_STRIPS, native.cache_folder().parent)
+
+
+def test_products_and_strips_compile_for_arm(tmp_path):
+    python(
+        """
+import llvmlite.binding as llvm, numpy as np
+from caffelite.engines.numba import native
+llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+native.machine = lambda: native.Machine("aarch64-unknown-linux-gnu", "generic", "")
+from caffelite.engines.numba.kernels.conv_arguments import Finish, Product, Strips
+from caffelite.engines.numba.kernels.compiler import compile_kernel
+table = np.zeros(1, np.int64)
+product = Product(None, table, table, 0, None, 0, 0, 0, None, table, *[0] * 10, False, Finish(), True)
+strips = Strips(3, 3, 1, 1, 4, 0, 0, None, 0, 0, 0, None, None, *[0] * 8, Finish(), False)
+for given in product, strips:
+    assert compile_kernel(given, "entry", native.machine())[18] == 183, "ELF's number for AArch64"
+""",
+        tmp_path,
+    )

@@ -8,6 +8,7 @@ from ... import ops
 from ...devices.formats import Array
 from ...devices.launch import Launch, blocks_for
 from ..kernel import Operands, Setting, Unsupported
+from .bands import banded
 from .base import HostKernel, offsets, scratch
 from .calls import per_unit
 from .epilogue import affine, fill, finish_for, gate, period_of, stored_statistics, table
@@ -64,6 +65,9 @@ class _RowsKernel(HostKernel):
     def _data(self, io: Operands) -> tuple[Array, Array]:
         return io.read(io.bottom[0].data, self._format), io.write(io.top[0].data, self._format)
 
+    def _banded(self, launch: Launch) -> Launch:
+        return banded(launch, self.setting, self.op.shape) if self.op.axis == 1 else launch
+
 
 class ChainKernel(_RowsKernel):
     op: ops.Chain
@@ -76,7 +80,12 @@ class ChainKernel(_RowsKernel):
     def forward(self, io: Operands) -> list[Launch]:
         epilogue = self.op.epilogue
         addend = io.read(io.bottom[1].data, self._format) if epilogue.add else None
-        return [affine(self._count, *self._data(io), finish_for(io, epilogue, self._period)._replace(addend=addend))]
+        source = self._format
+        if not io.bottom[0].data.has_buffer(source) and (epilogue.norm or epilogue.scale):
+            source = self.inside(source, self.setting.bottom_portions[0])
+        x, y = io.read(io.bottom[0].data, source), io.write(io.top[0].data, self._format)
+        finish = finish_for(io, epilogue, self._channels if source.within else self._period)._replace(addend=addend)
+        return [self._banded(affine(self._count, x, y, finish, gap=source.gap))]
 
 
 class ScaleKernel(_RowsKernel):
@@ -176,7 +185,7 @@ class LRNKernel(_RowsKernel):
         return launch(Neighbours(step, x, y, dy, ratios, *settings, *self._shape, each), blocks_for(self._rows, each))
 
     def forward(self, io: Operands) -> list[Launch]:
-        return [self._step(NORMALISE, *self._data(io))]
+        return [self._banded(self._step(NORMALISE, *self._data(io)))]
 
     def backward(self, io: Operands) -> list[Launch]:
         x, dy = io.read(io.bottom[0].data, self._format), io.read(io.top[0].diff, self._format)

@@ -12,13 +12,15 @@ from ...devices.cores import thread_count
 from ...devices.formats import Array
 from ...devices.launch import Launch, blocks_for
 from ..kernel import Operands, Setting, Unsupported
-from . import winograd
+from . import strips, winograd
+from .bands import banded
 from .base import floats, odd_lines, offsets, scratch, steps_of
 from .channels import ChannelSums
-from .kernels.arguments import SHARED, WEIGHTED, Finish
-from .linear import LinearKernel, packed_weights
+from .kernels.arguments import Finish
+from .kernels.conv_arguments import SHARED, WEIGHTED
+from .linear import MOST_ROWS_UNPACKED, LinearKernel, packed_weights
 from .moves import copy_rows
-from .products import Left, Result, Right, multiply, pack, packed, packed_size
+from .products import Left, Result, Right, in_pairs, multiply, pack, packed, packed_size, pairing_pays
 from .transposing import transpose
 from .windows import combine
 
@@ -42,23 +44,33 @@ class ConvKernel(LinearKernel):
             raise Unsupported("its padded copy would be far larger than the image")
         self._depth, self._width = op.channels // op.groups, op.filters // op.groups
         self._depthwise = 1 < op.groups == op.channels == op.filters
+        self._strips = strips.fits(op)
         self._winograd = not (setting.backward or op.transposed) and winograd.pays(op)
-        self._planar = op.channels <= _MOST_PLANES and not (setting.channels_last or op.transposed or self._depthwise)
+        by_rows = setting.channels_last or op.transposed or self._depthwise or self._strips
+        self._planar = op.channels <= _MOST_PLANES and not by_rows
         self._images = self.rows_of((op.batch, op.channels, *window.input))
         self._maps = self.rows_of((op.batch, op.filters, *window.output))
         self._bottom, self._top = (self._maps, self._images) if op.transposed else (self._images, self._maps)
         self._outputs = op.channels if op.transposed else op.filters
+        skips_gaps = not op.transposed and (self._strips or not self._depthwise)
+        self._written = self.inside(self._top, setting.top_portions[0]) if skips_gaps else self._top
+        self._y_pixel = op.filters + self._written.gap
         self.note = "Winograd" if self._winograd else ""
 
     def _bottom_data(self, io: Operands, at: int) -> Array:
         return io.read(io.bottom[at].data, self.plain if self._planar else self._bottom)
 
     def forward(self, io: Operands) -> list[Launch]:
-        run, finish = self._spread if self.op.transposed else self._gather, self._finish(io, self._outputs, self._top)
+        op = self.op
+        is_inner_product = math.prod(self._padded) == op.groups == len(io.top) == 1 and not op.transposed
+        if is_inner_product and op.batch <= MOST_ROWS_UNPACKED:
+            x, y = self._bottom_data(io, 0), io.write(io.top[0].data, self._top)
+            return self._few_rows(io, x, y, op.batch, op.channels, op.filters)
+        run, finish = self._spread if op.transposed else self._gather, self._finish(io, self._outputs, self._top)
         return [
             each
             for at, top in enumerate(io.top)
-            for each in run(io, self._bottom_data(io, at), io.write(top.data, self._top), finish)
+            for each in run(io, self._bottom_data(io, at), io.write(top.data, self._written), finish)
         ]
 
     def backward(self, io: Operands) -> list[Launch]:
@@ -104,17 +116,27 @@ class ConvKernel(LinearKernel):
         weights = io.derived("by tap", make)
         return [combine(WEIGHTED, op.window, (op.batch, op.channels), x, y, back=back, extra=weights, finish=finish)]
 
+    def _banded(self, launch: Launch) -> Launch:
+        op = self.op
+        return banded(launch, self.setting, (op.batch, op.channels, *op.window.input), op.filters, op.window)
+
     def _gather(self, io: Operands, images: Array, maps: Array, finish: Finish) -> list[Launch]:
+        op, size = self.op, self._taps * self._depth
+        if self._strips:
+            left = op.window, (op.batch, op.channels), self._depth, images, strips.weights(io, op)
+            return [self._banded(strips.slide(*left, maps, self._y_pixel, finish))]
         if self._depthwise:
             return self._by_channel(io, images, maps, finish, back=False)
         if self._winograd:
-            return winograd.convolve(io, self.op, images, maps, finish)
-        op, size = self.op, self._taps * self._depth
+            return winograd.convolve(io, self.op, images, maps, self._y_pixel, finish)
         launches: list[Launch] = []
         a = self._unfolded(io, images, launches)
-        b = packed_weights(io, "panels", self._by_tap(), offsets((self._width, size)), op.groups, self._width * size)
-        y = Result(maps, offsets((len(a.rows), op.filters)), self._width)
-        return [*launches, multiply(a, b, y, finish, op.groups)]
+        tables = self._by_tap(), offsets((self._width, size))
+        if paired := not (self._planar or self.setting.backward) and pairing_pays(self._depth, self._width):
+            tables = in_pairs(*tables)
+        b = packed_weights(io, "panels", *tables, op.groups, self._width * size)._replace(paired=paired)
+        y = Result(maps, offsets((len(a.rows), self._y_pixel)), self._width)
+        return [*launches, self._banded(multiply(a, b, y, finish, op.groups))]
 
     def _spread(self, io: Operands, maps: Array, images: Array, finish: Finish) -> list[Launch]:
         """A product gives what each output adds to each place in its window, and then each input sums its shares."""

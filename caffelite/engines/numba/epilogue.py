@@ -12,6 +12,7 @@ from ...devices.launch import Launch, blocks_for
 from ..kernel import Operands
 from .base import floats
 from .calls import per_unit
+from .cuts import rows_per_unit
 from .kernels.arguments import LANES, Affine, Finish, Gate, Squash
 from .threads import launch
 
@@ -69,6 +70,11 @@ def finish_for(
     )
 
 
+def from_channel(finish: Finish, first: int) -> Finish:
+    """For the part of the results that starts there."""
+    return Finish._make(each[first:] if isinstance(each, np.ndarray) else each for each in finish)
+
+
 def _fold(epilogue: ops.Epilogue, arrays: Mapping[str, Sequence[Array]], finish: Finish) -> None:
     factor, bias = np.ones(1), arrays["head"][0] if arrays["head"] else np.zeros(1)
     with np.errstate(all="ignore"):
@@ -86,11 +92,19 @@ def _fold(epilogue: ops.Epilogue, arrays: Mapping[str, Sequence[Array]], finish:
 
 
 def affine(
-    count: int, x: Array, y: Array, finish: Finish, centres: Array = None, others: Array = None, weights: Array = None
+    count: int,
+    x: Array,
+    y: Array,
+    finish: Finish,
+    centres: Array = None,
+    others: Array = None,
+    weights: Array = None,
+    gap: int = 0,
 ) -> Launch:
-    """y = finish(x - centres) + others * weights. The tables must be of one length, a `period_of` the channels."""
-    period = next((len(each) for each in (finish.factors, finish.slopes, weights) if each is not None), LANES)
-    return launch(Affine(x, y, centres, others, weights, finish, period, count, _UNIT), blocks_for(count, _UNIT))
+    """y = finish(x - centres) + others * weights. The tables must be of one length, after which x has the `gap`."""
+    period = next((len(each) for each in (finish.factors, finish.slopes, weights) if each is not None), count)
+    each = LANES * rows_per_unit(blocks_for(count, LANES), LANES)
+    return launch(Affine(x, gap, y, centres, others, weights, finish, period, count, each), blocks_for(count, each))
 
 
 def gate(count: int, signed: Array, dy: Array, dx: Array, slopes: Array, highest: float = math.nan) -> Launch:

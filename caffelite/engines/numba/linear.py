@@ -8,11 +8,12 @@ from .base import HostKernel, floats, offsets, scratch
 from .calls import per_unit
 from .channels import ChannelSums
 from .epilogue import affine, finish_for, period_of, relu_gradient
-from .kernels.arguments import Dots, Finish
+from .kernels.arguments import Finish
+from .kernels.conv_arguments import Dots
 from .products import Left, Result, Right, multiply, pack, packed, packed_size
 from .threads import launch
 
-_MOST_ROWS_UNPACKED = 4
+MOST_ROWS_UNPACKED = 4
 _LONGEST_UNPACKED_STEP = 1 << 10  # further apart, each row of a right operand is on a page of its own
 
 
@@ -21,7 +22,7 @@ def packed_weights(io: Operands, name: str, depths: Array, across: Array, groups
         (weights, *_), target = own.params, floats(packed_size(len(depths), len(across), groups))
         return target, [pack(own.read(weights.data, weights.data.plain(False)), depths, across, target, groups, group)]
 
-    return packed(io.derived((name, groups, len(depths), int(depths[-1])), make), len(depths), len(across))
+    return packed(io.derived((name, groups, len(depths), len(across), int(depths[-1])), make), len(depths), len(across))
 
 
 class LinearKernel(HostKernel):
@@ -38,6 +39,12 @@ class LinearKernel(HostKernel):
     def _finish(self, io: Operands, length: int, format: Format) -> Finish:
         addend = io.read(io.bottom[1].data, format) if self.op.epilogue.add else None
         return finish_for(io, self.op.epilogue, length, io.params[1:])._replace(addend=addend)
+
+    def _few_rows(self, io: Operands, x: Array, y: Array, rows: int, inputs: int, outputs: int) -> list[Launch]:
+        """The weights are read where they lie."""
+        weights, each = io.read(io.params[0].data, self.plain), 4 * per_unit(inputs)
+        product = launch(Dots(x, weights, y, rows, inputs, outputs, each), blocks_for(outputs, each))
+        return [product, affine(rows * outputs, y, y, self._finish(io, period_of(outputs), self.plain))]
 
     def _output_gradient(self, io: Operands, at: int, channels: int, format: Format) -> tuple[Array, list[Launch]]:
         """The gradient of the product, and the launches that take it through any ReLU and add it to the bias's."""
@@ -69,10 +76,8 @@ class GemmKernel(LinearKernel):
     def forward(self, io: Operands) -> list[Launch]:
         rows, inputs, outputs = self.op.rows, self.op.inputs, self.op.outputs
         x, y = io.read(io.bottom[0].data, self.plain), io.write(io.top[0].data, self.plain)
-        if rows <= _MOST_ROWS_UNPACKED and not self.op.transposed:
-            weights, each = io.read(io.params[0].data, self.plain), 4 * per_unit(inputs)
-            product = launch(Dots(x, weights, y, rows, inputs, outputs, each), blocks_for(outputs, each))
-            return [product, affine(rows * outputs, y, y, self._finish(io, period_of(outputs), self.plain))]
+        if rows <= MOST_ROWS_UNPACKED and not self.op.transposed:
+            return self._few_rows(io, x, y, rows, inputs, outputs)
         down, across = (outputs, 1) if self.op.transposed else (1, inputs)
         b = packed_weights(io, "panels", offsets((inputs, down)), offsets((outputs, across)))
         a, finish = Left(x, offsets((rows, inputs)), offsets((inputs, 1))), self._finish(io, outputs, self.plain)

@@ -7,11 +7,14 @@ import numpy as np
 
 from ... import ops
 from ...devices.formats import Array
-from ...devices.launch import Launch, blocks_for
+from ...devices.launch import Launch
 from ..kernel import Operands, Setting
+from . import strips
+from .bands import banded
 from .base import HostKernel, steps_of
-from .calls import per_unit
-from .kernels.arguments import LARGEST, LARGEST_AND_WINNER, SHARED, WON, Finish, Taps, Windows
+from .cuts import cut_rows
+from .kernels.arguments import Finish
+from .kernels.conv_arguments import LARGEST, LARGEST_AND_WINNER, SHARED, WON, Taps, Windows
 from .threads import launch
 
 
@@ -60,9 +63,10 @@ def combine(
         for axes in (range(last), range(last, len(window.kernel)))
     )
     rows, image = batch * down.results, pixel * math.prod(window.output if back else window.input)
-    each = per_unit(len(across.sources) * len(down.sources) // down.results * channels // 4)
-    given = Windows(way, x, image, depth * area, y, extra, down, across, groups, depth, rows, each, finish or Finish())
-    return launch(given, blocks_for(rows, each))
+    *cut, units = cut_rows(rows, depth, len(across.sources) * len(down.sources) // down.results * groups // 4)
+    sides = x, image, depth * area, y, extra, down, across
+    given = Windows._make((way, *sides, groups, depth, 0, rows, *cut, finish or Finish()))
+    return launch(given, units)
 
 
 class PoolKernel(HostKernel):
@@ -78,7 +82,9 @@ class PoolKernel(HostKernel):
         (bottom,), (top,), op = io.bottom, io.top, self.op
         x, y = io.read(bottom.data, self.activation(bottom)), io.write(top.data, self.activation(top))
         if self._averages or not self.setting.backward:
-            return [self._combine(SHARED if self._averages else LARGEST, op.window, op.planes, x, y)]
+            way = SHARED if self._averages else LARGEST
+            pools = strips.pool(op, x, y) if strips.pools(op) else self._combine(way, op.window, op.planes, x, y)
+            return [banded(pools, self.setting, (*op.planes, *op.window.input), window=op.window)]
         winners = io.write(io.saved[0].data, self.activation(top))
         return [self._combine(LARGEST_AND_WINNER, op.window, op.planes, x, y, extra=winners)]
 

@@ -55,126 +55,12 @@ class Finish(NamedTuple):
     highest: float = math.inf
 
 
-@_for("product.multiply")
-class Product(NamedTuple):
-    """y[y_rows[m] + n] = sum over k of a[a_rows[m] + a_depths[k]] * b[k, n], for each group and each span of k."""
-
-    a: Floats
-    a_rows: Offsets
-    a_depths: Offsets
-    a_group: int
-    b: Floats
-    b_step: int  # from one k to the next
-    b_panel: int  # from one tile's columns to the next tile's
-    b_group: int
-    y: Floats
-    y_rows: Offsets
-    y_group: int
-    y_span: int
-    rows: int
-    depth: int
-    columns: int
-    groups: int
-    span: int  # each so many values of k give a result of their own
-    block: int  # so many are summed in registers
-    unit_rows: int
-    unit_columns: int
-    adds: bool
-    finish: Finish
-
-
-@_for("product.pack")
-class Pack(NamedTuple):
-    """y[group, panel, k, j] = x[group * x_group + depths[k] + across[panel * width + j]]."""
-
-    x: Floats
-    depths: Offsets
-    across: Offsets
-    x_group: int
-    y: Floats
-    depth: int
-    columns: int
-    width: int
-    unit_depth: int
-    contiguous: bool  # `across` counts up in ones
-
-
-@_for("product.dots")
-class Dots(NamedTuple):
-    """y = x @ weights.T, for so few rows that packing the weights would not pay."""
-
-    x: Floats
-    weights: Floats
-    y: Floats
-    rows: int
-    depth: int
-    columns: int
-    unit_columns: int
-
-
-class Taps(NamedTuple):
-    """Along one axis, result i draws on the entries from starts[i] to starts[i + 1] of the other tables."""
-
-    starts: Offsets
-    sources: Offsets
-    numbers: Offsets  # the place in the kernel, or in the weights
-    shares: Floats
-    results: int
-
-
-SHARED, WEIGHTED, LARGEST, LARGEST_AND_WINNER, WON = range(5)
-
-
-@_for("windows.combine", fixed=("way",))
-class Windows(NamedTuple):
-    """Each pixel of y from some pixels of x, channel by channel. `way` says how they are combined."""
-
-    way: int
-    x: Floats
-    x_image: int
-    x_group: int
-    y: Floats
-    extra: Floats  # the weights, or the winners
-    down: Taps
-    across: Taps
-    groups: int
-    channels: int  # of a group
-    rows: int  # of all images
-    unit_rows: int
-    finish: Finish
-
-
-TILE_INPUTS, TILE_OUTPUTS = 6, 4  # along each axis, in Winograd's F(4 x 4, 3 x 3)
-NEAR, FAR = math.sqrt(0.5), math.sqrt(2)  # it samples at 0, these and their negatives, and infinity
-
-
-@_for("tiles.transform", fixed=("back",))
-class Tiles(NamedTuple):
-    """Winograd's transform from images to (36, tiles, channels), or the one `back`."""
-
-    back: bool
-    images: Floats
-    height: int
-    width: int
-    channels: int
-    top: int  # padding
-    left: int
-    tiles: Floats
-    tile_step: int
-    point_step: int
-    down: int  # tiles in an image
-    across: int
-    first: int
-    size: int
-    unit_tiles: int
-    finish: Finish
-
-
 @_for("channels.affine")
 class Affine(NamedTuple):
-    """y = finish(x - centres) + others * other_factors, where the tables repeat after `period`, a multiple of LANES."""
+    """y = finish(x - centres) + others * other_factors, where the tables repeat after `period`."""
 
     x: Floats
+    gap: int  # in x, after each period
     y: Floats
     centres: Floats
     others: Floats
@@ -260,6 +146,18 @@ class Rows(NamedTuple):
     y_step: int
     lead: int
     length: int
+    rows: int
+    unit_rows: int
+
+
+@_for("moves.permute")
+class Permutation(NamedTuple):
+    """y[row, c] = x[row, sources[c]]."""
+
+    x: Floats
+    sources: Offsets
+    y: Floats
+    channels: int
     rows: int
     unit_rows: int
 

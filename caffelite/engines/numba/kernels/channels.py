@@ -14,17 +14,20 @@ from .vectors import full, lane_numbers, multiply_add, square_root, where
 
 @inlined
 def affine(given: Affine, unit: int) -> None:
-    first = unit * given.unit_size
-    c = first % given.period
-    for at in range(first, min(first + given.unit_size, given.size), LANES):
-        x = fetch(given.x, at)
-        if present(given.centres):
-            x = x - fetch(given.centres, c)
-        x = finished(given.finish, x, c, at)
-        if present(given.others):
-            x = multiply_add(fetch(given.others, at), fetch(given.other_factors, c), x)
-        store(given.y, at, given.size - at, x)
-        c = c + LANES if c + LANES < given.period else 0
+    at = unit * given.unit_size
+    end, (periods, c) = min(at + given.unit_size, given.size), divmod(at, given.period)
+    source = skip(given.x, periods * given.gap)
+    while at < end:
+        count = min(given.period - c, end - at)
+        for j in range(0, count, LANES):
+            x = fetch(source, at + j)
+            if present(given.centres):
+                x = x - fetch(given.centres, c + j)
+            x = finished(given.finish, x, c + j, at + j)
+            if present(given.others):
+                x = multiply_add(fetch(given.others, at + j), fetch(given.other_factors, c + j), x)
+            store(given.y, at + j, count - j, x)
+        source, at, c = skip(source, given.gap), at + count, 0
 
 
 @inlined

@@ -74,9 +74,9 @@ def fetch(_: Any, array: Any, at: Any) -> Any:
     return Vector(array.dtype)(array, types.int64), generate
 
 
-def _first_lanes(builder: Any, count: Any, vector: Vector) -> Any:
-    numbers = ir.VectorType(INT, vector.lanes)(list(range(vector.lanes)))
-    return builder.icmp_signed("<", numbers, repeat(builder, builder.trunc(count, INT), vector.lanes))
+def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    numbers = ir.VectorType(INT, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, repeat(builder, builder.trunc(count, INT), lanes))
 
 
 @intrinsic
@@ -90,7 +90,8 @@ def load(_: Any, array: Any, at: Any, count: Any, padding: Any) -> Any:
             with branches[0]:
                 whole = builder.load(address, align=size), builder.block
             with branches[1]:
-                rest = _first_lanes(builder, wanted, vector), as_vector(context, builder, values[3], padding, vector)
+                mask = _first_lanes(builder, wanted, vector.lanes)
+                rest = mask, as_vector(context, builder, values[3], padding, vector)
                 part = call(builder, "masked.load", vector.llvm, address, INT(size), *rest), builder.block
         result = builder.phi(vector.llvm)
         result.add_incoming(*whole)
@@ -112,6 +113,15 @@ def _store_in_pieces(builder: Any, address: Any, count: Any, rest: Any, size: in
         rest = builder.select(takes, upper, lower)
 
 
+def store_first(builder: Any, address: Any, count: Any, vector: Any, size: int = 4) -> None:
+    """Without AVX-512, where a masked store is slow, the count must be less than all of the lanes."""
+    if machine().lanes < LANES:
+        _store_in_pieces(builder, address, count, vector, size)
+    else:
+        mask = _first_lanes(builder, count, vector.type.count)
+        call(builder, "masked.store", ir.VoidType(), vector, address, INT(size), mask)
+
+
 @intrinsic
 def store(_: Any, array: Any, at: Any, count: Any, x: Any) -> Any:
     """Only the first `count` lanes are written, and that must be at least one."""
@@ -123,11 +133,7 @@ def store(_: Any, array: Any, at: Any, count: Any, x: Any) -> Any:
             with branches[0]:
                 builder.store(vector, address, align=size)
             with branches[1]:
-                if machine().lanes < LANES:  # a masked store is slow on such processors
-                    _store_in_pieces(builder, address, wanted, vector, size)
-                else:
-                    mask = _first_lanes(builder, wanted, x)
-                    call(builder, "masked.store", ir.VoidType(), vector, address, INT(size), mask)
+                store_first(builder, address, wanted, vector, size)
 
     return types.none(array, types.int64, types.int64, x), generate
 
@@ -151,15 +157,15 @@ def fence(_: Any) -> Any:
     return types.none(), generate
 
 
+def ask_for(builder: Any, array: Any, at: Any) -> None:
+    address = builder.bitcast(builder.gep(array, [at]), cgutils.voidptr_t)
+    call(builder, "prefetch", ir.VoidType(), address, INT(0), INT(2), INT(1))  # to read, into L2, data
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, at: Any) -> Any:
     """Harmless at any index."""
-
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        address = builder.bitcast(_address(builder, array, *values), ir.IntType(8).as_pointer())
-        call(builder, "prefetch", ir.VoidType(), address, INT(0), INT(2), INT(1))  # to read, into L2, data
-
-    return types.none(array, types.int64), generate
+    return types.none(array, types.int64), lambda _, builder, __, values: ask_for(builder, *values)
 
 
 def _row_pieces(builder: Any, array: Any, values: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .arguments import LANES, Rows, Transposition
+from .arguments import LANES, Permutation, Rows, Transposition
 from .compiler import inlined
 from .memory import ACROSS, entry, fetch, load_across, skip, store
 from .vectors import full
@@ -18,6 +18,18 @@ def copy_rows(given: Rows, unit: int) -> None:
             store(y, lead + length + j, lead - j, zero)
         for j in range(0, length, LANES):
             store(y, lead + j, length - j, zero if source < 0 else fetch(given.x, source + j))
+
+
+@inlined
+def permute(given: Permutation, unit: int) -> None:
+    channels, first = given.channels, unit * given.unit_rows
+    end = min(first + given.unit_rows, given.rows)
+    for row in range(first, end, ACROSS):  # several rows share each entry of the table
+        for c in range(channels):
+            source = entry(given.sources, c)
+            for i in range(ACROSS):
+                start = min(row + i, end - 1) * channels
+                given.y[start + c] = given.x[start + source]
 
 
 @inlined

@@ -50,6 +50,11 @@ def repeat(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(one, one, ir.VectorType(INT, lanes)(None))
 
 
+def smaller(builder: Any, a: Any, b: Any) -> Any:
+    """Of two integers."""
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
 def as_vector(context: Any, builder: Any, value: Any, given: Any, vector: Vector) -> Any:
     if isinstance(given, Vector):
         return value

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from .arguments import LANES, LARGEST, LARGEST_AND_WINNER, SHARED, WEIGHTED, WON, Windows
+from .arguments import LANES
 from .compiler import inlined
+from .conv_arguments import LARGEST, LARGEST_AND_WINNER, SHARED, WEIGHTED, WON, Windows
 from .finish import finished
 from .memory import entry, fetch, skip, store
 from .vectors import full, is_nan, lowest_finite, maximum, multiply_add, where
@@ -45,9 +46,9 @@ def _winners(given: Windows, largest: Any, start: int, top: int, height: int, le
 
 
 @inlined
-def _pixel(given: Windows, image: int, pixel: int, top: int, height: int, left: int, width: int) -> None:
+def _pixel(given: Windows, image: int, pixel: int, first: int, top: int, height: int, left: int, width: int) -> None:
     for group in range(given.groups if given.way == SHARED else 1):
-        for c in range(0, given.channels, LANES):
+        for c in range(first, min(first + given.unit_channels, given.channels), LANES):
             start, channel = image + group * given.x_group + c, group * given.channels + c
             total = _combined(given, start, channel, top, height, left, width)
             if given.way == LARGEST_AND_WINNER:
@@ -60,9 +61,11 @@ def _pixel(given: Windows, image: int, pixel: int, top: int, height: int, left: 
 
 @inlined
 def combine(given: Windows, unit: int) -> None:
-    down, across = given.down, given.across
+    unit, first = divmod(unit, (given.channels - 1) // given.unit_channels + 1)
+    down, across, first = given.down, given.across, first * given.unit_channels
     usual = 2 if given.way == LARGEST_AND_WINNER else 1 if given.way == WON else 3  # a constant, so its loops unroll
-    for row in range(unit * given.unit_rows, min((unit + 1) * given.unit_rows, given.rows)):
+    first_row = given.first_row + unit * given.unit_rows
+    for row in range(first_row, min(first_row + given.unit_rows, given.end_row)):
         number, i = divmod(row, down.results)
         image, top = number * given.x_image, entry(down.starts, i)
         height = entry(down.starts, i + 1) - top
@@ -70,6 +73,6 @@ def combine(given: Windows, unit: int) -> None:
             pixel, left = (row * across.results + j) * given.groups * given.channels, entry(across.starts, j)
             width = entry(across.starts, j + 1) - left
             if given.way != SHARED and height == width == usual:
-                _pixel(given, image, pixel, top, usual, left, usual)
+                _pixel(given, image, pixel, first, top, usual, left, usual)
             else:
-                _pixel(given, image, pixel, top, height, left, width)
+                _pixel(given, image, pixel, first, top, height, left, width)
