@@ -1,8 +1,9 @@
-"""Race whole nets on the CPU against OpenCV 4, PyTorch and BVLC Caffe, in one run, and check the results.
+"""Race whole nets on the CPU against their peers, in one run, and check the results.
 
-    python benchmarks/cpu_nets.py --zoo DIR --caffe PYTHON --save results.tsv
+    python benchmarks/cpu_nets.py --zoo DIR --threads 16 --batch 1 32 --save results.tsv
 
-Needs OpenCV 4 and PyTorch. docs/cpu.md has the method, and says what the zoo must hold.
+Classifiers race ONNX Runtime and OpenVINO, where installed, detectors OpenCV 4, and LeNet's training PyTorch and
+BVLC Caffe. docs/cpu.md has the method, and says what the zoo must hold.
 """
 
 import argparse
@@ -14,88 +15,50 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from collections import defaultdict
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ.setdefault("GLOG_minloglevel", "2")
 
-import cv2
 import numpy as np
-import torch
+from cpu_races import check, race, timed
 
 import caffelite
 from caffelite.devices.cores import thread_count
 from caffelite.engines.numba.native import machine
 
 CLASSIFIERS = ["alexnet", "googlenet", "resnet50", "squeezenet_v1.1", "mobilenet_v1", "mobilenet_v2"]
+CLASSIFIERS += ["densenet121", "inception_v3", "shufflenet_v1", "resnext50"]
 DETECTORS = ["mobilenet_ssd", "res10_ssd_face", "mtcnn_pnet"]
 # MTCNN's own: a 640 x 480 picture, faces from 20 pixels, and steps of 0.709.
 PYRAMID = [(1, 3, round(480 * 0.6 * 0.709**step), round(640 * 0.6 * 0.709**step)) for step in range(10)]
-LENET = Path(__file__).parent.parent / "models" / "lenet"
-SOLVER = 'net: "{}" base_lr: 0.01 momentum: 0.9 weight_decay: 0.0005 lr_policy: "fixed" solver_mode: CPU'
-
-# This runs under caffelite and under Caffe's own Python.
-TRAINER = """
-import sys, time, numpy as np
-def trainer(caffe, folder):
-    solver = caffe.get_solver(folder + "/solver.prototxt")
-    solver.net.copy_from(folder + "/start.caffemodel")
-    for name, values in np.load(folder + "/batch.npz").items():
-        solver.net.blobs[name].data[...] = values
-    solver.step(3)
-    return solver, float(solver.net.blobs["loss"].data)
-if __name__ == "__main__":
-    import caffe
-    solver, loss = trainer(caffe, sys.argv[1])
-    print(loss, flush=True)
-    for line in sys.stdin:
-        start = time.perf_counter()
-        solver.step(1)
-        print(time.perf_counter() - start, flush=True)
-"""
 FIRST_RESULT = "import sys, caffelite; caffelite.Net(sys.argv[1], caffelite.TEST, weights=sys.argv[2]).forward()"
 IMPORT = "import time; start = time.perf_counter(); import caffelite; print(time.perf_counter() - start)"
 
 
-def timed(call):
-    def seconds():
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    return seconds
-
-
-def race(contenders, rounds):
-    """Median seconds. They take turns, so that a drift in the machine's speed touches all alike."""
-    times = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, seconds in contenders.items():
-            time.sleep(0.15)  # lets the previous contender's threads stop spinning
-            times[name] += [seconds() for _ in range(7)][2:]
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
-def check(what, got, want, tolerance=1e-4):
-    error = np.abs(np.ravel(got) - np.ravel(want)).max() / np.abs(want).max()
-    if not error <= tolerance:
-        raise SystemExit(f"{what}: the results differ by {error:.1e}")
+class Files(NamedTuple):
+    prototxt: Path
+    weights: Path
+    onnx: Path
 
 
 def model(zoo, name, scratch):
-    """A prototxt, its weights, and the shapes of one job's inputs."""
+    """A net with its weights, where the peers' files go, and the shapes of one job's inputs."""
+    folder = zoo / ("trained" if name == "mtcnn_pnet" else "architectures") / name
+    files = Files(folder / "deploy.prototxt", scratch / "net.caffemodel", scratch / "net.onnx")
     if name == "mtcnn_pnet":
-        return zoo / "trained" / name / "deploy.prototxt", zoo / "trained" / name / "weights.caffemodel", PYRAMID
-    folder, weights = zoo / "architectures" / name, scratch / f"{name}.caffemodel"
+        return caffelite.Net(files.prototxt, caffelite.TEST, weights=folder / "weights.caffemodel"), files, PYRAMID
     case, recipe = json.loads((folder / "case.json").read_text()), runpy.run_path(str(zoo / "check.py"))["recipe"]
-    net = caffelite.Net(folder / "deploy.prototxt", caffelite.TEST)
+    net = caffelite.Net(files.prototxt, caffelite.TEST)
     for layer, blobs in net.params.items():
         values = recipe(layer, net.layer_dict[layer].type, [blob.shape for blob in blobs], case["gains"].get(layer, 1))
         for blob, value in zip(blobs, values):
             blob.data[...] = value
-    net.save(weights)
     (given,) = case["inputs"].values()
-    return folder / "deploy.prototxt", weights, [(1, *given["shape"][1:])]
+    return net, files, [(1, *given["shape"][1:])]
 
 
 def infer(net, pictures):
@@ -107,74 +70,62 @@ def infer(net, pictures):
     return results
 
 
-def race_inference(prototxt, weights, shapes, rounds):
-    pictures = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]
-    net = caffelite.Net(prototxt, caffelite.TEST, weights=weights)
-    outputs = [next(layer for layer, tops in reversed(net.top_names.items()) if name in tops) for name in net.outputs]
-    # OpenCV plans again at each new shape, so a net for each shape is its best setting.
-    peers = [cv2.dnn.readNetFromCaffe(str(prototxt), str(weights)) for _ in shapes]
+def onnxruntime(net, files, pictures):
+    """All graph optimisations are on by default. Knowing the batch lets it plan its memory."""
+    import onnxruntime
 
-    def opencv():
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = thread_count()
+    options.add_free_dimension_override_by_name("batch", len(pictures[0]))
+    session = onnxruntime.InferenceSession(files.onnx, options, providers=["CPUExecutionProvider"])
+    return lambda: session.run(net.outputs, {net.inputs[0]: pictures[0]})
+
+
+def openvino(net, files, pictures):
+    import openvino
+
+    core = openvino.Core()
+    graph = core.read_model(files.onnx)
+    graph.reshape({net.inputs[0]: list(pictures[0].shape)})
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": thread_count()}
+    request = core.compile_model(graph, "CPU", settings | {"PERFORMANCE_HINT": "LATENCY"}).create_infer_request()
+    return lambda: list(map(request.infer(pictures, share_inputs=True).__getitem__, net.outputs))
+
+
+def opencv(net, files, pictures):
+    """It plans again at each new shape, so a net for each shape is its best setting."""
+    import cv2
+
+    cv2.setNumThreads(thread_count())
+    net.save(files.weights)
+    outputs = [next(layer for layer, tops in reversed(net.top_names.items()) if name in tops) for name in net.outputs]
+    peers = [cv2.dnn.readNetFromCaffe(str(files.prototxt), str(files.weights)) for _ in pictures]
+
+    def run():
         results = []
         for peer, picture in zip(peers, pictures):
             peer.setInput(picture)
             results += peer.forward(outputs)
         return results
 
-    for got, want in zip(infer(net, pictures), opencv(), strict=True):
-        if got.ndim == 4 and got.shape[:2] == (1, 1):  # detections, of which near ties may swap
-            got, want = (np.sort(rows[0, 0, :, 2])[-20:] for rows in (got, want))
-        check(prototxt, got, want)
-    return race({"caffelite": timed(lambda: infer(net, pictures)), "OpenCV": timed(opencv)}, rounds)
+    return run
 
 
-def pytorch_trainer(net, batch, layout):
-    nn = torch.nn
-    convolutions = nn.Conv2d(1, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2)
-    module = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(800, 500), nn.ReLU(inplace=True), nn.Linear(500, 10))
-    for theirs, ours in zip(module.parameters(), (blob for blobs in net.params.values() for blob in blobs)):
-        theirs.data.copy_(torch.from_numpy(ours.data))
-    parameters = list(module.to(memory_format=layout).parameters())
-    groups = [{"params": parameters[::2]}, {"params": parameters[1::2], "lr": 0.02}]
-    optimizer = torch.optim.SGD(
-        groups, lr=0.01, momentum=0.9, weight_decay=0.0005, fused=layout is torch.contiguous_format
-    )
-    x, labels = torch.from_numpy(batch["data"]).to(memory_format=layout), torch.from_numpy(batch["label"]).long()
-
-    def step():
-        optimizer.zero_grad()
-        (loss := nn.functional.cross_entropy(module(x), labels)).backward()
-        optimizer.step()
-        return loss.item()
-
-    return step, [step() for _ in range(3)][-1]
+PEERS = {"ONNXRuntime": ("onnxruntime", onnxruntime), "OpenVINO": ("openvino", openvino), "OpenCV": ("cv2", opencv)}
 
 
-def race_training(scratch, caffe, rounds):
-    """Both passes and the update, on one batch that stays in memory."""
-    layers = (LENET / "train_test.prototxt").read_text().partition('layer { name: "conv1"')
-    shapes = "shape { dim: 64 dim: 1 dim: 28 dim: 28 } shape { dim: 64 }"
-    source = f'layer {{ name: "data" type: "Input" top: "data" top: "label" input_param {{ {shapes} }} }}'
-    (scratch / "lenet.prototxt").write_text(source + "".join(layers[1:]))
-    (scratch / "solver.prototxt").write_text(SOLVER.format((scratch / "lenet.prototxt").as_posix()))
-    (scratch / "trainer.py").write_text(TRAINER)
-    rng, net = np.random.default_rng(0), caffelite.Net(scratch / "lenet.prototxt", caffelite.TRAIN)
-    batch = {"data": rng.random((64, 1, 28, 28), np.float32), "label": rng.integers(10, size=64).astype(np.float32)}
-    np.savez(scratch / "batch.npz", **batch)
-    net.save(scratch / "start.caffemodel")
-    solver, loss = runpy.run_path(str(scratch / "trainer.py"))["trainer"](caffelite, str(scratch))
-    contenders = {"caffelite": timed(lambda: solver.step(1))}
-    for name, layout in ("PyTorch", torch.contiguous_format), ("PyTorch channels-last", torch.channels_last):
-        step, their_loss = pytorch_trainer(net, batch, layout)
-        check(name, loss, their_loss)
-        contenders[name] = timed(step)
-    if not caffe:
-        return race(contenders, rounds)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([caffe, "-E", scratch / "trainer.py", scratch], **pipes) as process:
-        check("Caffe", loss, float(process.stdout.readline()))
-        contenders["Caffe"] = lambda: print(file=process.stdin, flush=True) or float(process.stdout.readline())
-        return race(contenders, rounds)
+def inference(net, files, shapes, peers):
+    """The contenders, warmed up and checked."""
+    pictures = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]
+    contenders, results = {"caffelite": timed(lambda: infer(net, pictures))}, infer(net, pictures)
+    for name in peers:
+        run = PEERS[name][1](net, files, pictures)
+        contenders[name] = timed(run)
+        for got, want in zip(results, run(), strict=True):
+            if got.ndim == 4 and got.shape[:2] == (1, 1):  # detections, of which near ties may swap
+                got, want = (np.sort(rows[0, 0, :, 2])[-20:] for rows in (got, want))
+            check(f"{files.prototxt} against {name}", got, want)
+    return contenders
 
 
 def start_up(prototxt, weights, scratch):
@@ -198,51 +149,62 @@ def start_up(prototxt, weights, scratch):
     }
 
 
-def batches(prototxt, weights, rounds):
-    contenders = {}
-    for size in 1, 10:
-        net = caffelite.Net(prototxt, caffelite.TEST, weights=weights)
-        pictures = [np.ones((size, *net.blobs[net.inputs[0]].shape[1:]), np.float32)]
-        contenders[f"batch {size}"] = timed(lambda net=net, pictures=pictures: infer(net, pictures))
-    return race(contenders, rounds)
+def run_job(job, options, scratch):
+    """Its batches, each with the contenders' seconds."""
+    if job == "lenet":
+        from cpu_training import race_training
+
+        yield 64, race_training(scratch, options.caffe, options.rounds)
+        return
+    net, files, shapes = model(options.zoo, "squeezenet_v1.1" if job == "start-up" else job, scratch)
+    if job == "start-up":
+        net.save(files.weights)
+        yield 1, start_up(files.prototxt, files.weights, scratch)
+    elif job in DETECTORS:
+        yield 1, race(inference(net, files, shapes, ["OpenCV"]), options.rounds)
+    else:
+        caffelite.export_onnx(net, files.onnx, check=False)
+        for batch in options.batch:
+            yield batch, race(inference(net, files, [(batch, *shapes[0][1:])], options.peers), options.rounds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    jobs = [*CLASSIFIERS, *DETECTORS, "lenet", "batches", "start-up"]
-    parser.add_argument("--jobs", nargs="+", choices=jobs, help="by default all that the other options allow")
-    parser.add_argument("--zoo", type=Path, help="a folder of models; without it only LeNet is trained")
+    jobs, installed = [*CLASSIFIERS, *DETECTORS, "lenet", "start-up"], [n for n in PEERS if find_spec(PEERS[n][0])]
+    parser.add_argument("--jobs", nargs="+", choices=jobs, help="by default the classifiers, or LeNet without a zoo")
+    parser.add_argument("--zoo", type=Path, help="a folder of models")
+    parser.add_argument("--threads", type=int, default=thread_count())
+    parser.add_argument("--batch", type=int, nargs="+", default=[1], help="for the classifiers")
+    peers = [name for name in installed if name != "OpenCV"] or installed
+    parser.add_argument("--peers", nargs="+", choices=installed, default=peers, help="for the classifiers")
     parser.add_argument("--caffe", help="a Python that can import BVLC Caffe")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--save", default=os.devnull, help="a file for every time, tab-separated")
     options = parser.parse_args()
     if not options.zoo and set(options.jobs or ()) - {"lenet"}:
         parser.error("those jobs need --zoo")
-    cv2.setNumThreads(threads := thread_count())
-    torch.set_num_threads(threads)
+    if options.zoo and not options.peers:
+        parser.error("install onnxruntime, openvino or OpenCV 4 to race against")
+    caffelite.set_num_threads(threads := options.threads)
     os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
-    print(f"# {machine().cpu}, {threads} threads, OpenCV {cv2.__version__}, PyTorch {torch.__version__}; milliseconds")
-    results = {}
+    versions = (f"{name} {import_module(PEERS[name][0]).__version__}" for name in options.peers)
+    print(f"# {machine().cpu}, {threads} threads", *versions, "milliseconds", sep=", ")
+    rows, leads = [["cpu", "threads", "job", "batch", "contender", "milliseconds"]], defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        for job in options.jobs or (jobs if options.zoo else ["lenet"]):
-            scratch = Path(folder)
-            if job == "lenet":
-                results[job] = race_training(scratch, options.caffe, options.rounds)
-            elif job == "batches":
-                results[job] = batches(*model(options.zoo, "resnet50", scratch)[:2], options.rounds // 3 + 1)
-            elif job == "start-up":
-                results[job] = start_up(*model(options.zoo, "squeezenet_v1.1", scratch)[:2], scratch)
-            else:
-                results[job] = race_inference(*model(options.zoo, job, scratch), options.rounds)
-            print(f"{job:16}", *(f"{who} {1e3 * each:.2f}" for who, each in results[job].items()), sep="  ", flush=True)
-    for title, names in ("classifiers", CLASSIFIERS), ("detectors", DETECTORS):
-        if leads := [results[name]["OpenCV"] / results[name]["caffelite"] for name in names if name in results]:
-            print(f"{title}: {statistics.geometric_mean(leads):.2f} times OpenCV, and at worst {min(leads):.2f}")
+        for job in options.jobs or (CLASSIFIERS if options.zoo else ["lenet"]):
+            for batch, times in run_job(job, options, Path(folder)):
+                rows += [[machine().cpu, threads, job, batch, who, f"{1e3 * each:.2f}"] for who, each in times.items()]
+                line = [f"{job:16} batch {batch:<3}", *(f"{who} {1e3 * each:7.2f}" for who, each in times.items())]
+                if ours := times.pop("caffelite", None):
+                    line.append(f"lead {(lead := min(times.values()) / ours):.2f}")
+                    leads["detectors" if job in DETECTORS else "training" if job == "lenet" else f"batch {batch}"] += [
+                        lead
+                    ]
+                print(*line, sep="  ", flush=True)
+    for title, each in leads.items():
+        print(f"{title}: {statistics.geometric_mean(each):.2f} times the fastest peer, and at worst {min(each):.2f}")
     with open(options.save, "w", newline="") as file:
-        saved = csv.writer(file, delimiter="\t", lineterminator="\n")
-        saved.writerow(["cpu", "threads", "job", "contender", "milliseconds"])
-        for job, times in results.items():
-            saved.writerows([machine().cpu, threads, job, who, f"{1e3 * each:.2f}"] for who, each in times.items())
+        csv.writer(file, delimiter="\t", lineterminator="\n").writerows(rows)
 
 
 if __name__ == "__main__":
