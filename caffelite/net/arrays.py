@@ -7,6 +7,7 @@ import numpy as np
 
 from ..blob import Blob, value_of
 from ..devices import cuda, staging
+from ..devices.convert import fill_on_host
 from ..devices.formats import Shape
 from ..devices.mode import gpu_mode
 from ..devices.tensor import Tensor
@@ -48,7 +49,7 @@ def assign(
         if on_gpu is not None:
             tensor.overwrite(gpu=True).reshape(blob.shape)[...] = on_gpu
         elif not (gpu_mode() and _sent(tensor, array, blob.shape)):
-            getattr(blob, field)[...] = array
+            fill_on_host(getattr(blob, field), array)
 
 
 def _sent(tensor: Tensor, array: Any, shape: Shape) -> bool:
