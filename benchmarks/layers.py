@@ -1,6 +1,6 @@
 """Layers outside the classifiers, forward plus backward on the GPU, beside eager PyTorch. Results are compared first.
 
-    python benchmarks/layers.py [--precisions fp32 bf16] [PATTERN ...]
+    python benchmarks/layers.py [PATTERN ...] [--precisions fp32 bf16] [--check]
 
 In fp32 both sides have Caffe's layout. In bf16 both are channels-last, as after a convolution. Inputs and gradients are
 on the device already. PyTorch is timed eagerly and as one CUDA graph, which hides the host's time; ours includes it.
@@ -128,11 +128,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--precisions", nargs="+", default=list(TOLERANCE), choices=list(TOLERANCE))
+    parser.add_argument("--check", action="store_true", help="only compare the results, which also fills the caches")
     options = parser.parse_args()
     for precision in options.precisions:
         for title, shapes, text, peer in CASES:
             if any(fnmatch.fnmatch(title, pattern) for pattern in options.patterns):
-                report(title, shapes[-1], precision, prepared(shapes, text, peer, precision))
+                calls = prepared(shapes, text, peer, precision)
+                if not options.check:
+                    report(title, shapes[-1], precision, calls)
 
 
 caffelite.set_mode_gpu()

@@ -65,12 +65,16 @@ class ResampleKernel(TunedKernel):
         return function.over(blocks_for(lines, each) * length, *arguments)
 
     def _launches(self, io: Operands, source: Array, target: Array, back: bool) -> list[Launch]:
-        op, narrow, wide, order = self.op, self.element, self.element.wide, -1 if back else 1
+        op, narrow, wide = self.op, self.element, self.element.wide
         outer, depth = op.shape[:2] if self.channels_last else (op.shape[0] * op.shape[1], 1)
-        down, across = (
-            self._axis(io, *(op.shape[2 + at], op.size[at])[::order], *terms[:2][::order], terms[2])
-            for at, terms in enumerate(map(op.terms, range(2)))
-        )
+
+        def along(at: int) -> _Axis:
+            (above, below, weights), inputs, outputs = op.terms(at), op.shape[2 + at], op.size[at]
+            if back:
+                return self._axis(io, outputs, inputs, below, above, weights)
+            return self._axis(io, inputs, outputs, above, below, weights)
+
+        down, across = along(0), along(1)
         if down.taps * across.taps <= _MOST_TAPS_AT_ONCE:
             return [self._launch((narrow, narrow), (outer, depth), down, across, source, target)]
         between = io.scratch(outer * down.outputs * across.inputs * depth, wide.storage)
