@@ -27,6 +27,15 @@ class Span:
         self.size = values.nbytes
         self.digests: list[bytes] = []  # another list whenever they change
         self.whole = True  # all of its weights are still held, and nothing else has written them
+        self._own: dict[int, bytes] = {}  # each weight's digest, by its id
+
+    def differs_in(self, tensor: Tensor) -> bool:
+        """Once the span has changed: whether this weight has, since the last time that it was asked."""
+        values = tensor.held_on_host()
+        if values is None or values.nbytes == self.size:
+            return True
+        before, self._own[id(tensor)] = self._own.get(id(tensor)), _digest(values)
+        return before != self._own[id(tensor)]
 
 
 def _neighbours(held: Sequence[Tensor], most_bytes: int) -> Iterator[tuple[list[Tensor], Array]]:
@@ -68,14 +77,18 @@ def _form_spans(held: Sequence[Tensor]) -> None:
         )
 
 
-def _read(spans: set[Span]) -> None:
-    """128 bits for each piece, so that no edit goes unseen by chance."""
+def _digest(values: Array) -> bytes:
+    """128 bits, so that no edit goes unseen by chance."""
     import xxhash
 
+    state = xxhash.xxh3_128()
+    state.update(values)  # unlike the function, this releases the GIL in every version
+    return state.digest()
+
+
+def _read(spans: set[Span]) -> None:
     def digest(piece: Array) -> None:
-        state = xxhash.xxh3_128()
-        state.update(piece)  # unlike the function, this releases the GIL in every version
-        found[id(piece)] = state.digest()
+        found[id(piece)] = _digest(piece)
 
     found: dict[int, bytes] = {}
     pieces = sorted((piece for span in spans for piece in span.pieces), key=len, reverse=True)
@@ -110,5 +123,6 @@ def notice_edits(tensors: Sequence[Tensor]) -> None:
         for tensor in quiet:
             _, span, digests = tensor.checked
             if span and digests is not span.digests:
-                tensor.notice_edits()
+                if span.differs_in(tensor):
+                    tensor.notice_edits()
                 tensor.checked = tensor.version, span, span.digests

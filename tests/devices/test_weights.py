@@ -64,7 +64,7 @@ def test_held_weights_go_up_again_only_when_written(dry_gpu, caplog, keep, width
 
     assert [uploads() for _ in range(4)][2:] == [0, 0]
     held[2][1, 1] = -held[2][1, 1]
-    assert uploads() and not uploads()
+    assert [uploads(), uploads()] == [1, 0]
     assert caplog.text.count("you hold views of weights") == notices
 
 
