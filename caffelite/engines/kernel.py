@@ -47,6 +47,7 @@ class Setting:
     hands_on: bool = False  # only the next step reads its top, and the memory of both steps is theirs throughout
     gpu: bool = True  # its engine's
     readers: tuple[Op | None, ...] = ()  # of its first top, past any Splits; listed only for bf16 on the CPU
+    named: bool = False  # the layer asks for this engine, so its kernel must serve even where another is better
 
     @property
     def tensor_cores(self) -> bool:

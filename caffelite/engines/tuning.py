@@ -20,7 +20,7 @@ _SHAPES_TIMED = 8  # of one layer in one process, so that a net that meets a new
 _LONG_MS = 0.2  # one run of this length hides the host's time to launch it
 _TURN_MS = 10.0  # a run may wait about so long for other processes on the GPU
 _REPEATS, _BRIEF_REPEATS = 4, 12
-_METHODS_VERSION = 5  # raise it when a kernel gains methods, or its speed changes
+_METHODS_VERSION = 6  # raise it when a kernel gains methods, or its speed changes
 
 _shapes_met: dict[Hashable, set[Hashable]] = defaultdict(set)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..blob import Value
@@ -107,7 +108,7 @@ class Selector:
         def able() -> Iterator[Choice]:
             for engine in engines:
                 try:
-                    kernel = offer(engine, op, setting, tuned_only=True)
+                    kernel = offer(engine, op, replace(setting, named=True) if asked else setting, tuned_only=True)
                 except Unsupported:
                     continue
                 if (kernel.by_default or asked) and not (engine.lends_epilogues and set(asked) - {"head"}):
@@ -124,7 +125,7 @@ class Selector:
         fallback, setting = "", self._setting(node, node, node.precision)
         if named := node.named_engine:
             try:
-                return Choice(named, _kernel(named, node, setting, gpu))
+                return Choice(named, _kernel(named, node, replace(setting, named=True), gpu))
             except Unsupported as reason:
                 fallback = f"{node.engine} cannot run it: {reason}"
             if node.strict:

@@ -106,3 +106,9 @@ def test_a_nan_spoils_only_the_windows_that_hold_it(gpu):
     x[0, 7, 0, 5] = np.nan
     spoilt = np.isnan(net.forward(x=x)["c"])
     assert spoilt[:, :, :2, 4:].all() and spoilt.sum() == 8 * 4
+
+
+@pytest.mark.parametrize(("named", "engine"), [("", "CAFFE"), ("engine: CUDNN", "CUDNN")])
+def test_a_small_layer_leaves_cudnn_out_unless_it_is_named(gpu, named, engine):
+    layers = inputs(x=(1, 16, 9, 9)), conv("c", "x", 16, named), layer("act", "ReLU", "c", "c")
+    assert build(*layers, phase=caffelite.TEST, force_backward=False, precision="fp16").engines["c"] == engine

@@ -16,7 +16,7 @@ from .direct import DirectKernel, direct_wins, suits_direct
 from .dropout import DropoutKernel
 from .embed import EmbedKernel, PositionsKernel
 from .functions import FunctionKernel
-from .head import fastest
+from .head import faster
 from .join import JoinKernel
 from .largest import LargestKernel
 from .losses import PointwiseLossKernel
@@ -47,9 +47,11 @@ class _AnyConvolution(TunedKernel):
             return DeconvolutionKernel(op, setting)
         if isinstance(op, ops.Conv) and is_depthwise(op):
             return DepthwiseKernel(op, setting)
-        own = [StemKernel] * suits_stem(op, setting) + [DirectKernel] * suits_direct(op, setting)
-        if own:
-            return fastest(own if direct_wins(op, setting) else [*own, MatmulKernel], op, setting)
+        if isinstance(op, ops.Conv) and suits_stem(op, setting):
+            return StemKernel(op, setting)
+        if suits_direct(op, setting):
+            direct = DirectKernel(op, setting)
+            return direct if direct_wins(op, setting) else faster(direct, lambda: MatmulKernel(op, setting))
         if isinstance(op, ops.Conv) and suits_winograd(op, setting):
             return WinogradKernel(op, setting)
         return MatmulKernel(op, setting)

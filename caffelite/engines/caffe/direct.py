@@ -67,8 +67,10 @@ def suits_direct(op: ops.Conv | ops.Gemm, setting: Setting) -> bool:
 
 
 def direct_wins(op: ops.Conv | ops.Gemm, setting: Setting) -> bool:
-    """Then the libraries need not be timed."""
-    return suits_direct(op, setting) and _padded_work(as_convolution(op)) <= _SURE_WORK
+    """Then the libraries need not be timed. Odd channel counts take more loads."""
+    conv = as_convolution(op)
+    loads = 8 // math.gcd(conv.channels // conv.groups, 8)
+    return suits_direct(op, setting) and _padded_work(conv) * loads <= _SURE_WORK
 
 
 class DirectKernel(HeadKernel):

@@ -305,11 +305,9 @@ class HeadKernel(TunedKernel):
         return launches
 
 
-def fastest(kinds: Sequence[Callable[..., HeadKernel]], op: ops.Conv | ops.Gemm, setting: Setting) -> HeadKernel:
-    """The first, unless it has been timed and another has a better time."""
-    best = kinds[0](op, setting)
-    for kind in kinds[1:]:
-        with contextlib.suppress(Unsupported):
-            if best.cost is not None and ((other := kind(op, setting)).cost or math.inf) < best.cost:
-                best = other
-    return best
+def faster(first: HeadKernel, make_other: Callable[[], HeadKernel]) -> HeadKernel:
+    """The first, unless it has been timed and the other has a better time."""
+    with contextlib.suppress(Unsupported):
+        if first.cost is not None and ((other := make_other()).cost or math.inf) < first.cost:
+            return other
+    return first

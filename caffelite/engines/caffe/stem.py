@@ -35,8 +35,8 @@ def _tile_widths(op: ops.Conv) -> list[int]:
     return [width for width in _TILE_WIDTHS if _shared_bytes(op, width) + _STATIC_BYTES <= cuda.chip().shared_memory]
 
 
-def suits_stem(op: ops.Conv | ops.Gemm, setting: Setting) -> bool:
-    if not isinstance(op, ops.Conv) or not has_mma(setting) or setting.channels_last or op.window.dilation != (1, 1):
+def suits_stem(op: ops.Conv, setting: Setting) -> bool:
+    if not has_mma(setting) or setting.channels_last or op.window.dilation != (1, 1):
         return False
     if op.transposed or op.groups > 1 or op.epilogue.add or op.channels > MOST_PLAIN_CHANNELS:
         return False

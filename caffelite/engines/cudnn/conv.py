@@ -12,6 +12,7 @@ from ...devices.formats import FLOAT32, Format
 from ...devices.launch import Launch
 from ...devices.libraries import StatusError
 from ..caffe.deconvolution import is_thin_deconvolution
+from ..caffe.depthwise import is_depthwise
 from ..caffe.direct import direct_wins
 from ..caffe.head import Arrays, Candidate, Direction, HeadKernel, Method
 from ..kernel import Operands, Setting, Unsupported
@@ -23,10 +24,18 @@ from .packing import Packing, block_shapes
 from .plans import PLANS_TRIED, ExecutionPlan
 
 _FEW = 3  # of a kind of candidate that rarely wins
+_SMALL_DEPTHWISE = 1 << 22  # values, up to which cuDNN takes several times as long
 _WORST_ERROR = 5e-5
 _RESULTS = {"forward": "above", "weights": "weights", "data": "below"}  # among the Arrays
 
 _is_accurate: dict[tuple[str, str], bool] = {}
+
+
+def _ours_wins(op: ops.Conv, setting: Setting) -> bool:
+    if is_depthwise(op):
+        small = op.batch * op.channels * math.prod(op.window.input) <= _SMALL_DEPTHWISE
+        return small and setting.element.size == 2 and not setting.backward
+    return (is_thin_deconvolution(op) and op.channels == op.groups) or direct_wins(op, setting)
 
 
 class ConvKernel(HeadKernel):
@@ -35,11 +44,11 @@ class ConvKernel(HeadKernel):
     def __init__(self, op: ops.Conv, setting: Setting) -> None:
         if len(op.window.kernel) > 3:
             raise Unsupported("it has more than three spatial axes")
+        if not setting.named and _ours_wins(op, setting):
+            raise Unsupported("the CAFFE engine is faster")  # and cuDNN's search takes long, even with no timing
         channels_last = setting.convolves_channels_last(len(op.window.kernel))
-        self.by_default = not (is_thin_deconvolution(op) and op.channels == op.groups)  # ours is faster, even untimed
         self._blocks = block_shapes(op) if channels_last else []
         self.reads_plain_input = bool(self._blocks)
-        self.by_default &= not direct_wins(op, setting)
         super().__init__(op, setting, channels_last)
 
     def _kind(self, direction: Direction) -> Kind:
