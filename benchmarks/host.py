@@ -67,8 +67,7 @@ def main():
     caffelite.set_mode_gpu()
     caffelite.init_log(2)
     for name in parser.parse_args().nets:
-        values = race_nets.weights(name)
-        columns = [measure(race_nets.build(name, job, "bf16", values)) for job in ("infer-1", "infer-128")]
+        columns = [measure(race_nets.Model(name, job).build("bf16")) for job in ("infer-1", "infer-128")]
         print(f"{name + ', ms':24}{'batch 1':>10}{'batch 128':>10}")
         for way in columns[0]:
             print(f"  {way:22}" + "".join(f"{column[way]:10.3f}" for column in columns), flush=True)
