@@ -8,7 +8,7 @@ from dataclasses import replace
 from ... import ops
 from ...devices import cuda
 from ...devices.convert import converter
-from ...devices.formats import FLOAT32, Format
+from ...devices.formats import BFLOAT16, FLOAT32, Format
 from ...devices.launch import Launch
 from ...devices.libraries import StatusError
 from ..caffe.deconvolution import is_thin_deconvolution
@@ -24,7 +24,6 @@ from .packing import Packing, block_shapes
 from .plans import PLANS_TRIED, ExecutionPlan
 
 _FEW = 3  # of a kind of candidate that rarely wins
-_SMALL_DEPTHWISE = 1 << 22  # values, up to which cuDNN takes several times as long
 _WORST_ERROR = 5e-5
 _RESULTS = {"forward": "above", "weights": "weights", "data": "below"}  # among the Arrays
 
@@ -33,8 +32,7 @@ _is_accurate: dict[tuple[str, str], bool] = {}
 
 def _ours_wins(op: ops.Conv, setting: Setting) -> bool:
     if is_depthwise(op):
-        small = op.batch * op.channels * math.prod(op.window.input) <= _SMALL_DEPTHWISE
-        return small and setting.element.size == 2 and not setting.backward
+        return setting.element is BFLOAT16  # by five times or more, in every direction
     return (is_thin_deconvolution(op) and op.channels == op.groups) or direct_wins(op, setting)
 
 
