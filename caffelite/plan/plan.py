@@ -140,8 +140,12 @@ class Plan:
         again_if_lost(lambda: self._choose_and_run(task, gpu, timer))
 
     def _choose_and_run(self, task: LayerTask, gpu: bool, timer: Timer | None) -> None:
-        choice = self.selector.choose([task.node], gpu)[task.node]
+        node = task.node
+        key = gpu, [value.shape for value in node.bottom]
+        choice = task.chosen[1] if task.chosen and task.chosen[0] == key else self.selector.choose([node], gpu)[node]
         on_gpu = choice.runner.gpu
+        if on_gpu and node.has_prelude:  # the GPU would be done before a new choice was made
+            task.chosen = key, choice
         if timer:
             timer(task.node, lambda: task.run_unbound(on_gpu, choice.kernel))
         else:

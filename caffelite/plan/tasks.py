@@ -70,6 +70,7 @@ class LayerTask(Task):
     def __init__(self, node: Node, backward: bool, in_turn: bool = True) -> None:
         self.node = node
         self.backward = backward
+        self.chosen: tuple[object, Choice] | None = None  # for a layer that is not planned, and what that depends on
         self._moment = moment(node, backward) if in_turn else None
         self._planned, self._is_fork = node.planned, node.traits.role == "fork"
 

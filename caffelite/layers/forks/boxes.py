@@ -117,8 +117,11 @@ def overlaps(first: Array, second: Array, inclusive: bool = False) -> Array:
 
 def numbered(images: Sequence[Array], columns: int) -> Array:
     """The rows of all images in one table of `columns` columns, the first of which is the image's index."""
-    tables = (np.column_stack([np.full(len(rows), index), rows]) for index, rows in enumerate(images))
-    return np.concatenate([np.empty((0, columns)), *tables])
+    table, first = np.empty((sum(map(len, images)), columns)), 0
+    for index, rows in enumerate(images):
+        own = table[first : first + len(rows)]
+        own[:, 0], own[:, 1:], first = index, rows, first + len(rows)
+    return table
 
 
 def write_detections(top: Blob, images: Sequence[Array]) -> None:
