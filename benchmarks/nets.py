@@ -12,6 +12,7 @@ import contextlib
 import csv
 import multiprocessing
 import os
+import signal
 import statistics
 import sys
 import time
@@ -31,6 +32,14 @@ SHOWN = "caffelite", "compiled", "eager", "caffelite from NumPy", "compiled from
 SHOWN += "default keep", "default keep from NumPy", "with NMS", "caffelite MiB", "eager MiB"
 SEATS = 4  # nets at batch 1 that may choose their kernels at once: those leave the GPU nearly idle
 WIDE_WORKERS = 2  # one builds while the other has the GPU
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, which the compiler would catch."""
+
+
+def _give_up(*_):
+    raise OutOfTime
 
 
 class Gpu:
@@ -55,7 +64,7 @@ class Race:
         self._sides, self._gpu, self._precisions = race_sides, gpu, precisions
         self._report = lambda *fields: report.put((name, job, *fields))
         self._model, self._zoo, self._waiting = Model(name, job, options.zoo), job.startswith("zoo"), []
-        self._large, self._exact = self._model.batch > 1, None
+        self._large, self._exact, self._deadline = self._model.batch > 1, None, options.deadline
 
     def _check(self, precision):
         """Our distance from PyTorch in true float32 may be three times eager's, or below a floor."""
@@ -103,10 +112,17 @@ class Race:
         """Inductor times kernels as they first run, so the GPU is taken as soon as it has compiled them."""
         from torch._dynamo.callback import callback_handler
 
+        def claim(_):
+            signal.alarm(0)
+            if unclaimed:
+                held.enter_context(unclaimed.pop())
+
         side, unclaimed = self._sides.Theirs(self._model, "bf16", compiled=True), [self._gpu.taken(self._large)]
         with contextlib.ExitStack() as held:
-            claim = callback_handler.register_end_callback(lambda _: unclaimed and held.enter_context(unclaimed.pop()))
-            held.callback(callback_handler.remove_end_callback, claim)
+            held.callback(callback_handler.remove_end_callback, callback_handler.register_end_callback(claim))
+            held.callback(signal.alarm, 0)
+            signal.signal(signal.SIGALRM, _give_up)
+            signal.alarm(max(round(self._deadline - time.time()), 1))
             side.warm_up()
             self._sides.tidy()
         self._waiting.append(("bf16", "compiled", side))
@@ -126,8 +142,9 @@ class Race:
                 else:
                     self._waiting.append((precision, name, side))
         self._exact = None
-        if "bf16" in self._precisions:
-            self._compile()
+        if "bf16" in self._precisions and time.time() < self._deadline:
+            with contextlib.suppress(OutOfTime):
+                self._compile()
 
     def _run(self, precision, name, side):
         if self._large and name != "compiled":  # there is no room for all of those at once
@@ -192,21 +209,22 @@ def summarise(rows):
         pairs = [("caffelite", "compiled"), ("caffelite", "eager"), ("caffelite from NumPy", "compiled from NumPy")]
         for ours, peer in *pairs, ("default keep from NumPy", "eager from NumPy"):
             if ratios := [found[peer] / found[ours] for found in nets.values() if {ours, peer} <= set(found)]:
-                print(f"  {ours}: {statistics.geometric_mean(ratios):.2f} times {peer}; at worst {min(ratios):.2f}")
+                mean, over = statistics.geometric_mean(ratios), f"over {len(ratios)} of {len(nets)} nets"
+                print(f"  {ours}: {mean:.2f} times {peer} {over}; at worst {min(ratios):.2f}")
 
 
 def cells_of(options):
-    """Those that wait for a quiet machine, with the longest to compile first, and the others."""
+    """Those that wait for a quiet machine, with the zoo last and the longest to compile first, and the others."""
     zoo = sorted(path.parent.name for path in options.zoo.glob("architectures/*/case.json")) if options.zoo else []
     quiet, wide = [], []
     for job in options.jobs:
         in_zoo = job.startswith("zoo")
-        precisions = [each for each in options.precisions if not (in_zoo and each == "tf32")]
+        precisions = ["bf16", "fp32"] if in_zoo else options.precisions
         early = [each for each in precisions if each != "bf16" and JOBS[job] > 1]
         for name in (name for name in (zoo if in_zoo else NETS) if name in (options.nets or [name])):
             text = ((options.zoo / "architectures" if in_zoo else MODELS) / name / "deploy.prototxt").read_text()
             length = text.count("bottom") * (4 if job.startswith("train") else 1)
-            quiet.append((length, name, job, [each for each in precisions if each not in early]))
+            quiet.append(((not in_zoo, length), name, job, [each for each in precisions if each not in early]))
             wide.append((name, job, early[::-1]))
     return [cell[1:] for cell in sorted(quiet, reverse=True) if cell[-1]], [cell for cell in wide if cell[-1]]
 
@@ -215,14 +233,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for flag, default in ("--nets", ()), ("--jobs", JOBS), ("--precisions", PRECISIONS):
         parser.add_argument(flag, type=lambda text: text.split(","), default=list(default))
-    parser.add_argument("--zoo", type=Path, help="a folder of models, for the job zoo-1")
+    parser.add_argument("--zoo", type=Path, help="a folder of models for the job zoo-1, in bf16 and fp32")
     parser.add_argument("--workers", type=int, default=max(thread_count() - WIDE_WORKERS, 1), help="that compile")
+    parser.add_argument("--compile-for", type=float, default=3600, help="seconds, after which nets go uncompiled")
     parser.add_argument("--show", action="store_true", help="only print the results that are in --out")
     parser.add_argument("--out", default="nets.tsv")
     options, context, started = parser.parse_args(), multiprocessing.get_context("spawn"), time.perf_counter()
     if options.show:
         with open(options.out, newline="") as file:
             return summarise((*row[:-1], float(row[-1])) for row in list(csv.reader(file, delimiter="\t"))[1:])
+    options.deadline = time.time() + options.compile_for
     gpu, report, (quiet, wide), crews = Gpu(context), context.Queue(), cells_of(options), []
     for cells, count in (quiet, min(len(quiet), options.workers)), (wide, min(len(wide), WIDE_WORKERS)):
         queue, everyone = context.Queue(), context.Barrier(count) if count and cells is quiet else None
