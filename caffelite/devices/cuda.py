@@ -260,7 +260,7 @@ def upload_ahead(target: Array, pinned: Array, after: Any) -> None:
 
 @functools.cache
 def _stream_beside() -> Any:
-    return cupy().cuda.Stream(non_blocking=True)
+    return cupy().cuda.Stream(non_blocking=True, priority=-3)  # ahead of the net, which will soon wait for its work
 
 
 def beside() -> Any:
