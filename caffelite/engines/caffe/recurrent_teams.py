@@ -18,7 +18,7 @@ _MOST_WEIGHT_PACKS = {False: 32, True: 36}  # of a thread; more if its block wai
 _MOST_ITEMS, _MOST_STREAMS = 512, 32  # of a block, whose sums must fit its shared memory
 _MOST_PACKS = {False: 4, True: 16}  # that a thread waits for at once for one stream, without and with tensor cores
 _MOST_PLAIN_STREAMS = {True: 2, False: 16}  # with more, TF32 is quicker: in our kernel if that fits, or else in cuBLAS
-_MOST_MAIL = 48 << 10  # bytes of a team's states; past it, a launch for each step is quicker on tensor cores
+_MOST_MAIL = 40 << 10  # bytes of a team's states; past it, a launch for each step is quicker on tensor cores
 
 
 class Teams(NamedTuple):
