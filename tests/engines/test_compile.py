@@ -1,6 +1,7 @@
 """Without a GPU: every kernel compiles with NVRTC, and is launched with the arguments that it declares."""
 
 import re
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -9,10 +10,13 @@ import caffelite
 from caffelite import ops
 from caffelite.devices import libraries
 from caffelite.devices.formats import BFLOAT16
+from caffelite.engines import Registry
+from caffelite.engines.cudnn.attention import AttentionKernel
 from caffelite.engines.cudnn.packing import Packing
 from caffelite.engines.operands import Operands, Workspace
 
 from ..data.sets import read_one_image
+from ..layers.attention_cases import core
 from ..layers.cases import CASES, Case, scored
 from ..nets import ROOT, build, conv, dense, inputs, layer
 from ..plan.blocks import BLOCKS
@@ -42,6 +46,7 @@ def launch_what_no_case_does(folder):
     inference = {"phase": caffelite.TEST, "force_backward": False, "precision": "bf16"}
     build(inputs(x=(1, 3, 96, 96)), conv("first", "x", 8), conv("next", "first", 8), **inference).forward_pass()
     build(inputs(x=(1, 2048)), dense("fc", "x", 8), **inference).forward_pass()
+    build(inputs(x=(256, 257)), dense("fc", "x", 256), precision="bf16").forward_pass()
     net = build(inputs(x=(2, 8, 5, 5)), conv("c", "x", 8))
     net.forward_pass()
     net.backward_pass()
@@ -58,7 +63,16 @@ def launch_what_no_case_does(folder):
         launch()
 
 
-def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu, tmp_path):
+def launch_those_around_cudnns_attention(monkeypatch):
+    monkeypatch.setattr(Registry.engines["CUDNN"], "kernels_for", lambda _: [AttentionKernel])
+    monkeypatch.setattr(AttentionKernel, "_planned", lambda *_: (MagicMock(scalars={}), MagicMock()))
+    shapes = {"q": (1, 4, 8), "k": (1, 4, 8), "v": (1, 4, 8), "mask": (1, 1, 4, 4)}
+    net = core("masked", shapes, "heads: 1").net("bf16")
+    net.set_engine("op", "CUDNN")
+    net.forward()
+
+
+def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu, tmp_path, monkeypatch):
     dry_gpu.compiles = True
     for number, case in enumerate(CASES + MORE_REGIMES):
         for engine in "DEFAULT", "CAFFE":
@@ -76,6 +90,7 @@ def test_every_kernel_compiles_and_gets_its_arguments(dry_gpu, tmp_path):
     value.data.written(value.data.plain(gpu=True).with_channels_last(value.shape))
     value.data.peek()
     read_one_image(tmp_path)
+    launch_those_around_cudnns_attention(monkeypatch)
 
     sources = "".join(path.read_text() for path in ROOT.glob("caffelite/**/*.cu*"))
     declared = set(re.findall(r"__global__\s+void\s+(?:__\w+__\(.*?\)\s+)*(\w+)", sources))

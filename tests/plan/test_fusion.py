@@ -178,6 +178,6 @@ def test_branches_overlap_and_wait_only_for_what_they_need(dry_gpu):
         work.__self__.node.name: (number, lane, after) for number, (lane, after, work) in enumerate(dry_gpu.queued)
     }
     (pool, pool_lane, before_pool), (other, other_lane, _), (_, _, before_join) = map(
-        queued.get, ["pool", "three/act", "all"]
+        queued.get, ["pool", "three", "all"]
     )
     assert pool_lane != other_lane and other not in before_pool and {pool, other} <= set(before_join)
