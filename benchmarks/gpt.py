@@ -180,6 +180,7 @@ def parse(arguments=None):
     for name, size in {"batch": 8, "steps": 1024, "layers": 12, "width": 768, "heads": 12, "vocabulary": 50257}.items():
         parser.add_argument(f"--{name}", type=int, default=size)
     parser.add_argument("--peers", nargs="+", default=list(BACKENDS))
+    parser.add_argument("--pause", action="store_true", help="once all have compiled, wait for Enter before timing")
     return parser.parse_args(arguments)
 
 
@@ -190,6 +191,8 @@ def main():
         context.Process(target=contend, args=(options, name, theirs)).start()
         theirs.close()  # so that a contender's death is an error here, not a hang
     card, *_ = [pipe.recv() for pipe in pipes.values()]
+    if options.pause:
+        input("# Ready. Press Enter when the GPU is quiet.\n")
     print(f"# {card}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
     print(f"contender\tms\tMiB\tloss at step {STEPS_CHECKED}\terror of loss\tof gradients\tof the worst parameter's")
     for name, pipe in pipes.items():
