@@ -186,11 +186,14 @@ def test_bad_layers_are_named(case, message):
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_a_sequence_too_long_for_memory_is_refused_and_the_net_goes_on(mode, plain):
-    case = transformer("", SEQUENCE)
+    """The plain maths gets only the core, since it would be slow to run a block's first layers on so many steps."""
+    case = core("", dict.fromkeys("qkv", (2, 5, 8)), "heads: 2") if plain else transformer("", SEQUENCE)
     net = on_numpy(case.net("fp32")) if plain else case.net("fp32")
     before = net.forward()["y"].copy()
-    net.blobs["x"].reshape(1, 4_000_000, 8)
+    for name in case.shapes:
+        net.blobs[name].reshape(1, 4_000_000, 8)
     with pytest.raises(MemoryError, match=r"layer 'op'.*too long for memory.*\(1, 2, 4000000, 4000000\)"):
         net.forward()
-    net.blobs["x"].reshape(2, 5, 8)
+    for name in case.shapes:
+        net.blobs[name].reshape(2, 5, 8)
     assert_close(net.forward(**case.inputs())["y"], before)
