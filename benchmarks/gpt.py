@@ -7,6 +7,7 @@ Needs PyTorch. docs/attention.md has the method.
 """
 
 import argparse
+import contextlib
 import gc
 import multiprocessing
 import runpy
@@ -56,9 +57,8 @@ class GPT(torch.nn.Module):
 
     def forward(self, tokens, targets):
         x = self.ln_f(self.blocks(self.wte(tokens) + self.wpe.weight))
-        logits = functional.linear(x.flatten(0, 1), self.wte.weight)
-        spare = torch.arange(logits.shape[1], device=x.device) >= self.vocabulary
-        return functional.cross_entropy(logits.masked_fill(spare, -torch.inf), targets.flatten())
+        logits = functional.linear(x.flatten(0, 1), self.wte.weight)[:, : self.vocabulary]
+        return functional.cross_entropy(logits, targets.flatten())
 
     def unpadded(self, tensors):
         first, *others = tensors
@@ -184,12 +184,8 @@ def parse(arguments=None):
     return parser.parse_args(arguments)
 
 
-def main():
-    options, context, pipes, results = parse(), multiprocessing.get_context("spawn"), {}, {}
-    for name in "caffelite", *options.peers:
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=contend, args=(options, name, theirs)).start()
-        theirs.close()  # so that a contender's death is an error here, not a hang
+def race(options, pipes):
+    results = {}
     card, *_ = [pipe.recv() for pipe in pipes.values()]
     if options.pause:
         input("# Ready. Press Enter when the GPU is quiet.\n")
@@ -207,6 +203,18 @@ def main():
     allowed = [max(3 * error, floor) for error, floor in zip(their_errors, (1e-3, 0.02, 0.05))]
     if not (all(error <= most for error, most in zip(off, allowed)) and abs(loss / their_loss - 1) < 5e-3):
         raise SystemExit("the results differ by more than bf16 allows")
+
+
+def main():
+    options, context, pipes = parse(), multiprocessing.get_context("spawn"), {}
+    with contextlib.ExitStack() as cleanup:
+        for name in "caffelite", *options.peers:
+            pipes[name], theirs = context.Pipe()
+            contender = context.Process(target=contend, args=(options, name, theirs))
+            contender.start()
+            cleanup.callback(contender.terminate)
+            theirs.close()  # so that a contender's death is an error here, not a hang
+        race(options, pipes)
 
 
 if __name__ == "__main__":
