@@ -104,6 +104,7 @@ class DryGpu:
             "new_fault": lambda describe: faults.Fault(np.zeros(2), describe, lambda: None),
             "compile_function": self._function,
             "allow_shared_memory": lambda *_: None,
+            "resident_blocks": lambda *_: launch.MOST_BLOCKS,
             "Lanes": lambda: self,
             "capture": self._counted("captures", self._capture),
         }

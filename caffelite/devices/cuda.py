@@ -305,6 +305,12 @@ def allow_shared_memory(function: Any, size: int) -> None:
     driver.funcSetAttribute(function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
 
 
+def resident_blocks(function: Any, threads: int, shared: int) -> int:
+    """How many blocks of a kernel the GPU can run at once."""
+    each = cupy().cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, threads, shared)
+    return each * chip().multiprocessors
+
+
 def capture(work: Callable[[], object]) -> Callable[[], None]:
     """Record `work` as a CUDA graph without running it; return what launches the graph."""
     runtime = cupy().cuda.runtime

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import EngineError
 from . import cuda, libraries
 from .formats import Element
 
@@ -61,6 +62,9 @@ class Function:
         `shared` is each block's dynamic shared memory, in bytes.
         """
         assert 0 < blocks <= MOST_BLOCKS
+        if cooperative and blocks > cuda.resident_blocks(self._function, threads, shared):
+            # CuPy would launch fewer, and those would wait for the others for ever.
+            raise EngineError(f"the GPU cannot run {blocks} blocks of {threads} threads at once")
         values = tuple(int(value) if isinstance(value, bool) else value for value in arguments)
         return functools.partial(self._function, (blocks,), (threads,), values, shared, None, cooperative)
 
