@@ -59,8 +59,9 @@ class Labels:
 
 @dataclass(frozen=True)
 class SoftmaxLoss(AxisOp):
-    """-sum(t * log p) / divisor, for targets t in the second bottom. Saves the divisor.
+    """-sum(t * log p) / divisor, for targets t in the second bottom. Saves the divisor, and statistics.
 
+    Those are optional: a pair for each distribution, after a first pair that starts with 0 if the engine left none.
     The "divergence" adds t * log t, and counts only t > 0. A second top takes the probabilities.
     """
 

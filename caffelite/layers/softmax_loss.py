@@ -36,7 +36,8 @@ class DistributionLoss(ArrayLayer):
                 raise ModelError("ignore_label, label_smoothing and class_weighting need labels, not dense targets")
         targets = labels_for_loss(settings, extent.channels) if self.traits.labels else self._dense_targets
         self._loss = ops.SoftmaxLoss(shape, axis, targets, self._divisor(extent), self._from_logits)
-        self.save_for_backward(())
+        worth_saving = self.traits.labels and extent.channels > 64
+        self.save_for_backward((), (1 + (extent.outer * extent.inner if worth_saving else 0), 2))
         for blob, top_shape in zip(top, [(), shape]):
             blob.reshape(top_shape)
 
@@ -48,8 +49,8 @@ class DistributionLoss(ArrayLayer):
         maths = self._maths(bottom)
         divisor = self._loss.divisor or self.xp.maximum(maths.counted.sum(), 1)
         top[0].data[...] = maths.loss() / divisor
-        for saved in self.saved:
-            saved.data[...] = divisor
+        for saved, value in zip(self.saved, (divisor, 0)):
+            saved.data[...] = value
         for blob in top[1:]:
             self.xp.exp(maths.log_p, out=blob.data.reshape(self._loss.extent))
 

@@ -57,8 +57,10 @@ class SoftmaxLossKernel(_FamilyKernel):
     def forward(self, io: Operands) -> list[Launch]:
         walk, x = self._walk(io, LOSS), io.read(io.bottom[0].data, self.format)
         loss, divisor = io.write(io.top[0].data, self.format), io.write(io.saved[0].data, self.format)
+        statistics = io.write(io.saved[1].data, self.format)
 
         def add_up() -> None:
+            statistics[0] = 0
             total, counted = walk.run()
             divisor[0] = used = self.op.divisor or max(counted, 1)
             with np.errstate(over="ignore"):
