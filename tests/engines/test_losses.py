@@ -16,6 +16,7 @@ from .shapes import REGIME_SHAPES
 on_each_engine = pytest.mark.parametrize("engine", ["FUSED", "CAFFE", "NUMBA", "NUMPY"], indirect=True)
 on_fast_engines = pytest.mark.parametrize("engine", ["FUSED", "NUMBA"], indirect=True)
 AWKWARD = [(6, 10), (6, 1001), (4, 40001), (4, 19, 7), (4, 300, 8), (4, 40000), (4, 900, 8)]
+AWKWARD += [(4, 5, 3001), (4, 231, 301), (4, 2100, 9)]
 
 
 def labels_for(shape):
@@ -166,6 +167,18 @@ def test_fusion_changes_no_result_even_if_an_engine_is_set_between_passes(engine
         for name, gradient in net.backward().items():
             assert_close(gradient, gradients[name], 1e-12, name)
     assert caffelite.check_gradients(net) < 1e-6
+
+
+@pytest.mark.parametrize("shape", [(3, 40001), (2, 2100, 9), (2, 231, 301)], ids=str)
+def test_a_gradient_never_uses_the_statistics_of_an_earlier_pass(gpu, shape):
+    labels = labels_for(shape)
+    net = loss_net("SoftmaxWithLoss", noise(*shape), labels, "FUSED")
+    for seed, engine in enumerate(["FUSED", "NUMPY", "FUSED", "NUMBA", "FUSED"]):
+        x = noise(*shape, seed=seed) + seed
+        net.set_engine("op", engine)
+        net.forward(x=x, t=labels)
+        net.set_engine("op", "FUSED")
+        assert_close(net.backward()["x"], (np.exp(log_softmax(x)) - one_hot(labels, shape[1])) / labels.size)
 
 
 def output_layer(rows, classes, **options):

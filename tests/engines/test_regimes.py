@@ -1,27 +1,45 @@
 """Whatever the shape, the chosen traversal covers it and fits the GPU."""
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from caffelite import ops
 from caffelite.devices.cuda import Chip
 from caffelite.devices.formats import BFLOAT16, FLOAT32, FLOAT64, Extent
-from caffelite.engines.fused.regimes import Job, choose
+from caffelite.engines.fused.jobs import gradient_job, loss_job, softmax_job
+from caffelite.engines.fused.regimes import choose
 
 
 def sizes(most_bits):
     return st.builds(lambda bits, off: max(1, 2**bits + off), st.integers(0, most_bits), st.integers(-40, 40))
 
 
+ELEMENTS, FLAGS = st.sampled_from([BFLOAT16, FLOAT32, FLOAT64]), st.booleans()
+TARGETS = st.sampled_from([ops.Labels(2), ops.Labels(2, smoothing=0.1), "divergence"])
+RESULTS = st.sampled_from(["LOSS", "INPUT_GRADIENT", "RECALLED_GRADIENT"])
+CHIPS = [
+    Chip("", (6, 1), 2, 0, 48 << 10),
+    Chip("", (7, 5), 14, 0, 64 << 10),
+    Chip("", (8, 6), 82, 0, 99 << 10),
+    Chip("", (9, 0), 132, 0, 227 << 10),
+]
+
+
 @settings(max_examples=2000)
 @given(
-    st.builds(Job, st.just(""), st.sampled_from([BFLOAT16, FLOAT32, FLOAT64]), st.integers(1, 2), st.booleans()),
-    st.builds(Extent, sizes(12), sizes(25), st.just(1) | sizes(10)),
-    st.builds(Chip, st.just(""), st.sampled_from([(7, 5), (9, 0)]), st.sampled_from([14, 132]), st.just(0)),
+    st.builds(softmax_job, ELEMENTS, FLAGS)
+    | st.builds(gradient_job, ELEMENTS, FLAGS)
+    | st.builds(loss_job, ELEMENTS, TARGETS, FLAGS, RESULTS),
+    FLAGS,
+    st.builds(Extent, sizes(12), sizes(25) | sizes(10), st.just(1) | sizes(10) | sizes(26)),
+    st.sampled_from(CHIPS),
 )
-def test_regime_covers_the_shape(job, extent, chip):
-    regime, pack = choose(job, extent, chip), job.element.per_pack
-    worst_lead = max(row * extent.channels % max(regime.alignment, 1) for row in range(64))
-    assert regime.blocks >= 1 and regime.threads in (128, 256, 512, 1024)
+def test_regime_covers_the_shape(job, apart, extent, chip):
+    assume(extent.channels * extent.inner < 2**36)
+    regime, pack = choose(job._replace(apart=apart), extent, chip), job.element.per_pack
+    worst_lead = max(row * extent.channels % regime.alignment for row in range(64))
+    assert regime.blocks >= 1 and regime.threads % 32 == 0 and (apart or not regime.halo)
+    assert regime.shared + 512 * (not job.writes) <= chip.shared_memory
     assert chip.capability >= (9, 0) or not regime.kernel.startswith("cluster")
     if regime.kernel == "rows":
         group, packs, _ = regime.sizes
@@ -31,30 +49,12 @@ def test_regime_covers_the_shape(job, extent, chip):
         stretches = regime.sizes[0] if regime.kernel == "cluster_rows" else regime.parts * regime.tiles
         assert regime.span <= regime.threads * regime.sizes[1] * pack and regime.span % regime.alignment == 0
         assert stretches * regime.span >= extent.channels + worst_lead
-        assert regime.parts == 1 or regime.blocks <= chip.multiprocessors * regime.sizes[0]
+        assert regime.parts == 1 or not job.sums or regime.blocks <= chip.multiprocessors * regime.sizes[0]
         assert regime.blocks % regime.parts == 0
-    elif regime.kernel == "slabs":
-        packs, group, each = regime.sizes
-        assert (each - 1) * group < extent.channels <= each * group and group <= regime.threads
-        assert regime.span * extent.channels * extent.inner + pack - 1 <= packs * regime.threads * pack
-        assert regime.blocks * regime.span >= extent.outer and job.inputs * packs * regime.threads * 16 <= 32 << 10
+    elif regime.kernel == "tiles":
+        check_tiles(job, extent, regime)
     elif regime.kernel == "strips":
-        pack, whole = 4 // job.words, regime.alignment > 0
-        lead = regime.alignment - 1 if whole else 0
-        assert regime.parts * regime.tiles * regime.sizes[1] * regime.step * extent.inner >= (
-            extent.channels * extent.inner + lead
-        )
-        assert (regime.strips - 1) * regime.width < extent.inner <= regime.strips * regime.width
-        assert regime.step * extent.inner % pack == 0 and regime.width <= regime.threads
-        assert regime.step * regime.width <= regime.threads * pack  # the table in shared memory
-        if whole:
-            assert regime.lanes * pack == regime.step * extent.inner >= regime.alignment
-            assert regime.lanes <= regime.threads
-        else:
-            assert regime.lanes * pack >= regime.width + (pack - 1) * (extent.inner % pack > 0)
-            assert 0 < regime.step * regime.lanes <= regime.threads
-        assert regime.blocks == extent.outer * regime.strips * regime.parts + regime.lag
-        assert regime.lag >= regime.parts if job.writes else regime.parts == 1 or regime.blocks <= 3 * 132
+        check_strips(job, extent, chip, regime)
     elif regime.kernel != "tiny_rows":
         blocks, (lanes, width, depth) = (1, regime.sizes[1:4]) if regime.kernel == "columns" else (8, regime.sizes[2:])
         down = blocks * regime.threads // lanes
@@ -63,3 +63,37 @@ def test_regime_covers_the_shape(job, extent, chip):
         assert down == 1 or width * lanes <= regime.threads
         summaries = (regime.threads // max(lanes, 32) + 1) * width * lanes * 4 * job.words * (3 if job.writes else 4)
         assert down == 1 or summaries <= 48 << 10
+        assert regime.tiles == 1 or not job.writes
+
+
+def check_tiles(job, extent, regime):
+    (least, most), pack = regime.sizes, job.element.per_pack
+    assert regime.blocks == regime.tiles == -(-extent.outer // regime.span) * regime.strips
+    assert (regime.strips - 1) * regime.width < extent.inner <= regime.strips * regime.width
+    if not (job.sums or job.writes):
+        return
+    assert least * regime.lanes <= extent.channels <= most * regime.lanes and (regime.lanes == 1 or most > 8)
+    assert regime.span * extent.channels * regime.pitch + 2 * pack - 1 <= regime.slots * pack
+    assert regime.slots * pack * regime.pitch < 2**31  # its divisions are exact
+    if regime.strips > 1:
+        assert (extent.inner - regime.pitch) % (2 * pack) == 0 and regime.halo <= regime.width
+        assert regime.pitch >= regime.width + regime.halo + 2 * pack - 1
+
+
+def check_strips(job, extent, chip, regime):
+    pack, whole = job.element.per_pack, regime.strips == 1
+    assert (regime.strips - 1) * regime.width < extent.inner <= regime.strips * regime.width
+    assert regime.span * regime.step * extent.inner >= extent.channels * extent.inner + whole * (regime.alignment - 1)
+    assert regime.step * extent.inner % regime.alignment == 0 == regime.alignment % pack
+    assert 0 < regime.slots <= regime.tiles and regime.tiles * 4 >= regime.span * job.inputs
+    assert regime.threads <= 512 and regime.blocks % regime.parts == 0
+    if whole:
+        assert regime.lanes * pack == regime.step * extent.inner and regime.lanes <= regime.parts * regime.threads
+        assert regime.rows * extent.inner >= regime.threads * pack
+    else:
+        lead = (regime.alignment - 1) * (extent.inner % regime.alignment > 0)
+        assert regime.lanes * pack >= regime.width + regime.halo + lead and regime.halo <= regime.width
+        assert regime.rows * regime.lanes <= regime.threads and regime.step <= regime.rows * regime.parts
+    if regime.parts > 1 and job.sums:  # its blocks wait for each other
+        each = -(-regime.blocks // chip.multiprocessors)
+        assert each * regime.threads <= 512 and each * (regime.shared + 1024) <= chip.shared_memory + 1024

@@ -11,7 +11,7 @@ from caffelite.engines import ENGINES, GPU_ENGINES
 from caffelite.engines.fused import regimes
 
 from ..nets import TOLERANCE, assert_close, build, inputs, layer, log_softmax, noise
-from .shapes import REGIME_SHAPES
+from .shapes import ODD_STRIPS, REGIME_SHAPES
 
 ALGORITHMS = ["ACCURATE", "FAST", "LOG"]
 
@@ -61,7 +61,7 @@ def test_edges_between_regimes(engine, algorithm, shape):
 
 @pytest.mark.parametrize(
     "shape",
-    [(601, 7), (9, 17), (5, 1001), (3, 50257), (2, 40000), (2, 700, 20), (2, 21, 52), (2, 150, 67), (2, 19, 777)],
+    [(601, 7), (9, 17), (5, 1001), (3, 50257), (2, 40000), (2, 700, 20), (2, 21, 52), (2, 150, 67), *ODD_STRIPS],
     ids=str,
 )
 @pytest.mark.parametrize("precision", ["fp64", "bf16", "fp16"])
@@ -73,15 +73,17 @@ def test_other_types_in_each_regime(engine, precision, shape):
         check(net, noise(*shape), algorithm == "LOG", tolerance=TOLERANCE[precision] * 2)
 
 
-@pytest.mark.parametrize("shape", [(3, 40004), (2, 262144), (3, 1000, 196)], ids=str)
-def test_gpus_before_hopper_need_no_clusters(gpu, monkeypatch, shape):
+@pytest.mark.parametrize("shape", [(3, 40004), (5, 262144), (3, 1000, 196), (3, 2001, 67), (2, 1501, 301)], ids=str)
+@pytest.mark.parametrize(("precision", "top"), [("fp32", "y"), ("bf16", "y"), ("fp32", "x")])
+def test_a_small_old_gpu_needs_no_clusters_and_reads_twice(gpu, monkeypatch, shape, precision, top):
     chosen, choose = [], regimes.choose
     monkeypatch.setattr(regimes, "choose", lambda *arguments: chosen.append(choose(*arguments)) or chosen[-1])
-    older = dataclasses.replace(cuda.chip(), capability=(8, 0))
+    older = dataclasses.replace(cuda.chip(), capability=(8, 0), multiprocessors=2, shared_memory=48 << 10)
     monkeypatch.setattr(cuda, "chip", lambda: older)
     for algorithm in "ACCURATE", "LOG":
-        check(softmax_net(shape, "FUSED", f"algorithm: {algorithm}"), noise(*shape), algorithm == "LOG")
-    assert {regime.kernel for regime in chosen} <= {"long_rows", "columns"} and chosen
+        net = softmax_net(shape, "FUSED", f"algorithm: {algorithm}", top, precision=precision)
+        check(net, noise(*shape), algorithm == "LOG", tolerance=TOLERANCE[precision] * 2)
+    assert {regime.kernel for regime in chosen} == {"strips"} and any(each.tiles > each.slots for each in chosen)
 
 
 AWKWARD = [(6, 10), (6, 1001), (4, 40000), (4, 19, 7), (4, 300, 8), (4, 50001), (4, 900, 8)]

@@ -42,10 +42,11 @@ DEVICE void write_realigned(const Arguments& given, Index start, Result result) 
 }
 
 // Spatial layouts. LANES threads lie along the inner axis with N neighbouring distributions each, and the rest of
-// the block along the channels with DEPTH each. With more channels than that it is TILED, as long_rows is.
+// the block along the channels with DEPTH each. A loss may be TILED over more channels than that.
 template <class Job, int BLOCK, int BLOCKS, int LANES, int N, int DEPTH, bool TILED, bool REALIGN>
 DEVICE void walk_columns(const Arguments& given) {
   using T = typename Job::T;
+  static_assert(!(TILED && Job::WRITES));
   constexpr int DOWN = BLOCKS * BLOCK / LANES;
   const int place = DOWN > 1 ? (blockIdx.x % BLOCKS * BLOCK + threadIdx.x) / LANES : 0;
   const Index count = given.outer * given.inner;
@@ -69,14 +70,20 @@ DEVICE void walk_columns(const Arguments& given) {
     for (int tile = 0; tile <= last; ++tile) {
       fetch(tile);
       UNROLL for (int k = 0; k < N; ++k) {
-        if (tile == 0) jobs[k].begin(given, distribution + k), found[k] = Job::Found::empty();
+        if (tile == 0) jobs[k].prepare(given), jobs[k].turn_to(given, distribution + k), found[k] = Job::Found::empty();
+        if constexpr (Job::PICKS && DOWN == 1 && !TILED) {
+          jobs[k].picked = held.first[0].at[k];
+          UNROLL for (int d = 1; d < DEPTH; ++d) if (d == jobs[k].label) jobs[k].picked = held.first[d].at[k];
+        } else if (tile == 0 && threadIdx.x < LANES) {
+          jobs[k].pick(given, distribution + k);
+        }
         absorb<DEPTH>(jobs[k], found[k], [&](int d) { return held.item(d, k, channel(tile, d)); });
       }
     }
     if constexpr (Job::Found::FIELDS > 0) merge_columns<BLOCK, BLOCKS, LANES>(found);
     UNROLL for (int k = 0; k < N; ++k) {
       jobs[k].finish(found[k]);
-      if (real && threadIdx.x < LANES) total.add(jobs[k]);
+      if (real && threadIdx.x < LANES) total.add(given, jobs[k], distribution + k);
     }
     if constexpr (REALIGN) {
       if (first % given.inner + BLOCK <= given.inner) {
@@ -85,21 +92,18 @@ DEVICE void walk_columns(const Arguments& given) {
         continue;
       }
     }
-    for (int tile = last; Job::WRITES && real && tile >= 0; --tile) {
-      if (tile < last) fetch(tile);
+    if (Job::WRITES && real) {
       // Stepping a pointer stops the compiler from keeping every load's 64-bit offset in registers for its store.
-      T* to = static_cast<T*>(given.output) + start + channel(tile, 0) * given.inner;
+      T* to = static_cast<T*>(given.output) + start + channel(0, 0) * given.inner;
       UNROLL for (int d = 0; d < DEPTH; ++d, to += DOWN * given.inner) {
-        if (!inside(tile, d)) continue;
-        Pack<T, N> result;
-        UNROLL for (int k = 0; k < N; ++k) result.at[k] = T(jobs[k].output(held.item(d, k, channel(tile, d))));
-        store(to, result);
+        if (!inside(0, d)) continue;
+        store(to, packed<T, N>([&](int k) { return jobs[k].output(held.item(d, k, channel(0, d))); }));
         asm volatile("" : "+l"(to));
       }
     }
     if constexpr (BLOCKS > 1 && Job::Found::FIELDS > 0) Cluster<BLOCKS>::leave();
   }
-  total.publish<Job, BLOCK>(given);
+  total.publish<Job>(given);
 }
 
 template <class Job, int BLOCK, int PER_MULTIPROCESSOR, int LANES, int N, int DEPTH, bool TILED, bool REALIGN>

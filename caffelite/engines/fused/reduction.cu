@@ -1,8 +1,42 @@
-// The ways to walk over distributions. Each reads a job's inputs into registers, reduces, and writes from those
-// same registers, so memory is touched once. regimes.py picks the way and its sizes from the shape.
+// The ways to walk over distributions. Each reads a job's inputs onto the chip, reduces, and writes from there, so
+// memory is touched once if they fit. regimes.py picks the way and its sizes from the shape.
 #include "../../devices/common.cuh"
 #include "summary.cuh"
 #include "jobs.cuh"
+#include "staging.cuh"
+#include "teams.cuh"
+
+#if __CUDA_ARCH__ >= 800
+DEVICE unsigned pair_of(BFloat16, float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE unsigned pair_of(Half, float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
+
+// N results in their stored type. Converting two at once is several times as fast as converting each.
+template <class T, int N, class Result> DEVICE Pack<T, N> packed(Result result) {
+  Pack<T, N> pack;
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 2 && N > 1) {
+    Pack<unsigned, N / 2> pairs;
+    UNROLL for (int k = 0; k < N; k += 2) pairs.at[k / 2] = pair_of(T(), result(k), result(k + 1));
+    memcpy(&pack, &pairs, sizeof(pack));
+  } else
+#endif
+  {
+    UNROLL for (int k = 0; k < N; ++k) pack.at[k] = T(result(k));
+  }
+  return pack;
+}
+template <class T> DEVICE T narrowed(Wide<T> value) {
+  return packed<T, 2>([&](int k) { return k ? 0 : value; }).at[0];
+}
 
 template <int COUNT, class Job, class Items>
 DEVICE void absorb(const Job& job, typename Job::Found& found, Items item) {
@@ -19,26 +53,34 @@ struct LossTotal {
   double loss = 0;
   unsigned counted = 0;
 
-  template <class Job> DEVICE void add(const Job& job) {
+  template <class Job> DEVICE void add(const Arguments& given, const Job& job, Index distribution) {
     if constexpr (!Job::WRITES) {
+      job.remember(given, distribution);
+      if (job.bad_label != 0) report(given.fault, job.bad_label);
       loss += job.counted ? job.loss : 0;
       counted += job.counted;
     }
   }
 
-  template <class Job, int BLOCK> DEVICE void publish(const Arguments& given, Index place = blockIdx.x) const {
+  template <class Job> DEVICE void publish(const Arguments& given) const {
     if constexpr (!Job::WRITES) {
-      Summary<double, false, 2> total = {{loss, double(counted)}};
-      total.merge_group<BLOCK>();
-      if (threadIdx.x == 0)
-        store(given.block_losses + 2 * place, Pack<double, 2>{{total.field[0], total.field[1]}});
+      using Total = Summary<double, false, 2>;
+      __shared__ Total of_warp[32];
+      Total total = {{loss, double(counted)}};
+      total.merge_lanes<1, 32>();
+      if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = total;
+      __syncthreads();
+      if (threadIdx.x) return;
+      for (int warp = 1; warp < blockDim.x / 32; ++warp) total.merge(of_warp[warp]);
+      store(given.block_losses + 2 * blockIdx.x, Pack<double, 2>{{total.field[0], total.field[1]}});
     }
   }
 };
 
 // One block of 1024. A `fixed_divisor` of 0 stands for the number of counted labels.
 template <class W>
-__global__ void finish_loss(const double* block_losses, Index blocks, double fixed_divisor, W* loss, W* divisor) {
+__global__ void finish_loss(const double* block_losses, Index blocks, double fixed_divisor, W* loss, W* divisor,
+                            W* remembered, Index left_statistics) {
   Summary<double, false, 2> total = {};
   for (Index block = threadIdx.x; block < blocks; block += 1024) {
     const auto pair = load<2>(block_losses + 2 * block);
@@ -49,6 +91,7 @@ __global__ void finish_loss(const double* block_losses, Index blocks, double fix
   const double used = fixed_divisor ? fixed_divisor : fmax(total.field[1], 1.0);
   *loss = total.field[0] / used;
   *divisor = used;
+  if (remembered) *remembered = left_statistics;
 }
 
 // COUNT packs of N values from each of a job's inputs, in registers.
@@ -71,5 +114,5 @@ template <class Job, int N, int COUNT> struct Held {
 
 #include "rows.cuh"
 #include "columns.cuh"
-#include "slabs.cuh"
+#include "tiles.cuh"
 #include "strips.cuh"

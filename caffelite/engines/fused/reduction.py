@@ -1,6 +1,5 @@
 """Binding a job of the softmax family to the traversal that suits its shape."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -10,24 +9,28 @@ from ...devices.formats import Array, Extent
 from ...devices.launch import MOST_BLOCKS, Function, Launch
 from ..kernel import Operands
 from . import regimes
-from .regimes import Job, Regime
+from .jobs import Job, Regime
+from .staged import LOSS_SHARED
 
 MOST_CHANNELS = 2**30  # the kernels count channels in an int, and look some way past the last one
 
 # The same fields, in the same order, as Arguments in jobs.cuh.
-_POINTERS = "first second output labels class_weights loss_weight divisor block_losses fault mailboxes nodes counters"
-_SIZES = "outer channels inner parts tiles span alignment prefetch strips width lanes step lag"
+_POINTERS = """first second output labels class_weights loss_weight divisor
+    block_losses fault mailboxes statistics remembered"""
+_SIZES = (
+    "outer channels inner parts tiles span alignment prefetch strips width lanes step rows halo slots pitch reciprocal"
+)
 _ARGUMENTS = np.dtype(
     [(name, np.int64) for name in f"{_POINTERS} {_SIZES}".split()] + [("ignored", float), ("smoothing", float)]
 )
-_SUMMARY_FIELDS = 4  # at most
-_MAILBOX_WORDS = 16  # Team::MAILBOX
-_MOST_RESIDENT_BLOCKS = 4  # of a team kernel, on one multiprocessor
+_HEADER_WORDS = 16  # Team::HEADER_WORDS
 _LOSS_BLOCKS_PER_MULTIPROCESSOR = 64  # few enough for one block to add up their losses in microseconds
 
 
 def bind_job(io: Operands, job: Job, extent: Extent, **fields: Any) -> Launch:
     """`fields` are those of Arguments that the job reads, as arrays or numbers."""
+    inputs = [cuda.address(fields[name]) for name in ("first", "second") if name in fields]
+    job = job._replace(apart=cuda.address(fields["output"]) not in inputs)
     regime = regimes.choose(job, extent, cuda.chip())
     if regime.kernel.startswith("cluster") and not _function(job, regime).fits_cluster(regime.threads):
         regime = regimes.choose(job._replace(clusters=False), extent, cuda.chip())
@@ -48,24 +51,24 @@ class LossTotal:
         self._blocks += blocks
         return _bind(self._io, self._job, extent, regime, blocks, fields)
 
-    def finish(self, fixed_divisor: float | None, loss: Array, divisor: Array) -> Launch:
+    def finish(
+        self, fixed_divisor: float | None, loss: Array, divisor: Array, remembered: Array = None, left: bool = False
+    ) -> Launch:
+        """`remembered` learns whether the launches `left` their statistics."""
         function = Function(__file__, "finish_loss", self._job.element.wide)
-        return function.bind(1, 1024, self._block_losses, self._blocks, float(fixed_divisor or 0), loss, divisor)
+        totals = self._block_losses, self._blocks, float(fixed_divisor or 0)
+        return function.bind(1, 1024, *totals, loss, divisor, remembered, left)
 
 
 def _function(job: Job, regime: Regime) -> Function:
-    return Function(__file__, regime.kernel, job.name, regime.threads, *regime.sizes)
+    threads = () if regime.shared else (regime.threads,)
+    return Function(__file__, regime.kernel, job.name, *threads, *regime.sizes)
 
 
 def _bind(io: Operands, job: Job, extent: Extent, regime: Regime, blocks: int, fields: dict[str, Any]) -> Launch:
-    team, clear = regime.kernel == "long_rows" and regime.parts > 1, None
-    if regime.kernel == "strips" and regime.span:
-        nodes = extent.outer * regime.strips * regime.span
-        fields["nodes"] = io.scratch(nodes * regime.width * _SUMMARY_FIELDS, job.element.wide.storage)
-        fields["counters"] = io.scratch(nodes, "uint32")[:nodes]
-        clear = functools.partial(cuda.clear, fields["counters"])
-    if team:
-        words = (1 + _MOST_RESIDENT_BLOCKS * cuda.chip().multiprocessors) * _MAILBOX_WORDS
+    if team := regime.parts > 1 and job.sums > 0:
+        letters = 2 * blocks // regime.parts * (regime.parts + 1) * max(1, regime.width + regime.halo)
+        words = _HEADER_WORDS + letters * job.sums * job.words
         fields["mailboxes"] = io.workspace.block(("mailboxes", io.lane), words, "uint64")
     io.owned.append(fields)
 
@@ -74,5 +77,7 @@ def _bind(io: Operands, job: Job, extent: Extent, regime: Regime, blocks: int, f
     for name, value in (fields | sizes).items():
         if value is not None:
             arguments[name] = value if isinstance(value, int | float) else cuda.address(value)
-    launch = _function(job, regime).bind(blocks, regime.threads, arguments, cooperative=team)
-    return (lambda: (clear(), launch())) if clear else launch
+    function = _function(job, regime)
+    if regime.shared:
+        function.allow_shared_memory(cuda.chip().shared_memory - LOSS_SHARED * (not job.writes))
+    return function.bind(blocks, regime.threads, arguments, cooperative=team, shared=regime.shared)

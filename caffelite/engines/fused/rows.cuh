@@ -37,10 +37,9 @@ template <class Job, int GROUP, int PACKS, bool ALIGNED> struct Stretch {
     UNROLL for (int p = 0; p < PACKS; ++p) {
       if (!touches(p)) continue;
       T* to = static_cast<T*>(given.output) + row_start + channel(p);
-      Pack<T, N> result;
-      UNROLL for (int k = 0; k < N; ++k) result.at[k] = T(job.output(held.item(p, k, channel(p) + k)));
+      const auto result = packed<T, N>([&](int k) { return job.output(held.item(p, k, channel(p) + k)); });
       if (ALIGNED || is_whole(p)) {
-        store<LAST_USE>(to, result);
+        store_whole<LAST_USE>(to, result);
       } else {
         UNROLL for (int k = 0; k < N; ++k) if (has(p, k)) to[k] = result.at[k];
       }
@@ -51,6 +50,7 @@ template <class Job, int GROUP, int PACKS, bool ALIGNED> struct Stretch {
 // Rows that fit the registers of GROUP threads: part of a warp, a warp, or up to a block.
 template <class Job, int BLOCK, int GROUP, int PACKS, bool ALIGNED>
 __global__ void __launch_bounds__(BLOCK) rows(const Arguments given) {
+  if (Job::is_done(given)) return;
   LossTotal total;
   for (Index first = Index(blockIdx.x) * (BLOCK / GROUP); first < given.outer;
        first += Index(gridDim.x) * (BLOCK / GROUP)) {
@@ -65,9 +65,9 @@ __global__ void __launch_bounds__(BLOCK) rows(const Arguments given) {
     found.template merge_group<GROUP>();
     job.finish(found);
     if (Job::WRITES && real) stretch.write(given, job);
-    if (real && threadIdx.x % GROUP == 0) total.add(job);
+    if (real && threadIdx.x % GROUP == 0) total.add(given, job, row);
   }
-  total.publish<Job, BLOCK>(given);
+  total.publish<Job>(given);
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -92,14 +92,12 @@ __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(BLOCK, 1024 / B
 // Asks L2 for the first `prefetch` values of a stretch, so that memory stays busy while a team waits for its slowest
 // block.
 template <class Job> DEVICE void prefetch(const Arguments& given, Index row, int number) {
-#if __CUDA_ARCH__ >= 900
   using T = typename Job::T;
   const Index from = (row * given.channels & -given.alignment) + number * given.span;
   const Index count = min(given.prefetch, (row + 1) * given.channels - from) & -Index(PER_PACK<T>);
   if (threadIdx.x >= Job::INPUTS || row >= given.outer || count <= 0) return;
   const T* address = static_cast<const T*>(threadIdx.x ? given.second : given.first) + from;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(unsigned(count * sizeof(T))));
-#endif
+  prefetch_to_l2(address, count * sizeof(T));
 }
 
 // Rows too long for a block. A team of `parts` blocks holds one, which may be the whole GPU. If even that is too
@@ -108,7 +106,8 @@ template <class Job> DEVICE void prefetch(const Arguments& given, Index row, int
 template <class Job, int BLOCK, int PER_MULTIPROCESSOR, int PACKS, bool ALIGNED, bool AHEAD>
 __global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) long_rows(const Arguments given) {
   const int parts = given.parts, last = given.tiles - 1, span = given.span, teams = gridDim.x / parts;
-  Team team(given.mailboxes, parts);
+  if (Job::is_done(given)) return;
+  Team team(given.mailboxes, parts, Job::Found::FIELDS > 0);
   LossTotal total;
   for (Index row = blockIdx.x / parts; row < given.outer; row += teams) {
     Stretch<Job, BLOCK, PACKS, ALIGNED> stretch;
@@ -125,7 +124,7 @@ __global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) long_rows(const Arg
     found.template merge_group<BLOCK>();
     team.merge<BLOCK>(found);
     job.finish(found);
-    if (threadIdx.x == 0 && team.part == 0) total.add(job);
+    if (threadIdx.x == 0 && team.part == 0) total.add(given, job, row);
     if (!Job::WRITES) continue;
     stretch.template write<AHEAD>(given, job);
     for (int tile = last - 1; tile >= 0; --tile) {
@@ -134,7 +133,7 @@ __global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) long_rows(const Arg
     }
   }
   team.leave(given.outer / teams + 1);
-  total.publish<Job, BLOCK>(given);
+  total.publish<Job>(given);
 }
 
 // Rows of a few values. Whole packs move through shared memory, and each thread then has EACH rows to itself.
@@ -153,8 +152,10 @@ __global__ void __launch_bounds__(BLOCK) tiny_rows(const Arguments given) {
     Held<Job, N, PACKS> held;
     UNROLL for (int p = 0; p < PACKS; ++p) held.fetch(given, p, start + p * BLOCK * N, inside(p));
     Job jobs[EACH];
-    UNROLL for (int r = 0; r < EACH; ++r) jobs[r].begin(given,
-                                                        first + min(r * BLOCK + int(threadIdx.x), real_rows - 1));
+    UNROLL for (int r = 0; r < EACH; ++r) {
+      jobs[r].prepare(given);
+      jobs[r].turn_to(given, first + min(r * BLOCK + int(threadIdx.x), real_rows - 1));
+    }
     UNROLL for (int p = 0; p < PACKS; ++p) {
       store(staged[0][p * BLOCK + threadIdx.x].at, held.first[p]);
       if (Job::INPUTS > 1) store(staged[Job::INPUTS - 1][p * BLOCK + threadIdx.x].at, held.second[p]);
@@ -168,15 +169,17 @@ __global__ void __launch_bounds__(BLOCK) tiny_rows(const Arguments given) {
           items[c] = {W(firsts[row * CHANNELS + c]), W(seconds[row * CHANNELS + c]), c};
       auto found = Job::Found::empty();
       absorb<CHANNELS>(jobs[r], found, [&](int c) { return items[c]; });
+      if constexpr (Job::PICKS) jobs[r].picked = firsts[row * CHANNELS + jobs[r].label];
       jobs[r].finish(found);
-      total.add(jobs[r]);
-      UNROLL for (int c = 0; c < CHANNELS * Job::WRITES; ++c) firsts[row * CHANNELS + c] = T(jobs[r].output(items[c]));
+      total.add(given, jobs[r], first + row);
+      UNROLL for (int c = 0; c < CHANNELS * Job::WRITES; ++c)
+          firsts[row * CHANNELS + c] = narrowed<T>(jobs[r].output(items[c]));
     }
     __syncthreads();
     UNROLL for (int p = 0; p < PACKS * Job::WRITES; ++p) {
-      if (inside(p))
-        store(static_cast<T*>(given.output) + start + p * BLOCK * N, load<N>(staged[0][p * BLOCK + threadIdx.x].at));
+      T* to = static_cast<T*>(given.output) + start + p * BLOCK * N;
+      if (inside(p)) store_whole(to, load<N>(staged[0][p * BLOCK + threadIdx.x].at));
     }
   }
-  total.publish<Job, BLOCK>(given);
+  total.publish<Job>(given);
 }

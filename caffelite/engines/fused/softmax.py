@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 from ... import ops
-from ...devices.formats import Array, Element, Format
-from ...devices.launch import Launch, template
+from ...devices import cuda
+from ...devices.formats import Array, Extent, Format
+from ...devices.launch import Launch
 from ..kernel import AxisKernel, Operands, Setting, Unsupported
+from .jobs import Job, gradient_job, loss_job, softmax_job
 from .reduction import MOST_CHANNELS, LossTotal, bind_job
-from .regimes import Job
+from .regimes import choose
 
 
 class _FamilyKernel(AxisKernel):
@@ -18,8 +20,7 @@ class _FamilyKernel(AxisKernel):
             raise Unsupported(f"its axis is longer than {MOST_CHANNELS}")
 
     def _softmax(self, io: Operands, x: Array, y: Array, log: bool) -> Launch:
-        job = Job(template("SoftmaxForward", self.element, log), self.element, inputs=1)
-        return bind_job(io, job, self.extent, first=x, output=y)
+        return bind_job(io, softmax_job(self.element, log), self.extent, first=x, output=y)
 
 
 class SoftmaxKernel(_FamilyKernel):
@@ -33,14 +34,14 @@ class SoftmaxKernel(_FamilyKernel):
 
     def backward(self, io: Operands) -> list[Launch]:
         y, dy = io.read(io.top[0].data, self.format), io.read(io.top[0].diff, self.format)
-        job = Job(template("SoftmaxBackward", self.element, self.op.algorithm == "LOG"), self.element, inputs=2)
+        job = gradient_job(self.element, self.op.algorithm == "LOG")
         return [bind_job(io, job, self.extent, first=y, second=dy, output=io.write(io.bottom[0].diff, self.format))]
 
 
-def loss_job(element: Element, targets: ops.Labels | str, from_logits: bool, result: str) -> Job:
-    kind = targets.upper() if isinstance(targets, str) else "SMOOTHED_LABELS" if targets.smoothing else "LABELS"
-    name = template("CrossEntropy", element, kind, from_logits, result)
-    return Job(name, element, inputs=2 if isinstance(targets, str) else 1, writes=result != "LOSS")
+def worth_recalling(loss: Job, gradient: Job, extent: Extent) -> bool:
+    """Whether the loss can leave its statistics, and the gradient would need several blocks to find them again."""
+    leaves = choose(loss, extent, cuda.chip()).kernel in ("rows", "long_rows", "strips")
+    return leaves and choose(gradient, extent, cuda.chip()).kernel in ("cluster_rows", "long_rows", "strips")
 
 
 def label_fields(io: Operands, labels: ops.Labels, wide: Format) -> dict[str, Any]:
@@ -65,18 +66,31 @@ class SoftmaxLossKernel(_FamilyKernel):
             return {"first": x} | label_fields(io, self.op.targets, self.wide)
         return {"first": x, "second": io.read(io.bottom[1].data, self.format)}
 
+    def _recalls(self, io: Operands) -> bool:
+        possible = self.op.from_logits and self.setting.backward and io.saved[1].count > 2
+        return possible and worth_recalling(self._job("LOSS"), self._job("INPUT_GRADIENT"), self.extent)
+
     def forward(self, io: Operands) -> list[Launch]:
         inputs, total = self._inputs(io), LossTotal(io, self._job("LOSS"))
+        saved = io.write(io.saved[1].data, self.wide)
+        statistics = saved[2:] if self._recalls(io) else None
         loss, divisor = io.write(io.top[0].data, self.wide), io.write(io.saved[0].data, self.wide)
         return [
-            total.add(self.extent, **inputs),
-            total.finish(self.op.divisor, loss, divisor),
+            total.add(self.extent, statistics=statistics, **inputs),
+            total.finish(self.op.divisor, loss, divisor, saved, statistics is not None),
             *(self._softmax(io, inputs["first"], io.write(value.data, self.format), False) for value in io.top[1:]),
         ]
 
     def backward(self, io: Operands) -> list[Launch]:
         inputs = self._inputs(io)
         inputs |= {"loss_weight": io.read(io.top[0].diff, self.wide), "divisor": io.read(io.saved[0].data, self.wide)}
+        if self._recalls(io) and io.propagate_down[0]:
+            saved = io.update(io.saved[1].data, self.wide)
+            inputs["statistics"], output = saved[2:], io.write(io.bottom[0].diff, self.format)
+            return [  # the first launch does nothing, unless another engine ran the forward pass
+                LossTotal(io, self._job("LOSS")).add(self.extent, remembered=saved, **inputs),
+                bind_job(io, self._job("RECALLED_GRADIENT"), self.extent, output=output, **inputs),
+            ]
         return [
             bind_job(io, self._job(result), self.extent, output=io.write(value.diff, self.format), **inputs)
             for result, value, wanted in zip(("INPUT_GRADIENT", "TARGET_GRADIENT"), io.bottom, io.propagate_down)

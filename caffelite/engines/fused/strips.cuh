@@ -1,222 +1,221 @@
 // The traversal for many channels and any inner size, in whole aligned packs.
 //
-// A strip is `width` neighbouring distributions. Its channels are cut into `parts`, a block to each. A thread's packs
-// lie `step` channels apart, which is a whole number of packs, so each place in them keeps its distribution.
+// A strip is `width` neighbouring distributions, and a team of `parts` blocks shares its channels. A thread's packs
+// lie `step` channels apart, which is a whole number of packs, so each place in them keeps its distribution. They wait
+// in the thread's own slots of shared memory, and so need no barrier. What does not fit there is read twice.
 
 // A thread's share of a strip. Either `lanes` threads lie along each of `step` channels, or the strip is a whole slab,
-// and its `lanes` threads lie end to end over `step` channels.
-template <class Job, int DEPTH> struct Patch {
-  using T = typename Job::T;
-  static constexpr int N = sizeof(T) == 8 ? 2 : 4;
-  Held<Job, N, DEPTH> held;
+// and the team's `lanes` threads lie end to end over `step` channels.
+//
+// Writing part of a sector is slow. So a strip also sums the `halo` distributions before it, and moves both its edges
+// back to where a sector starts in each channel.
+template <class T> struct Patch {
+  static constexpr int N = PER_PACK<T>;
   Index start, distribution;  // of this thread's first pack, and the strip's first
-  int columns, column[N], row[N];  // a column of -1 is another strip's; a row below 0 is another slab's
-  bool idle;
+  int columns, row, column, wrap;  // `row` and `column` are the first value's; they may lie before the strip
+  int packs, whole_from, whole_to;  // the packs outside this range hold some of another slab
+  int written_from, written_to;  // places in a pack
+  int entry;  // the first value's, in the block's table
 
-  DEVICE Patch(const Arguments& given, Index strip) {
-    const Index slab = quotient(strip, given.strips), first = (strip - slab * given.strips) * given.width;
-    const unsigned lanes = given.lanes, down = threadIdx.x / lanes, lane = threadIdx.x - down * lanes;
-    const bool whole = given.alignment > 0;
-    columns = min(given.width, given.inner - first), distribution = slab * given.inner + first;
-    start = (slab * given.channels + down) * given.inner + first;
-    const int lead = start & (whole ? given.alignment - 1 : N - 1), place = lane * N - lead;
-    start += place;
-    idle = whole ? down > 0 : down >= given.step || place >= columns;
-    const unsigned ahead = place + lanes * N;  // never negative, and a whole number of channels further on
-    int across = whole ? ahead % columns : place, channel = whole ? ahead / columns - given.step : down;
-    UNROLL for (int k = 0; k < N; ++k, ++across) {
-      if (whole && across == columns) across = 0, ++channel;
-      column[k] = !idle && across >= 0 && across < columns ? across : -1, row[k] = channel;
+  DEVICE Patch(const Arguments& given, Index strip, int part) {
+    const unsigned step = given.step, lanes = given.lanes;
+    const int channels = given.channels;
+    int rows_in_pack = 0;
+    bool idle;
+    if (given.strips == 1) {
+      wrap = columns = given.inner, distribution = strip * given.inner, start = distribution * given.channels;
+      const unsigned lane = part * blockDim.x + threadIdx.x, lead = start & (given.alignment - 1);
+      const unsigned ahead = lane * N + unsigned(given.alignment) * columns - lead;  // never negative
+      row = ahead / columns, column = ahead - row * columns, row -= int(given.alignment);
+      rows_in_pack = unsigned(column + N - 1) / columns;
+      entry = (ahead - threadIdx.x * N) % columns + threadIdx.x * N;
+      start += Index(lane) * N - lead, idle = lane >= lanes, written_from = 0, written_to = N;
+    } else {
+      const Index slab = quotient(strip, given.strips), first = (strip - slab * given.strips) * given.width;
+      const int halo = given.halo, before = first ? halo : 0, down = threadIdx.x / lanes;
+      const bool last = first + given.width >= given.inner;
+      wrap = 1 << 30, columns = before + int(last ? given.inner - first : given.width);
+      distribution = slab * given.inner + first - before;
+      row = part * int(given.rows) + down, start = (slab * channels + row) * given.inner + first - before;
+      column = down < given.rows ? (threadIdx.x - down * lanes) * N - int(start & (given.alignment - 1)) : columns;
+      entry = down * columns + column;
+      written_from = before - (int(start + before) & before) - column;
+      written_to = columns - (last ? 0 : int(start + columns) & halo) - column;
+      start += column, idle = row >= int(step) || column >= columns || column + N <= 0;
     }
+    packs = idle ? 0 : (max(channels - row, 0) + step - 1) / step;
+    whole_from = row < 0, whole_to = packs - (packs && row + rows_in_pack + (packs - 1) * int(step) >= channels);
   }
 
-  DEVICE int channel(const Arguments& given, int tile, int d, int k) const {
-    return row[k] + (tile * DEPTH + d) * int(given.step);
-  }
-  DEVICE bool has(const Arguments& given, int tile, int d, int k) const {
-    return unsigned(channel(given, tile, d, k)) < unsigned(given.channels);
-  }
-  DEVICE bool is_inside(const Arguments& given, int tile) const {
-    return has(given, tile, 0, 0) && has(given, tile, DEPTH - 1, N - 1);
-  }
-  DEVICE Index address(const Arguments& given, int tile) const {
-    return start + Index(tile) * DEPTH * given.step * given.inner;
-  }
-
-  template <bool LAST_USE> DEVICE void fetch(const Arguments& given, int tile) {
-    Index at = address(given, tile);
-    const Index stride = given.step * given.inner;
-    if (idle || is_inside(given, tile)) {
-      UNROLL for (int d = 0; d < DEPTH; ++d, at += stride) held.template fetch<LAST_USE>(given, d, at, !idle);
-      return;
-    }
-    UNROLL for (int d = 0; d < DEPTH; ++d, at += stride) {
-      const bool touches = channel(given, tile, d, N - 1) >= 0 && channel(given, tile, d, 0) < int(given.channels);
-      held.template fetch<LAST_USE>(given, d, at, touches);
-    }
-    UNROLL for (int d = 0; d < DEPTH; ++d) {
-      UNROLL for (int k = 0; k < N; ++k) if (!has(given, tile, d, k)) held.blank(d, k);
-    }
-  }
-
-  DEVICE void begin(const Arguments& given, Job (&jobs)[N]) const {
-    UNROLL for (int k = 0; k < N; ++k) jobs[k].begin(given, distribution + max(column[k], 0));
-  }
-
-  DEVICE void write(const Arguments& given, int tile, const Job (&jobs)[N]) const {
-    if (idle) return;
-    const bool all_ours = column[0] >= 0 && column[N - 1] >= 0, inside = is_inside(given, tile);
-    T* to = static_cast<T*>(given.output) + address(given, tile);
-    UNROLL for (int d = 0; d < DEPTH; ++d, to += given.step * given.inner) {
-      Pack<T, N> result;
-      UNROLL for (int k = 0; k < N; ++k) result.at[k] = T(jobs[k].output(held.item(d, k, channel(given, tile, d, k))));
-      if (all_ours && (inside || (has(given, tile, d, 0) && has(given, tile, d, N - 1)))) {
-        store<true>(to, result);
-      } else {
-        UNROLL for (int k = 0; k < N; ++k) if (column[k] >= 0 && has(given, tile, d, k)) to[k] = result.at[k];
-      }
-      asm volatile("" : "+l"(to));
-    }
-  }
-};
-
-// Leaves in a table's first row what all of its rows found.
-template <int BLOCK, class Found> DEVICE void fold_rows(Found* table, int rows, int columns) {
-  for (int kept; __syncthreads(), rows > 1; rows = kept) {
-    kept = (rows + 1) / 2;
-    for (int at = threadIdx.x; at < (rows - kept) * columns; at += BLOCK) table[at].merge(table[at + kept * columns]);
-  }
-}
-
-// Leaves in the table's first row what this block finds in its tiles.
-template <int BLOCK, class Job, int DEPTH>
-DEVICE void summarise(const Arguments& given, Patch<Job, DEPTH>& patch, int part, typename Job::Found* table) {
-  constexpr int N = Patch<Job, DEPTH>::N;
-  Job jobs[N];
-  typename Job::Found found[N];
-  patch.begin(given, jobs);
-  UNROLL for (int k = 0; k < N; ++k) found[k] = Job::Found::empty();
-  const int tiles = given.tiles;
-  int tile = part * tiles;
-  do {
-    patch.template fetch<false>(given, tile);
+  // Calls `visit(place, row, column)` for each place in the first pack.
+  template <class Visit> DEVICE void for_places(Visit visit) const {
+    int down = row, across = column;
     UNROLL for (int k = 0; k < N; ++k) {
-      absorb<DEPTH>(jobs[k], found[k], [&](int d) { return patch.held.item(d, k, patch.channel(given, tile, d, k)); });
+      visit(k, down, across);
+      if (++across == wrap) across = 0, ++down;
     }
-  } while (++tile < (part + 1) * tiles);
-  UNROLL for (int k = 0; k < N; ++k) {
-    const int row = patch.row[k] < 0 ? patch.row[k] + given.step : patch.row[k];
-    if (patch.column[k] >= 0) table[row * patch.columns + patch.column[k]] = found[k];
   }
-  fold_rows<BLOCK>(table, given.step, patch.columns);
-}
+  DEVICE bool is_whole(int pack) const { return pack >= whole_from && pack < whole_to; }
+};
 
-// A strip's parts merge in a tree of `span` nodes in global memory. The last block to reach a node merges its children,
-// always in the same order. The counters start at 0; the first, whose node is a leaf, tells that the root is ready.
-template <class Found> struct Tree {
-  static constexpr int CHILDREN = 32;
-  Found* nodes;
-  unsigned* counters;
-  int width;
+// A thread's `slots` in shared memory, which are used in turn. Each holds a chunk of DEPTH packs from every input.
+template <class Job> struct Ring {
+  using T = typename Job::T;
+  static constexpr int N = PER_PACK<T>, DEPTH = 4 / Job::INPUTS;
+  static constexpr int WARP_BYTES = 32 * 16, SLOT_BYTES = 4 * WARP_BYTES;
+  const Arguments& given;
+  char* own;
+  int slot = 0;
+  Index stride;
 
-  DEVICE Tree(const Arguments& given, Index strip)
-      : nodes(static_cast<Found*>(given.nodes) + strip * given.span * given.width),
-        counters(given.counters + strip * given.span), width(given.width) {}
-
-  DEVICE Found read(int node, int column) const {
-    Found found;
-    UNROLL for (int f = 0; f < Found::FIELDS; ++f) found.field[f] = __ldcg(nodes[Index(node) * width + column].field + f);
-    return found;
+  DEVICE Ring(const Arguments& given) : given(given), stride(given.step * given.inner) {
+    own = dynamic_shared() + threadIdx.x / 32 * int(given.slots) * SLOT_BYTES + threadIdx.x % 32 * 16;
   }
+  DEVICE char* end() const { return dynamic_shared() + blockDim.x / 32 * int(given.slots) * SLOT_BYTES; }
+  DEVICE T* pack(int d) const { return reinterpret_cast<T*>(own + slot * SLOT_BYTES + d * WARP_BYTES); }
+  DEVICE void advance() { slot = slot + 1 == int(given.slots) ? 0 : slot + 1; }
 
-  DEVICE void put(int node, int columns, const Found* table) const {
-    if (threadIdx.x < columns) nodes[Index(node) * width + threadIdx.x] = table[threadIdx.x], __threadfence();
-    __syncthreads();
-  }
-
-  // True in the one block whose table then holds what the whole strip found.
-  template <int BLOCK> DEVICE bool climb(int at, int count, int columns, Found* table) const {
-    for (int level = 0; count > 1; level += count, count = (count + CHILDREN - 1) / CHILDREN, at /= CHILDREN) {
-      const int first = at - at % CHILDREN, children = min(CHILDREN, count - first);
-      put(level + at, columns, table);
-      unsigned* counter = counters + level + count + at / CHILDREN;
-      if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(counter, 1) == children - 1)) return false;
-      __threadfence();
-      const int rows = min(BLOCK / columns, children), row = threadIdx.x / columns;
-      if (row < rows) {
-        Found all = Found::empty();
-        _Pragma("unroll 8") for (int child = row; child < children; child += rows)
-            all.merge(read(level + first + child, threadIdx.x - row * columns));
-        table[threadIdx.x] = all;
+  DEVICE void request(Index start, int packs, int chunk, bool to_write) const {
+    if (Job::READS && chunk * DEPTH < packs) {
+      const T* first = static_cast<const T*>(given.first) + start + chunk * DEPTH * stride;
+      const T* second = static_cast<const T*>(given.second) + start + chunk * DEPTH * stride;
+      UNROLL for (int d = 0; d < DEPTH; ++d, first += stride, second += stride) {
+        const bool wanted = d < packs - chunk * DEPTH;
+        stage(pack(d), first, wanted && (to_write || Job::SUMS_FIRST));
+        if (Job::INPUTS > 1) stage(pack(DEPTH + d), second, wanted);
       }
-      fold_rows<BLOCK>(table, rows, columns);
     }
-    return true;
+    end_batch();
   }
 
-  DEVICE void announce(int root, int columns, const Found* table) const {
-    put(root, columns, table);
-    if (threadIdx.x == 0) atomicExch(counters, 1);
-  }
-
-  DEVICE void wait() const {
-    if (threadIdx.x == 0) {
-      while (!*static_cast<volatile unsigned*>(counters)) continue;
-      __threadfence();
+  DEVICE Held<Job, N, DEPTH> take() const {
+    Held<Job, N, DEPTH> held;
+    UNROLL for (int d = 0; d < DEPTH; ++d) {
+      held.first[d] = load<N>(pack(d));
+      if (Job::INPUTS > 1) held.second[d] = load<N>(pack(DEPTH + d));
     }
-    __syncthreads();
+    return held;
   }
 };
 
-// A loss goes in the place of its strip's first part, whichever block finds it, so that the sum is repeatable.
-template <class Job, int BLOCK, int DEPTH> DEVICE void sum_strips(const Arguments& given, typename Job::Found* table) {
-  const unsigned parts = given.parts;
-  LossTotal total;
-  if (blockIdx.x % parts) total.publish<Job, BLOCK>(given);
-  for (Index item = blockIdx.x; item < given.outer * given.strips * parts; item += gridDim.x) {
-    const Index strip = quotient(item, parts), part = item - strip * parts;
-    Patch<Job, DEPTH> patch(given, strip);
-    summarise<BLOCK>(given, patch, part, table);
-    if (!Tree<typename Job::Found>(given, strip).template climb<BLOCK>(part, parts, patch.columns, table)) return;
-    if (threadIdx.x < patch.columns) {
-      Job job;
-      job.begin(given, patch.distribution + threadIdx.x);
-      job.finish(table[threadIdx.x]);
-      total.add(job);
-    }
-    __syncthreads();
-  }
-  total.publish<Job, BLOCK>(given, blockIdx.x - blockIdx.x % parts);
-}
-
-// Each block summarises one part, and then writes the part that is `lag` before it, which it reads again: from L2, if
-// the strip is small enough. It waits only for blocks before it, and those have started.
-template <class Job, int BLOCK, int PER_MULTIPROCESSOR, int DEPTH>
-__global__ void __launch_bounds__(BLOCK, PER_MULTIPROCESSOR) strips(const Arguments given) {
+// A patch has `tiles` chunks, and a block has `rows` of the team's `step`. Slots that come free take the next strip's.
+template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Arguments given) {
+  using T = typename Job::T;
+  using W = typename Job::W;
   using Found = typename Job::Found;
-  constexpr int N = Patch<Job, DEPTH>::N;
-  __shared__ Found table[BLOCK * N];
-  const unsigned parts = given.parts;
-  if constexpr (!Job::WRITES) {
-    sum_strips<Job, BLOCK, DEPTH>(given, table);
-  } else {
-    if (blockIdx.x < given.outer * given.strips * parts) {
-      Patch<Job, DEPTH> patch(given, blockIdx.x / parts);
-      const Tree<Found> tree(given, blockIdx.x / parts);
-      summarise<BLOCK>(given, patch, blockIdx.x % parts, table);
-      if (tree.template climb<BLOCK>(blockIdx.x % parts, parts, patch.columns, table))
-        tree.announce(given.span - 1, patch.columns, table);
-    }
-    if (blockIdx.x < given.lag) return;
-    const unsigned item = blockIdx.x - given.lag;
-    Patch<Job, DEPTH> patch(given, item / parts);
-    const Tree<Found> tree(given, item / parts);
+  constexpr int N = PER_PACK<T>, DEPTH = Ring<Job>::DEPTH;
+  constexpr bool SUMS = Found::FIELDS > 0;
+  const int step = given.step, channels = given.channels, slots = given.slots, chunks = given.tiles;
+  const int again = chunks - slots;  // the chunks that are read twice
+  const int teams = gridDim.x / int(given.parts);
+  if (Job::is_done(given)) return;
+  Ring<Job> ring(given);
+  const Table<Found> table{reinterpret_cast<Found*>(ring.end())};
+  Team team(given.mailboxes, given.parts, SUMS ? given.width + given.halo : 0);
+  LossTotal total;
+  Patch<T> next(given, blockIdx.x / team.parts, team.part);
+  for (int chunk = 0; chunk < slots; ++chunk, ring.advance()) ring.request(next.start, next.packs, chunk, chunk >= again);
+
+  for (Index strip = blockIdx.x / team.parts; strip < given.outer * given.strips; strip += teams) {
+    const Patch<T> patch = next;
+    if (strip + teams < given.outer * given.strips)
+      next = Patch<T>(given, strip + teams, team.part);
+    else
+      next.packs = 0;
+    auto request = [&](bool own, int chunk, bool second_time) {
+      ring.request(own ? patch.start : next.start, own ? patch.packs : next.packs, chunk, second_time || chunk >= again);
+    };
     Job jobs[N];
-    int first = item % parts * given.tiles, tile = first + given.tiles - 1;  // the newest first
-    patch.template fetch<true>(given, tile);
-    patch.begin(given, jobs);
-    tree.wait();
-    UNROLL for (int k = 0; k < N; ++k) jobs[k].finish(tree.read(given.span - 1, max(patch.column[k], 0)));
-    while (patch.write(given, tile, jobs), --tile >= first) patch.template fetch<true>(given, tile);
+    int rows[N];
+    jobs[0].prepare(given);
+    patch.for_places([&](int k, int row, int column) {
+      rows[k] = row, jobs[k] = jobs[0];
+      jobs[k].turn_to(given, patch.distribution + min(max(column, 0), patch.columns - 1));
+    });
+    auto has = [&](int pack, int k) { return unsigned(rows[k] + pack * step) < unsigned(channels); };
+
+    if constexpr (SUMS) {
+      Found found[N];
+      UNROLL for (int k = 0; k < N; ++k) found[k] = Found::empty();
+      for (int chunk = 0; chunk < chunks; ++chunk, ring.advance()) {
+        const int first = chunk * DEPTH, kept = chunk + slots - chunks;
+        await_batches(Job::WRITES ? min(slots, chunks - chunk) - 1 : slots - 1);
+        if (first < patch.packs) {
+          auto held = ring.take();
+          if (!patch.is_whole(first) || !patch.is_whole(first + DEPTH - 1)) {
+            UNROLL for (int d = 0; d < DEPTH; ++d) {
+              if (first + d >= patch.packs) {
+                UNROLL for (int k = 0; k < N; ++k) held.blank(d, k);
+              } else if (!patch.is_whole(first + d)) {
+                UNROLL for (int k = 0; k < N; ++k) if (!has(first + d, k)) held.blank(d, k);
+              }
+            }
+          }
+          UNROLL for (int k = 0; k < N; ++k) absorb<DEPTH>(jobs[k], found[k], [&](int d) {
+            return held.item(d, k, first + d < patch.packs ? rows[k] + (first + d) * step : -1);
+          });
+        }
+        if (kept < 0 || !Job::WRITES) request(kept < 0, kept < 0 ? chunk + slots : kept, false);
+      }
+      __syncthreads();
+      const int entries = int(given.rows) * patch.columns;
+      if (given.strips == 1) {  // the block's values start at any column, and go round the table
+        auto place = [&](int at) -> Found& { return table[at < entries ? at : at - entries]; };
+        UNROLL for (int k = 0; k < N; ++k) place(patch.entry + k) = found[k];
+        for (int at = blockDim.x * N + threadIdx.x; at < entries; at += blockDim.x)
+          place(patch.entry - threadIdx.x * N + at) = Found::empty();
+      } else {
+        UNROLL for (int k = 0; k < N; ++k) {
+          if (unsigned(patch.column + k) < patch.columns) table[patch.entry + k] = found[k];
+        }
+      }
+      table.fold(given.rows, patch.columns);
+      team.merge(table, patch.columns);
+    }
+
+    if constexpr (Job::WRITES) {
+      patch.for_places([&](int k, int, int column) {
+        jobs[k].finish(SUMS ? table[min(max(column, 0), patch.columns - 1)] : Found::empty());
+      });
+      // First what is on the chip, then the rest from the newest, which L2 may still have.
+      auto is_ours = [&](int k) { return k >= patch.written_from && k < patch.written_to; };
+      const bool all_ours = is_ours(0) && is_ours(N - 1);
+      const int packs = patch.written_from < N && patch.written_to > 0 ? patch.packs : 0;
+      for (int turn = 0; turn < chunks; ++turn, ring.advance()) {
+        const int first = (!SUMS ? turn : turn < slots ? again + turn : chunks - 1 - turn) * DEPTH;
+        if (!SUMS || turn >= slots) await_batches(slots - 1);
+        if (first < packs) {
+          const auto held = ring.take();
+          Pack<T, N> results[DEPTH];
+          UNROLL for (int d = 0; d < DEPTH; ++d) results[d] =
+              packed<T, N>([&](int k) { return jobs[k].output(held.item(d, k, rows[k] + (first + d) * step)); });
+          T* to = static_cast<T*>(given.output) + patch.start + first * ring.stride;
+          if (all_ours && first >= patch.whole_from && (first + DEPTH <= patch.whole_to || patch.whole_to == packs)) {
+            UNROLL for (int d = 0; d < DEPTH; ++d, to += ring.stride) {
+              if (first + d < packs) store_whole(to, results[d]);
+            }
+          } else {
+            UNROLL for (int d = 0; d < DEPTH; ++d, to += ring.stride) {
+              if (patch.is_whole(first + d)) {
+                UNROLL for (int k = 0; k < N; ++k) if (is_ours(k)) to[k] = results[d].at[k];
+              } else if (first + d < packs) {
+                UNROLL for (int k = 0; k < N; ++k) if (is_ours(k) && has(first + d, k)) to[k] = results[d].at[k];
+              }
+            }
+          }
+        }
+        const bool own = turn < again;
+        request(own, !own ? turn - again : SUMS ? again - 1 - turn : turn + slots, own);
+      }
+    } else if (team.part == 0) {
+      for (int column = threadIdx.x; column < patch.columns; column += blockDim.x) {
+        Job job;
+        job.begin(given, patch.distribution + column);
+        job.finish(SUMS ? table[column] : Found::empty());
+        total.add(given, job, patch.distribution + column);
+      }
+    }
   }
+  team.leave(given.outer * given.strips / teams + 1);
+  total.publish<Job>(given);
 }

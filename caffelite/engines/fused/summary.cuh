@@ -3,6 +3,14 @@
 // ex2.approx after one rounding of the argument: about 1e-6 relative at x = -20, and better towards 0.
 DEVICE float exponential(float x) { return __expf(x); }
 DEVICE double exponential(double x) { return exp(x); }
+// Within 4e-7 near 1, and 3 units in the last place elsewhere.
+DEVICE float logarithm(float x) { return __logf(x); }
+DEVICE double logarithm(double x) { return log(x); }
+// Between 0 and 1, even for NaN.
+DEVICE float saturated(float x) { return __saturatef(x); }
+DEVICE double saturated(double x) { return fmin(x, 1.0); }
+DEVICE float ratio(float a, float b) { return __fdividef(a, b); }
+DEVICE double ratio(double a, double b) { return a / b; }
 
 // With HAS_MAX the fields are, as far as COUNT goes: max(x), sum(exp(x - max)), sum(t) and sum(t * (x - max)).
 // Nothing ever adds the maximum back, so a large common offset costs no accuracy. Otherwise they are plain sums.
@@ -32,6 +40,20 @@ template <class W, bool HAS_MAX, int COUNT> struct Summary {
       other.raise_max(field[0]);
     }
     UNROLL for (int f = MAX; f < FIELDS; ++f) field[f] += other.field[f];
+  }
+
+  template <int MANY> static DEVICE Summary merged(Summary (&some)[MANY]) {
+    Summary all = some[0];
+    if constexpr (MAX && MANY > 1) {
+      W highest = all.field[0];
+      UNROLL for (int i = 1; i < MANY; ++i) highest = fmax(highest, some[i].field[0]);
+      all.raise_max(highest);
+      UNROLL for (int i = 1; i < MANY; ++i) some[i].raise_max(highest);
+    }
+    UNROLL for (int i = 1; i < MANY; ++i) {
+      UNROLL for (int f = MAX; f < FIELDS; ++f) all.field[f] += some[i].field[f];
+    }
+    return all;
   }
 
   // Over the lanes whose numbers differ in the bits from NEAREST up to, but not including, END.
@@ -90,61 +112,4 @@ template <int BLOCKS> struct Cluster {
   }
   static DEVICE void arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
   static DEVICE void leave() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-};
-
-// Blocks that share one row trade summaries through global memory. A cooperative launch keeps them all running.
-//
-// Each 8-byte word carries 4 bytes of a summary and the number of the round, so one store publishes it with no
-// fence. Rounds alternate between two halves of a mailbox: a block can be at most one round ahead of its team.
-// Round numbers go on from one launch to the next, so nothing has to be reset before a replay.
-struct Team {
-  static constexpr int HALF = 8, MAILBOX = 2 * HALF;  // words
-  struct Header {
-    unsigned first_round, blocks_done;
-  };
-  Header* header;  // in the place of the first mailbox
-  volatile unsigned long long* mailboxes;
-  int part, parts;
-  unsigned round;
-
-  DEVICE Team(unsigned long long* memory, int size)
-      : header(reinterpret_cast<Header*>(memory)), part(blockIdx.x % size), parts(size) {
-    mailboxes = memory + Index(1 + blockIdx.x - part) * MAILBOX;
-    round = parts > 1 ? header->first_round : 0;
-  }
-
-  // The last block to leave moves the numbers past any that this launch may have used.
-  DEVICE void leave(unsigned most_rounds) {
-    __syncthreads();
-    if (parts == 1 || threadIdx.x) return;
-    if (atomicInc(&header->blocks_done, gridDim.x - 1) == gridDim.x - 1) header->first_round += most_rounds;
-  }
-
-  template <int BLOCK, class S> DEVICE void merge(S& summary) {
-    constexpr int WORDS = sizeof(S) / 4;
-    union {
-      S whole;
-      unsigned word[WORDS];
-    } letter;
-    if (parts == 1 || S::FIELDS == 0) return;
-    volatile unsigned long long* half = mailboxes + ++round % 2 * HALF;
-    if (threadIdx.x == 0) {
-      letter.whole = summary;
-      UNROLL for (int w = 0; w < WORDS; ++w) half[part * MAILBOX + w] =
-          (unsigned long long)round << 32 | letter.word[w];
-    }
-    summary = S::empty();
-    for (int sender = threadIdx.x; sender < parts; sender += BLOCK) {
-      for (bool complete = false; !complete;) {
-        complete = true;
-        UNROLL for (int w = 0; w < WORDS; ++w) {
-          const unsigned long long word = half[sender * MAILBOX + w];
-          letter.word[w] = unsigned(word);
-          complete &= unsigned(word >> 32) == round;
-        }
-      }
-      summary.merge(letter.whole);
-    }
-    summary.template merge_group<BLOCK>();
-  }
 };
