@@ -67,10 +67,17 @@ class Problem:
             return F.cross_entropy(x, targets)
         return F.kl_div(torch.log_softmax(x, 1), targets, reduction="sum") / (x.numel() // x.shape[1])
 
-    def ours(self, engine):
+    def net(self, engine):
         precision = {torch.float32: "fp32", torch.bfloat16: "bf16"}[self.x.dtype]
         net = caffelite.Net.from_string(self._prototxt(), precision=precision, keep=["x"])
         net.set_engine("op", engine)
+        return net
+
+    def ours(self, net):
+        """`net` may have been made for the same job on another shape."""
+        net.blobs["features"].reshape(*self.x.shape)
+        net.blobs["t"].reshape(*self.tensors[-1].shape)
+        net.reshape()
         first = list(net.layer_dict)[2]
         forward, backward = partial(net.forward_pass, start=first), partial(net.backward_pass, end=first)
 

@@ -52,7 +52,7 @@ def race_on_gpu(job, shape, precision):
     copy = timing.on_gpu(lambda: torch.neg(problem.x, out=spare))
     seconds = {"at copy speed": copy * BLOBS_MOVED[job] / 2}
     for name, engine in [("caffelite", "DEFAULT"), ("cuDNN", "CUDNN")][: 1 if job in LOSSES else 2]:
-        call, results = problem.ours(engine)
+        call, results = problem.ours(problem.net(engine))
         seconds[name] = timing.on_gpu(call, calls=10 if engine == "DEFAULT" else 4)
         check(name, results(), expected, precision)
     for name, function in ("eager", problem.eager), ("compiled", problem.compiled()):
@@ -66,7 +66,11 @@ def race_on_gpu(job, shape, precision):
 def race_on_cpu(job, shape, precision):
     shape = max(1, round(shape[0] * CPU_VALUES / math.prod(shape))), *shape[1:]
     problem = Problem.random(job, shape, DTYPES[precision], "cpu")
-    (call, results), expected, spare = problem.ours("DEFAULT"), reference(problem), torch.empty_like(problem.x)
+    (call, results), expected, spare = (
+        problem.ours(problem.net("DEFAULT")),
+        reference(problem),
+        torch.empty_like(problem.x),
+    )
     peers = {"eager": functools.partial(problem.eager, *problem.tensors)}
     if job in ACTIVATIONS:  # most of eager's time goes to the fresh pages of its result
         peers["eager with out="] = functools.partial(problem.eager, *problem.tensors, out=spare)
