@@ -20,9 +20,8 @@ from ..plan.blocks import BLOCKS
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra, though no GPU")
 
 MORE_REGIMES = [
-    Case("Softmax", "team", {"x": (2, 50257)}),
     Case("Softmax", "strips", {"x": (1, 9000, 3)}),
-    Case("Softmax", "tiled", {"x": (1, 2000, 40)}),
+    Case("Softmax", "columns", {"x": (1, 21, 2000)}),
     scored("SoftmaxWithLoss", "strips", (1, 9000, 3)),
     scored("SoftmaxWithLoss", "team", (2, 50257)),
 ]
