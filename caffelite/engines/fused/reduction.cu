@@ -79,8 +79,8 @@ struct LossTotal {
 
 // One block of 1024. A `fixed_divisor` of 0 stands for the number of counted labels.
 template <class W>
-__global__ void finish_loss(const double* block_losses, Index blocks, double fixed_divisor, W* loss, W* divisor,
-                            W* remembered, Index left_statistics) {
+__global__ void finish_loss(const double* block_losses, Index blocks, double fixed_divisor, Index left_statistics,
+                            W* loss, W* divisor, W* remembered) {
   Summary<double, false, 2> total = {};
   for (Index block = threadIdx.x; block < blocks; block += 1024) {
     const auto pair = load<2>(block_losses + 2 * block);
@@ -91,7 +91,7 @@ __global__ void finish_loss(const double* block_losses, Index blocks, double fix
   const double used = fixed_divisor ? fixed_divisor : fmax(total.field[1], 1.0);
   *loss = total.field[0] / used;
   *divisor = used;
-  if (remembered) *remembered = left_statistics;
+  *remembered = left_statistics;
 }
 
 // COUNT packs of N values from each of a job's inputs, in registers.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...devices import cuda
-from ...devices.formats import Array, Extent
+from ...devices.formats import Array, Element, Extent
 from ...devices.launch import MOST_BLOCKS, Function, Launch
 from ..kernel import Operands
 from . import regimes
@@ -37,27 +37,18 @@ def bind_job(io: Operands, job: Job, extent: Extent, **fields: Any) -> Launch:
     return _bind(io, job, extent, regime, min(regime.blocks, MOST_BLOCKS), fields)
 
 
-class LossTotal:
-    """Adds up the losses of up to `pieces` launches."""
+def bind_loss(io: Operands, job: Job, extent: Extent, **fields: Any) -> tuple[Launch, Array]:
+    """Also returns the array in which each block leaves its loss and its count."""
+    regime = regimes.choose(job, extent, cuda.chip())
+    blocks = min(regime.blocks, _LOSS_BLOCKS_PER_MULTIPROCESSOR * cuda.chip().multiprocessors)
+    totals = io.scratch(2 * blocks, "float64")[: 2 * blocks]
+    return _bind(io, job, extent, regime, blocks, fields | {"block_losses": totals}), totals
 
-    def __init__(self, io: Operands, job: Job, pieces: int = 1) -> None:
-        self._io, self._job, self._blocks = io, job, 0
-        self._most_blocks = _LOSS_BLOCKS_PER_MULTIPROCESSOR * cuda.chip().multiprocessors
-        self._block_losses = io.scratch(2 * pieces * self._most_blocks, "float64")
 
-    def add(self, extent: Extent, **fields: Any) -> Launch:
-        regime = regimes.choose(self._job, extent, cuda.chip())
-        fields["block_losses"], blocks = self._block_losses[2 * self._blocks :], min(regime.blocks, self._most_blocks)
-        self._blocks += blocks
-        return _bind(self._io, self._job, extent, regime, blocks, fields)
-
-    def finish(
-        self, fixed_divisor: float | None, loss: Array, divisor: Array, remembered: Array = None, left: bool = False
-    ) -> Launch:
-        """`remembered` learns whether the launches `left` their statistics."""
-        function = Function(__file__, "finish_loss", self._job.element.wide)
-        totals = self._block_losses, self._blocks, float(fixed_divisor or 0)
-        return function.bind(1, 1024, *totals, loss, divisor, remembered, left)
+def bind_total(totals: Array, wide: Element, fixed_divisor: float | None, left_statistics: bool, *to: Array) -> Launch:
+    """`to` are the loss, the divisor, and the mark that tells of statistics."""
+    function = Function(__file__, "finish_loss", wide)
+    return function.bind(1, 1024, totals, totals.size // 2, float(fixed_divisor or 0), left_statistics, *to)
 
 
 def _function(job: Job, regime: Regime) -> Function:

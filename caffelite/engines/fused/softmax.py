@@ -9,7 +9,7 @@ from ...devices.formats import Array, Extent, Format
 from ...devices.launch import Launch
 from ..kernel import AxisKernel, Operands, Setting, Unsupported
 from .jobs import Job, gradient_job, loss_job, softmax_job
-from .reduction import MOST_CHANNELS, LossTotal, bind_job
+from .reduction import MOST_CHANNELS, bind_job, bind_loss, bind_total
 from .regimes import choose
 
 
@@ -44,7 +44,7 @@ def worth_recalling(loss: Job, gradient: Job, extent: Extent) -> bool:
     return leaves and choose(gradient, extent, cuda.chip()).kernel in ("cluster_rows", "long_rows", "strips")
 
 
-def label_fields(io: Operands, labels: ops.Labels, wide: Format) -> dict[str, Any]:
+def _label_fields(io: Operands, labels: ops.Labels, wide: Format) -> dict[str, Any]:
     return {
         "labels": io.read(io.bottom[1].data, wide),
         "class_weights": io.constant(labels.class_weights, wide),
@@ -63,7 +63,7 @@ class SoftmaxLossKernel(_FamilyKernel):
     def _inputs(self, io: Operands) -> dict[str, Any]:
         x = io.read(io.bottom[0].data, self.format)
         if isinstance(self.op.targets, ops.Labels):
-            return {"first": x} | label_fields(io, self.op.targets, self.wide)
+            return {"first": x} | _label_fields(io, self.op.targets, self.wide)
         return {"first": x, "second": io.read(io.bottom[1].data, self.format)}
 
     def _recalls(self, io: Operands) -> bool:
@@ -71,13 +71,13 @@ class SoftmaxLossKernel(_FamilyKernel):
         return possible and worth_recalling(self._job("LOSS"), self._job("INPUT_GRADIENT"), self.extent)
 
     def forward(self, io: Operands) -> list[Launch]:
-        inputs, total = self._inputs(io), LossTotal(io, self._job("LOSS"))
-        saved = io.write(io.saved[1].data, self.wide)
+        inputs, saved = self._inputs(io), io.write(io.saved[1].data, self.wide)
         statistics = saved[2:] if self._recalls(io) else None
         loss, divisor = io.write(io.top[0].data, self.wide), io.write(io.saved[0].data, self.wide)
+        add, totals = bind_loss(io, self._job("LOSS"), self.extent, statistics=statistics, **inputs)
         return [
-            total.add(self.extent, statistics=statistics, **inputs),
-            total.finish(self.op.divisor, loss, divisor, saved, statistics is not None),
+            add,
+            bind_total(totals, self.element.wide, self.op.divisor, statistics is not None, loss, divisor, saved),
             *(self._softmax(io, inputs["first"], io.write(value.data, self.format), False) for value in io.top[1:]),
         ]
 
@@ -88,7 +88,7 @@ class SoftmaxLossKernel(_FamilyKernel):
             saved = io.update(io.saved[1].data, self.wide)
             inputs["statistics"], output = saved[2:], io.write(io.bottom[0].diff, self.format)
             return [  # the first launch does nothing, unless another engine ran the forward pass
-                LossTotal(io, self._job("LOSS")).add(self.extent, remembered=saved, **inputs),
+                bind_loss(io, self._job("LOSS"), self.extent, remembered=saved, **inputs)[0],
                 bind_job(io, self._job("RECALLED_GRADIENT"), self.extent, output=output, **inputs),
             ]
         return [
