@@ -183,4 +183,4 @@ def _team(job: Job, extent: Extent, chip: Chip, threads: int, layout: Layout) ->
     teams = count if job.writes and best.parts == 1 else min(resident // best.parts, count)
     full, twice = min(1, size / best.parts / (400 * threads)), 1 - best.slots / best.tiles
     score = math.sqrt(full) * (1 if best.parts == 1 else 0.85) * best.parts**-0.05 * threads**-0.02 / (1 + twice / 2)
-    return score, best._replace(blocks=teams * best.parts)
+    return score, best._replace(blocks=teams * best.parts, prefetch=2)

@@ -72,7 +72,9 @@ template <class Job> struct Ring {
     own = dynamic_shared() + threadIdx.x / 32 * int(given.slots) * SLOT_BYTES + threadIdx.x % 32 * 16;
   }
   DEVICE char* end() const { return dynamic_shared() + blockDim.x / 32 * int(given.slots) * SLOT_BYTES; }
-  DEVICE T* pack(int d) const { return reinterpret_cast<T*>(own + slot * SLOT_BYTES + d * WARP_BYTES); }
+  DEVICE T* pack(int d, int back = 0) const {
+    return reinterpret_cast<T*>(own + (slot - back + (slot < back) * int(given.slots)) * SLOT_BYTES + d * WARP_BYTES);
+  }
   DEVICE void advance() { slot = slot + 1 == int(given.slots) ? 0 : slot + 1; }
 
   DEVICE void request(Index start, int packs, int chunk, bool to_write) const {
@@ -88,15 +90,40 @@ template <class Job> struct Ring {
     end_batch();
   }
 
-  DEVICE Held<Job, N, DEPTH> take() const {
+  DEVICE Held<Job, N, DEPTH> take(int back = 0) const {
     Held<Job, N, DEPTH> held;
     UNROLL for (int d = 0; d < DEPTH; ++d) {
-      held.first[d] = load<N>(pack(d));
-      if (Job::INPUTS > 1) held.second[d] = load<N>(pack(DEPTH + d));
+      held.first[d] = load<N>(pack(d, back));
+      if (Job::INPUTS > 1) held.second[d] = load<N>(pack(DEPTH + d, back));
     }
     return held;
   }
 };
+
+// Adds the chunk that lies `back` slots before the ring's current one.
+template <class Job, class T, int N>
+DEVICE void add_chunk(const Arguments& given, const Ring<Job>& ring, int back, const Patch<T>& patch, int chunk,
+                      const Job (&jobs)[N], typename Job::Found (&found)[N]) {
+  constexpr int DEPTH = Ring<Job>::DEPTH;
+  const int first = chunk * DEPTH, step = given.step;
+  if (first >= patch.packs) return;
+  auto held = ring.take(back);
+  if (!patch.is_whole(first) || !patch.is_whole(first + DEPTH - 1)) {
+    UNROLL for (int d = 0; d < DEPTH; ++d) {
+      if (first + d >= patch.packs) {
+        UNROLL for (int k = 0; k < N; ++k) held.blank(d, k);
+      } else if (!patch.is_whole(first + d)) {
+        patch.for_places([&](int k, int row, int) {
+          if (unsigned(row + (first + d) * step) >= unsigned(given.channels)) held.blank(d, k);
+        });
+      }
+    }
+  }
+  patch.for_places([&](int k, int row, int) {
+    absorb<DEPTH>(jobs[k], found[k],
+                  [&](int d) { return held.item(d, k, first + d < patch.packs ? row + (first + d) * step : -1); });
+  });
+}
 
 // A patch has `tiles` chunks, and a block has `rows` of the team's `step`. Slots that come free take the next strip's.
 template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Arguments given) {
@@ -114,7 +141,11 @@ template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Argu
   Team team(given.mailboxes, given.parts, SUMS ? given.width + given.halo : 0);
   LossTotal total;
   Patch<T> next(given, blockIdx.x / team.parts, team.part);
-  for (int chunk = 0; chunk < slots; ++chunk, ring.advance()) ring.request(next.start, next.packs, chunk, chunk >= again);
+  for (int chunk = 0; chunk < slots; ++chunk, ring.advance())
+    ring.request(next.start, next.packs, chunk, chunk >= again);
+  Found found[N];
+  UNROLL for (int k = 0; k < N; ++k) found[k] = Found::empty();
+  int summed = 0;  // chunks of the next patch
 
   for (Index strip = blockIdx.x / team.parts; strip < given.outer * given.strips; strip += teams) {
     const Patch<T> patch = next;
@@ -123,7 +154,8 @@ template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Argu
     else
       next.packs = 0;
     auto request = [&](bool own, int chunk, bool second_time) {
-      ring.request(own ? patch.start : next.start, own ? patch.packs : next.packs, chunk, second_time || chunk >= again);
+      const bool to_write = second_time || chunk >= again;
+      ring.request(own ? patch.start : next.start, own ? patch.packs : next.packs, chunk, to_write);
     };
     Job jobs[N];
     int rows[N];
@@ -135,25 +167,11 @@ template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Argu
     auto has = [&](int pack, int k) { return unsigned(rows[k] + pack * step) < unsigned(channels); };
 
     if constexpr (SUMS) {
-      Found found[N];
-      UNROLL for (int k = 0; k < N; ++k) found[k] = Found::empty();
       for (int chunk = 0; chunk < chunks; ++chunk, ring.advance()) {
-        const int first = chunk * DEPTH, kept = chunk + slots - chunks;
-        await_batches(Job::WRITES ? min(slots, chunks - chunk) - 1 : slots - 1);
-        if (first < patch.packs) {
-          auto held = ring.take();
-          if (!patch.is_whole(first) || !patch.is_whole(first + DEPTH - 1)) {
-            UNROLL for (int d = 0; d < DEPTH; ++d) {
-              if (first + d >= patch.packs) {
-                UNROLL for (int k = 0; k < N; ++k) held.blank(d, k);
-              } else if (!patch.is_whole(first + d)) {
-                UNROLL for (int k = 0; k < N; ++k) if (!has(first + d, k)) held.blank(d, k);
-              }
-            }
-          }
-          UNROLL for (int k = 0; k < N; ++k) absorb<DEPTH>(jobs[k], found[k], [&](int d) {
-            return held.item(d, k, first + d < patch.packs ? rows[k] + (first + d) * step : -1);
-          });
+        const int kept = chunk - again;
+        if (chunk >= summed) {
+          await_batches(Job::WRITES ? min(slots, chunks - chunk) - 1 : slots - 1);
+          add_chunk(given, ring, 0, patch, chunk, jobs, found);
         }
         if (kept < 0 || !Job::WRITES) request(kept < 0, kept < 0 ? chunk + slots : kept, false);
       }
@@ -169,6 +187,8 @@ template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Argu
           if (unsigned(patch.column + k) < patch.columns) table[patch.entry + k] = found[k];
         }
       }
+      UNROLL for (int k = 0; k < N; ++k) found[k] = Found::empty();
+      summed = 0;
       table.fold(given.rows, patch.columns);
       team.merge(table, patch.columns);
     }
@@ -177,10 +197,10 @@ template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Argu
       patch.for_places([&](int k, int, int column) {
         jobs[k].finish(SUMS ? table[min(max(column, 0), patch.columns - 1)] : Found::empty());
       });
-      // First what is on the chip, then the rest from the newest, which L2 may still have.
       auto is_ours = [&](int k) { return k >= patch.written_from && k < patch.written_to; };
       const bool all_ours = is_ours(0) && is_ours(N - 1);
       const int packs = patch.written_from < N && patch.written_to > 0 ? patch.packs : 0;
+      // First what is on the chip, then the rest from the newest, which L2 may still have.
       for (int turn = 0; turn < chunks; ++turn, ring.advance()) {
         const int first = (!SUMS ? turn : turn < slots ? again + turn : chunks - 1 - turn) * DEPTH;
         if (!SUMS || turn >= slots) await_batches(slots - 1);
@@ -192,7 +212,7 @@ template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Argu
           T* to = static_cast<T*>(given.output) + patch.start + first * ring.stride;
           if (all_ours && first >= patch.whole_from && (first + DEPTH <= patch.whole_to || patch.whole_to == packs)) {
             UNROLL for (int d = 0; d < DEPTH; ++d, to += ring.stride) {
-              if (first + d < packs) store_whole(to, results[d]);
+              if (first + d < packs) given.prefetch & 8 ? store_whole<true>(to, results[d]) : store_whole(to, results[d]);
             }
           } else {
             UNROLL for (int d = 0; d < DEPTH; ++d, to += ring.stride) {
@@ -206,6 +226,11 @@ template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Argu
         }
         const bool own = turn < again;
         request(own, !own ? turn - again : SUMS ? again - 1 - turn : turn + slots, own);
+        // Summing the next patch as it arrives shortens the time in which the block asks nothing of the memory.
+        if (const int lag = given.prefetch & 3; SUMS && !Job::LABELLED && lag && turn >= again + lag && next.packs) {
+          await_batches(lag);
+          add_chunk(given, ring, lag, next, summed++, jobs, found);
+        }
       }
     } else if (team.part == 0) {
       for (int column = threadIdx.x; column < patch.columns; column += blockDim.x) {
