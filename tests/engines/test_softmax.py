@@ -73,7 +73,7 @@ def test_other_types_in_each_regime(engine, precision, shape):
         check(net, noise(*shape), algorithm == "LOG", tolerance=TOLERANCE[precision] * 2)
 
 
-@pytest.mark.parametrize("shape", [(3, 40004), (2, 1000, 196), (3, 2001, 67), (2, 1501, 301)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 160_004), (2, 1400, 196), (3, 2001, 67), (2, 1501, 301)], ids=str)
 @pytest.mark.parametrize(("precision", "top"), [("fp32", "y"), ("bf16", "y"), ("fp32", "x")])
 def test_a_small_old_gpu_needs_no_clusters_and_reads_twice(gpu, monkeypatch, shape, precision, top):
     chosen, choose = [], regimes.choose

@@ -72,8 +72,8 @@ DEVICE void walk_columns(const Arguments& given) {
       UNROLL for (int k = 0; k < N; ++k) {
         if (tile == 0) jobs[k].prepare(given), jobs[k].turn_to(given, distribution + k), found[k] = Job::Found::empty();
         if constexpr (Job::PICKS && DOWN == 1 && !TILED) {
-          jobs[k].picked = held.first[0].at[k];
-          UNROLL for (int d = 1; d < DEPTH; ++d) if (d == jobs[k].label) jobs[k].picked = held.first[d].at[k];
+          jobs[k].picked = 0;  // a sum, since a choice would be compiled as an index into local memory
+          UNROLL for (int d = 0; d < DEPTH; ++d) jobs[k].picked += d == jobs[k].label ? held.item(d, k, d).first : 0;
         } else if (tile == 0 && threadIdx.x < LANES) {
           jobs[k].pick(given, distribution + k);
         }
@@ -97,7 +97,7 @@ DEVICE void walk_columns(const Arguments& given) {
       T* to = static_cast<T*>(given.output) + start + channel(0, 0) * given.inner;
       UNROLL for (int d = 0; d < DEPTH; ++d, to += DOWN * given.inner) {
         if (!inside(0, d)) continue;
-        store(to, packed<T, N>([&](int k) { return jobs[k].output(held.item(d, k, channel(0, d))); }));
+        store_whole(to, packed<T, N>([&](int k) { return jobs[k].output(held.item(d, k, channel(0, d))); }));
         asm volatile("" : "+l"(to));
       }
     }

@@ -38,26 +38,26 @@ def _for_rows(job: Job, extent: Extent, chip: Chip) -> Regime:
     if not job.sums:
         return _loose_rows(job, extent, length)
     if not job.writes:
-        return (
-            staged.strips(job, extent, chip) if job.narrow and size < 200_000 else _team_rows(job, extent, length, chip)
-        )
-    if _may_cluster(job, chip) and length <= _LARGEST_CLUSTER * 1024 * job.values_per_thread and channels % pack == 0:
+        in_registers = not job.narrow or size > 200_000
+    elif _may_cluster(job, chip) and length <= _LARGEST_CLUSTER * 1024 * job.values_per_thread and not channels % pack:
         return _cluster_rows(job, extent, length)
-    if job.value_bytes >= 4 and 12 << 20 < size < 40 << 20:
-        return _team_rows(job, extent, length, chip)
-    return staged.strips(job, extent, chip)
+    else:
+        in_registers = size < 300_000 if job.inputs == 1 else 12 << 20 < size < 40 << 20
+    return _team_rows(job, extent, length, chip) if in_registers else staged.strips(job, extent, chip)
 
 
 def _for_columns(job: Job, extent: Extent, chip: Chip) -> Regime:
     _, channels, inner = extent
     # Registers beat shared memory where neighbours move in wide loads, or two inputs keep enough bytes in flight.
-    direct = inner % 4 == 0 or (job.value_bytes >= 8 and channels <= 160)
+    direct = inner % 4 == 0 or (job.value_bytes >= 8 and 4 < channels <= 160)
     if direct and inner >= 32 and channels * inner * job.value_bytes > 24 << 10:
         if channels <= 32:
             return _shallow_columns(job, extent)
-        if (channels <= 320 or not job.labelled) and (regime := _deep_columns(job, extent, chip)):
+        deepest = 320 if job.writes else 0 if job.narrow else 200  # for labels, whose gradient can recall its sums
+        if (channels <= deepest or not job.labelled) and (regime := _deep_columns(job, extent, chip)):
             return regime
-    few = channels <= (64 if inner <= 256 else 110 if job.narrow else 800 // job.value_bytes)
+    tile_bytes = 220 if job.narrow else 800 if job.writes else 440  # of one distribution
+    few = channels <= 64 or (inner > 256 and channels * job.value_bytes <= tile_bytes)
     small = channels <= 1024 // job.words and channels * inner * job.value_bytes <= staged.LARGEST_TILE * 2 // 3
     if (few or small) and inner * job.element.size < 1 << 35:  # a tile counts a channel's packs in an int
         return staged.tiles(job, extent, chip)
@@ -159,6 +159,8 @@ def _deep_columns(job: Job, extent: Extent, chip: Chip) -> Regime | None:
             sizes = _RESIDENT_THREADS // threads, _LARGEST_CLUSTER, run // width, width, values // width
             blocks = _LARGEST_CLUSTER * blocks_for(extent.outer * extent.inner, run)
             return Regime("cluster_columns", threads, sizes, blocks)
+    if job.value_bytes < 4 and held(1024, run // 2) <= comfortable:
+        return _columns(extent, 1024, 1, run // 2 // width, width, comfortable // width)
     return None
 
 

@@ -68,7 +68,8 @@ def _period(job: Job, extent: Extent) -> int:
 def _layouts(job: Job, extent: Extent, chip: Chip) -> Iterator[tuple[int, Layout]]:
     """Those worth trying. Narrow runs are slow, so tall slabs go whole, even though they are then read twice."""
     outer, channels, inner = extent
-    most, whole = 1 << (min(_STRIP_THREADS, chip.shared_memory // 256).bit_length() - 1), inner <= 256
+    most = 1 << (min(_STRIP_THREADS, chip.shared_memory // 256).bit_length() - 1)
+    whole = inner <= (256 if channels <= 1000 else 600 if job.narrow and channels > 2000 else 320)
     sizes = [threads for threads in (128, 256, 512) if threads <= most]
     if not job.writes:
         if whole:  # as few threads to a slab as keep the GPU busy
@@ -180,7 +181,6 @@ def _team(job: Job, extent: Extent, chip: Chip, threads: int, layout: Layout) ->
             return blocks_for(count, resident // plan.parts) * (plan.span + (8 if plan.parts == 1 else 16))
 
         best = min(plans, key=packs_in_all, default=widest)
-    teams = count if job.writes and best.parts == 1 else min(resident // best.parts, count)
     full, twice = min(1, size / best.parts / (400 * threads)), 1 - best.slots / best.tiles
     score = math.sqrt(full) * (1 if best.parts == 1 else 0.85) * best.parts**-0.05 * threads**-0.02 / (1 + twice / 2)
-    return score, best._replace(blocks=teams * best.parts, prefetch=2)
+    return score, best._replace(blocks=min(resident // best.parts, count) * best.parts)

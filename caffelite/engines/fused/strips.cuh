@@ -130,7 +130,7 @@ template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Argu
   using T = typename Job::T;
   using W = typename Job::W;
   using Found = typename Job::Found;
-  constexpr int N = PER_PACK<T>, DEPTH = Ring<Job>::DEPTH;
+  constexpr int N = PER_PACK<T>, DEPTH = Ring<Job>::DEPTH, LAG = 2;  // chunks between a request and its use
   constexpr bool SUMS = Found::FIELDS > 0;
   const int step = given.step, channels = given.channels, slots = given.slots, chunks = given.tiles;
   const int again = chunks - slots;  // the chunks that are read twice
@@ -212,7 +212,7 @@ template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Argu
           T* to = static_cast<T*>(given.output) + patch.start + first * ring.stride;
           if (all_ours && first >= patch.whole_from && (first + DEPTH <= patch.whole_to || patch.whole_to == packs)) {
             UNROLL for (int d = 0; d < DEPTH; ++d, to += ring.stride) {
-              if (first + d < packs) given.prefetch & 8 ? store_whole<true>(to, results[d]) : store_whole(to, results[d]);
+              if (first + d < packs) store_whole(to, results[d]);
             }
           } else {
             UNROLL for (int d = 0; d < DEPTH; ++d, to += ring.stride) {
@@ -227,9 +227,9 @@ template <class Job> __global__ void __launch_bounds__(512, 1) strips(const Argu
         const bool own = turn < again;
         request(own, !own ? turn - again : SUMS ? again - 1 - turn : turn + slots, own);
         // Summing the next patch as it arrives shortens the time in which the block asks nothing of the memory.
-        if (const int lag = given.prefetch & 3; SUMS && !Job::LABELLED && lag && turn >= again + lag && next.packs) {
-          await_batches(lag);
-          add_chunk(given, ring, lag, next, summed++, jobs, found);
+        if (SUMS && !Job::LABELLED && turn >= again + LAG && next.packs) {
+          await_batches(LAG);
+          add_chunk(given, ring, LAG, next, summed++, jobs, found);
         }
       }
     } else if (team.part == 0) {
