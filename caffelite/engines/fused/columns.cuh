@@ -72,8 +72,10 @@ DEVICE void walk_columns(const Arguments& given) {
       UNROLL for (int k = 0; k < N; ++k) {
         if (tile == 0) jobs[k].prepare(given), jobs[k].turn_to(given, distribution + k), found[k] = Job::Found::empty();
         if constexpr (Job::PICKS && DOWN == 1 && !TILED) {
-          jobs[k].picked = 0;  // a sum, since a choice would be compiled as an index into local memory
-          UNROLL for (int d = 0; d < DEPTH; ++d) jobs[k].picked += d == jobs[k].label ? held.item(d, k, d).first : 0;
+          UNROLL for (int d = 0; d < DEPTH; ++d) {
+            const auto value = held.item(d, k, d).first;  // under a test for equality it would go to local memory
+            jobs[k].picked = d == 0 || d <= jobs[k].label ? value : jobs[k].picked;
+          }
         } else if (tile == 0 && threadIdx.x < LANES) {
           jobs[k].pick(given, distribution + k);
         }
