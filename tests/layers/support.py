@@ -37,6 +37,8 @@ _NO_METHOD = "no kernel for this layer with these settings"
 
 REFUSALS = [
     Refusal("NUMBA", "is for float32", "*", ("fp64",), but="*Softmax* NLLLoss-* KLDivLoss-*"),
+    Refusal("NUMBA", "is for inference", "Scale-two-* Bias-* Axpy-* MVN-* Normalize-* Crop* Tile-* Transpose-*"),
+    Refusal("NUMBA", "is for inference", "Reverse-* Reorg-* Reshape-pixel-shuffle"),
     Refusal("CAFFE", "is for float32", "MultiBoxLoss-centres DetectionOutput-*", ("fp64",)),
     # CAFFE convolves by a 1 x 1 product, depthwise, or by Winograd's 3 x 3 transform in fp32.
     Refusal("CAFFE", _NO_METHOD, "Convolution-3x3 Convolution-dense", _NOT_FP32),

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import caffelite
 from caffelite.engines import ENGINES, Registry
+from caffelite.engines.numba.inference import InferenceKernel
 
 from ..nets import ROOT, builtin_layer_types
 from .attention_cases import COMPOSITE_CASES
@@ -24,9 +25,10 @@ def _cell(engine, layer_class, ops):
     placement = layer_class.traits.placement if hasattr(layer_class, "traits") else "host"
     if engine == "NUMPY" or (engine, placement) == ("CAFFE", "either"):
         return "yes"
-    covered = [bool(Registry.engines[engine].kernels_for(type(op))) for op in ops]
-    if any(covered):
-        return "yes" if all(covered) else "some"
+    kernels = [Registry.engines[engine].kernels_for(type(op)) for op in ops]
+    if any(kernels):
+        limited = [bool(each) and issubclass(each[0], InferenceKernel) for each in kernels]
+        return "inference" if all(limited) else "yes" if all(kernels) and not any(limited) else "some"
     return "plain" if (engine, placement) == ("CAFFE", "planned") else ""
 
 

@@ -7,6 +7,7 @@ from .attention import AttentionKernel
 from .channels import ChainKernel, LRNKernel, NormKernel, PReLUKernel, ScaleKernel
 from .conv import ConvKernel
 from .detection import DetectionKernel
+from .inference import BroadcastKernel, ConstantKernel, RearrangeKernel, StandardiseKernel
 from .linear import GemmKernel
 from .moves import ChannelsLastKernel, JoinKernel, ShuffleKernel, copy_on_threads
 from .multibox import MultiBoxKernel
@@ -15,13 +16,15 @@ from .pointwise import ForkKernel, PointwiseKernel, SumKernel
 from .projected_loss import ProjectedLossKernel
 from .recurrent import CellKernel
 from .softmax import SoftmaxKernel, SoftmaxLossKernel
-from .windows import PoolKernel
+from .windows import PoolKernel, ResampleKernel
 
 convert.threaded_copy = copy_on_threads
 
 register_kernel("NUMBA", ops.Attention)(AttentionKernel)
+register_kernel("NUMBA", ops.Broadcast)(BroadcastKernel)
 register_kernel("NUMBA", ops.Chain)(ChainKernel)
 register_kernel("NUMBA", ops.ChannelsLast)(ChannelsLastKernel)
+register_kernel("NUMBA", ops.Constant)(ConstantKernel)
 register_kernel("NUMBA", ops.Conv)(ConvKernel)
 register_kernel("NUMBA", ops.Detection)(DetectionKernel)
 register_kernel("NUMBA", ops.Fork)(ForkKernel)
@@ -34,11 +37,14 @@ register_kernel("NUMBA", ops.Pointwise)(PointwiseKernel)
 register_kernel("NUMBA", ops.Pool)(PoolKernel)
 register_kernel("NUMBA", ops.PReLU)(PReLUKernel)
 register_kernel("NUMBA", ops.ProjectedLoss)(ProjectedLossKernel)
+register_kernel("NUMBA", ops.Rearrange)(RearrangeKernel)
 register_kernel("NUMBA", ops.Recurrent)(CellKernel)
+register_kernel("NUMBA", ops.Resample)(ResampleKernel)
 register_kernel("NUMBA", ops.Scale)(ScaleKernel)
 register_kernel("NUMBA", ops.Shuffle)(ShuffleKernel)
 register_kernel("NUMBA", ops.Softmax)(SoftmaxKernel)
 register_kernel("NUMBA", ops.SoftmaxLoss)(SoftmaxLossKernel)
+register_kernel("NUMBA", ops.Standardise)(StandardiseKernel)
 register_kernel("NUMBA", ops.Sum)(SumKernel)
 
 # Later, so that they are asked first.

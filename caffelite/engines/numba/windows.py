@@ -1,7 +1,8 @@
-"""Binding the kernel that combines windows of pixels, for pooling and for convolutions."""
+"""Binding the kernel that combines windows of pixels, for pooling, resampling and convolutions."""
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,22 @@ from .cuts import cut_rows
 from .kernels.arguments import Finish
 from .kernels.conv_arguments import LARGEST, LARGEST_AND_WINNER, SHARED, WON, Taps, Windows
 from .threads import launch
+
+
+def _by_result(owners: Array, count: int, sources: Array, numbers: Array, shares: Array) -> Taps:
+    order = np.argsort(owners, kind="stable")
+    starts = np.searchsorted(owners[order], np.arange(count + 1)).astype(np.int64)
+    return Taps(
+        starts, sources[order].astype(np.int64), numbers[order].astype(np.int64), shares[order].astype("f"), count
+    )
+
+
+def _combined(way: int, batch: int, groups: int, depth: int, sides: tuple[Any, ...], finish: Finish) -> Launch:
+    """`sides` are the fields of Windows from x to `across`."""
+    down, across = sides[-2:]
+    rows = batch * down.results
+    *cut, units = cut_rows(rows, depth, len(across.sources) * len(down.sources) // down.results * groups // 4)
+    return launch(Windows._make((way, *sides, groups, depth, 0, rows, *cut, finish)), units)
 
 
 @functools.lru_cache(256)
@@ -36,9 +53,9 @@ def _taps(window: ops.Window, axes: range, back: bool, pixel: int, tap: int, num
         places = np.add.outer(places, theirs * steps_of(sources, pixel)[axis]).ravel()
         numbers = np.add.outer(numbers, taps * steps_of(window.kernel, 1)[axis]).ravel()
         shares = np.outer(shares, 1 / (size + pad - starts[outputs]).clip(1, kernel if averages else 1)).ravel()
-    order, count = np.argsort(owners, kind="stable"), math.prod(results[axis] for axis in axes)
-    starts = np.searchsorted(owners[order], np.arange(count + 1)).astype(np.int64)
-    return Taps(starts, (places + numbers * tap)[order], numbers[order] * number, shares[order].astype("f"), count)
+    return _by_result(
+        owners, math.prod(results[axis] for axis in axes), places + numbers * tap, numbers * number, shares
+    )
 
 
 def combine(
@@ -62,11 +79,35 @@ def combine(
         _taps(window, axes, back, pixel, tap, number, averages)
         for axes in (range(last), range(last, len(window.kernel)))
     )
-    rows, image = batch * down.results, pixel * math.prod(window.output if back else window.input)
-    *cut, units = cut_rows(rows, depth, len(across.sources) * len(down.sources) // down.results * groups // 4)
-    sides = x, image, depth * area, y, extra, down, across
-    given = Windows._make((way, *sides, groups, depth, 0, rows, *cut, finish or Finish()))
-    return launch(given, units)
+    image = pixel * math.prod(window.output if back else window.input)
+    return _combined(way, batch, groups, depth, (x, image, depth * area, y, extra, down, across), finish or Finish())
+
+
+class ResampleKernel(HostKernel):
+    op: ops.Resample
+
+    def __init__(self, op: ops.Resample, setting: Setting) -> None:
+        super().__init__(op, setting)
+        self.channels_last = True
+
+    def _resample(self, x: Array, y: Array, back: bool) -> Launch:
+        (batch, channels, *plane), taps = self.op.shape, []
+        sources, results = (self.op.size, plane) if back else (plane, self.op.size)
+        for axis, step in enumerate(steps_of(tuple(sources), channels)):
+            outputs, inputs, weights = self.op.terms(axis)
+            mine, theirs = (inputs, outputs) if back else (outputs, inputs)
+            taps.append(_by_result(mine, results[axis], theirs * step, theirs, weights))
+        return _combined(SHARED, batch, 1, channels, (x, channels * math.prod(sources), 0, y, None, *taps), Finish())
+
+    def forward(self, io: Operands) -> list[Launch]:
+        bottom, top = io.bottom[0], io.top[0]
+        x, y = io.read(bottom.data, self.activation(bottom)), io.write(top.data, self.activation(top))
+        return [self._resample(x, y, back=False)]
+
+    def backward(self, io: Operands) -> list[Launch]:
+        bottom, top = io.bottom[0], io.top[0]
+        dy, dx = io.read(top.diff, self.activation(top)), io.write(bottom.diff, self.activation(bottom))
+        return [self._resample(dy, dx, back=True)]
 
 
 class PoolKernel(HostKernel):

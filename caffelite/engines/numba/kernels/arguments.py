@@ -115,6 +115,19 @@ class Sums(NamedTuple):
     unit_rows: int
 
 
+@_for("channels.unit_rows")
+class UnitRows(NamedTuple):
+    """y = x * scales / sqrt(sum(x ** 2 over a row) + epsilon)."""
+
+    x: Floats
+    scales: Floats
+    y: Floats
+    epsilon: float
+    channels: int
+    rows: int
+    unit_rows: int
+
+
 NORMALISE, SPLIT_GRADIENT, JOIN_GRADIENT = range(3)
 
 

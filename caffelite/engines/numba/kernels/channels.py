@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from .arguments import JOIN_GRADIENT, LANES, NORMALISE, Affine, Gate, Neighbours, Squash, Sums
+from .arguments import JOIN_GRADIENT, LANES, NORMALISE, Affine, Gate, Neighbours, Squash, Sums, UnitRows
 from .compiler import inlined
 from .finish import finished
 from .maths import exp, log, sigmoid, tanh
-from .memory import entry, fetch, present, skip, store
-from .vectors import full, lane_numbers, multiply_add, square_root, where
+from .memory import entry, fetch, load, present, skip, store
+from .vectors import full, lane_numbers, multiply_add, square_root, sum_of_lanes, where
 
 
 @inlined
@@ -68,6 +68,20 @@ def sums(given: Sums, unit: int) -> None:
                 plain, products = plain + b, multiply_add(b, where(a > given.highest, given.highest, a), products)
             store(given.plain, unit * channels + c, channels - c, plain)
             store(given.products, (unit * given.taps + tap) * channels + c, channels - c, products)
+
+
+@inlined
+def unit_rows(given: UnitRows, unit: int) -> None:
+    channels = given.channels
+    for row in range(unit * given.unit_rows, min((unit + 1) * given.unit_rows, given.rows)):
+        squares = full(given.x, 0)
+        for c in range(0, channels, LANES):
+            x = load(given.x, row * channels + c, channels - c, 0)
+            squares = multiply_add(x, x, squares)
+        factor = 1 / square_root(full(squares, sum_of_lanes(squares) + given.epsilon))
+        for c in range(0, channels, LANES):
+            at = row * channels + c
+            store(given.y, at, channels - c, fetch(given.x, at) * factor * fetch(given.scales, c))
 
 
 @inlined
