@@ -48,6 +48,8 @@ def assign(
         tensor = getattr(value_of(blob), field)
         if on_gpu is not None:
             tensor.overwrite(gpu=True).reshape(blob.shape)[...] = on_gpu
+        elif not gpu_mode() and type(array) is np.ndarray and array.dtype.kind == "f":  # a view would take longer
+            fill_on_host(tensor.overwrite(gpu=False).reshape(blob.shape), array)
         elif not (gpu_mode() and _sent(tensor, array, blob.shape)):
             fill_on_host(getattr(blob, field), array)
 
