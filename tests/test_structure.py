@@ -80,7 +80,7 @@ def test_no_file_imports_anothers_private_names():
 
 
 def test_the_root_holds_only_the_core_and_the_released_modules():
-    core = {"__init__", "__main__", "blob", "errors", "layer", "ops"}
+    core = {"__init__", "__main__", "blob", "errors", "layer"}
     assert {path.stem for path in PACKAGE.glob("*.py")} - core <= set(RELEASED.split())
 
 

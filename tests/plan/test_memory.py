@@ -72,10 +72,11 @@ def test_device_memory_stays_flat_over_many_reshapes(gpu):
     assert max(used[500:]) <= max(used[:500]) <= 2 * used[0] + (64 << 20)
 
 
-@pytest.mark.parametrize("kind, size", [("TanH", "67108864"), ("MVN", "134,217,728")])  # our buffer, and CuPy's own
+@pytest.mark.parametrize("kind, size", [("TanH", "67108864"), ("PReLU", "67,108,864")])  # our buffer, and CuPy's own
 def test_running_out_names_the_layer_and_the_size(gpu, kind, size):
     pool = cuda.cupy().get_default_memory_pool()
-    net = build(inputs(x=(1 << 24,)), layer("hungry", kind, "x", "y"), force_backward=False)
+    plain = "prelu_param { channel_shared: true }" * (kind == "PReLU")
+    net = build(inputs(x=(1, 1 << 24)), layer("hungry", kind, "x", "y", plain), force_backward=False)
     pool.free_all_blocks()
     pool.set_limit(size=pool.total_bytes() + ((100 if kind == "TanH" else 160) << 20))
     try:

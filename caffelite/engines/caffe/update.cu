@@ -1,4 +1,4 @@
-// A solver's step on the GPU. The structs mirror `Rates` and `Status` in ops.py.
+// A solver's step on the GPU. The structs mirror `Rates` and `Status` in ops/updates.py.
 #include "../../devices/common.cuh"
 
 enum Rule { SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam, AdamW };
