@@ -79,7 +79,7 @@ class AttentionKernel(HostKernel):
             *self._product(io, q, k.transposed, work),
             lambda: np.multiply(work.view, op.depth**-0.5, out=work.view),
             lambda: hide(work.view, -math.inf),
-            Walk(Job(SOFTMAX, has_max=True, log=False), self._rows, work.buffer, output=out.buffer).run,
+            Walk(Job(SOFTMAX, has_max=True, log=False), self._rows, work.buffer, output=out.buffer).launch,
             *[lambda: hide(out.view, 0.0)] * (mask is not None),  # a row with nothing to see is NaN until now
         ]
 
@@ -125,7 +125,7 @@ class AttentionKernel(HostKernel):
             *gradient((shares if number is None else work).transposed, dy, dv),
             *self._product(io, dy, v.transposed, work),
             *([] if number is None else [self._drop(number, work, work)]),
-            Walk(softmax_back, self._rows, shares.buffer, work.buffer, of_scores.buffer).run,
+            Walk(softmax_back, self._rows, shares.buffer, work.buffer, of_scores.buffer).launch,
             lambda: np.multiply(of_scores.view, self.op.depth**-0.5, out=of_scores.view),
             *gradient(of_scores, k, dq),
             *gradient(of_scores.transposed, q, dk),
