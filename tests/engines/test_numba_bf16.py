@@ -130,6 +130,13 @@ def test_blobs_between_products_are_narrow_and_can_be_read_and_edited(way):
     assert_close(net.forward(start="c", end="c")["c"], plain.forward(start="c", end="c")["c"], 1e-5)
 
 
+def test_convolutions_write_inside_a_concat(way):
+    joined = conv("a", "x", 24), conv("b", "x", 40), layer("j", "Concat", "a b", "j"), layer("y", "ReLU", "j", "y")
+    net, plain = twins(inputs(x=(2, 32, 20, 20)), *joined, keep=())
+    assert_exact_products(net, plain, (2, 32, 20, 20))
+    assert [format.gap for node in net.graph.nodes[2:4] for format in node.top[0].data.current] == [40, 24]
+
+
 def test_gradients_are_float32s(way):
     net, plain = twins(inputs(x=(2, 5, 8, 8)), conv("a", "x", 20), dense("y", "a", 7), phase=caffelite.TRAIN)
     for each in net, plain:

@@ -137,7 +137,7 @@ def _weights(io: Operands, way: int, op: ops.Conv, depths: Array, column_step: i
         target = allocate(panels * blocks_for(depth, SIDE) * SIDE * SIDE, Format(False, BFLOAT16))
         return target, [launch(NarrowPack(way, source, depths, column_step, target, depth, columns), panels)]
 
-    return io.derived(("bfloat16", op.groups, depth, int(depths[-1])), make)
+    return io.derived(("bfloat16", op.groups, depth, columns, int(depths[-1])), make)
 
 
 def _units(op: ops.Conv, rows: int, depth: int, least_rows: int, most_weights: int) -> tuple[int, int]:
@@ -191,7 +191,8 @@ class NarrowConvKernel(ConvKernel):
         self.element, self.note = BFLOAT16, _NOTES[self._way]
 
     def forward(self, io: Operands) -> list[Launch]:
-        op, stored = self.op, _as_stored(self.setting, self._top) if len(io.top) == 1 else self._top
+        op, stored = self.op, self._written
+        stored = stored if stored.within or len(io.top) > 1 else _as_stored(self.setting, stored)
         finish = finish_for(io, op.epilogue, op.filters, io.params[1:])
         if op.epilogue.add:
             finish = finish._replace(addend=_read(io, io.bottom[1], self._top))
@@ -199,7 +200,7 @@ class NarrowConvKernel(ConvKernel):
         launches: list[Launch] = []
         for bottom, top in zip(io.bottom, io.top):
             x, y = self._pixels_of(io, bottom, launches), io.write(top.data, stored)
-            launches.append(_convolve(self._way, op, x, weights, y, op.filters, finish))
+            launches.append(_convolve(self._way, op, x, weights, y, op.filters + stored.gap, finish))
         return launches
 
     def _pixels_of(self, io: Operands, bottom: Value, launches: list[Launch]) -> Array:
