@@ -3,13 +3,14 @@
     python benchmarks/nets.py [--zoo DIR] [--nets alexnet,vgg16] [--jobs infer-1] [--precisions bf16] [--out nets.tsv]
 
 Workers on all cores compile the nets and let both sides choose their kernels. Then, on a quiet machine, they time one
-net after another. Only tf32 and fp32 at batch 128, whose steps are long, are timed while others compile, with the GPU
-to themselves. Each figure is saved as it comes. docs/cpu.md says what the zoo must hold.
+net after another. Only training in tf32 and fp32, whose steps are long, is timed while others compile, with the GPU
+to itself. Each figure is saved as it comes. docs/cpu.md says what the zoo must hold.
 """
 
 import argparse
 import contextlib
 import csv
+import functools
 import multiprocessing
 import os
 import signal
@@ -42,6 +43,18 @@ def _give_up(*_):
     raise OutOfTime
 
 
+@contextlib.contextmanager
+def reported(report, name, job):
+    """One that fails keeps nobody waiting."""
+    try:
+        yield
+    except OutOfTime:
+        pass
+    except Exception:
+        traceback.print_exc()
+        report.put((name, job, "", "failed", 1.0))
+
+
 class Gpu:
     def __init__(self, context):
         self._door, self._seats = context.Lock(), context.Semaphore(SEATS)
@@ -63,6 +76,7 @@ class Race:
 
         self._sides, self._gpu, self._precisions = race_sides, gpu, precisions
         self._report = lambda *fields: report.put((name, job, *fields))
+        self._reported = lambda: reported(report, name, job)
         self._model, self._zoo, self._waiting = Model(name, job, options.zoo), job.startswith("zoo"), []
         self._large, self._exact, self._deadline = self._model.batch > 1, None, options.deadline
 
@@ -127,24 +141,30 @@ class Race:
             self._sides.tidy()
         self._waiting.append(("bf16", "compiled", side))
 
+    def _enter(self, precision):
+        self._check(precision)  # in which both sides choose their kernels
+        for name, side in self._entrants(precision):
+            if not self._large:
+                with self._gpu.taken(whole=False):
+                    self._warm_up(precision, name, side)
+            if self._model.training and precision != "bf16":
+                with self._gpu.taken():
+                    self._run(precision, name, side)
+                    del side
+                    self._sides.tidy()
+            else:
+                self._waiting.append((precision, name, side))
+
     def prepare(self):
-        for precision in self._precisions:
-            self._check(precision)  # in which both sides choose their kernels
-            for name, side in self._entrants(precision):
-                if not self._large:
-                    with self._gpu.taken(whole=False):
-                        self._warm_up(precision, name, side)
-                if self._large and precision != "bf16":
-                    with self._gpu.taken():
-                        self._run(precision, name, side)
-                        del side
-                        self._sides.tidy()
-                else:
-                    self._waiting.append((precision, name, side))
+        """Most compile first. Inference at batch 128 compiles last, so that the GPU has work meanwhile."""
+        steps = [functools.partial(self._enter, precision) for precision in self._precisions]
+        if "bf16" in self._precisions:
+            steps.insert(len(steps) if self._large and not self._model.training else 0, self._compile)
+        for step in steps:
+            if time.time() < self._deadline:
+                with self._reported():
+                    step()
         self._exact = None
-        if "bf16" in self._precisions and time.time() < self._deadline:
-            with contextlib.suppress(OutOfTime):
-                self._compile()
 
     def _run(self, precision, name, side):
         if self._large and name != "compiled":  # there is no room for all of those at once
@@ -171,18 +191,11 @@ def work(number, cells, options, gpu, everyone, report):
     caffelite.set_mode_gpu()
     caffelite.init_log(1)
 
-    @contextlib.contextmanager
-    def reported(name, job):
-        """One that fails keeps nobody waiting."""
-        try:
-            yield
-        except Exception:
-            traceback.print_exc()
-            report.put((name, job, "", "failed", 1.0))
-
     races = []
     for name, job, precisions in iter(cells.get, None):
-        with reported(name, job):
+        if time.time() > options.deadline:
+            continue
+        with reported(report, name, job):
             races.append((name, job, Race(name, job, precisions, options, gpu, report)))
             races[-1][-1].prepare()
             report.put(f"{name} {job} is ready in {', '.join(precisions)}")
@@ -190,7 +203,7 @@ def work(number, cells, options, gpu, everyone, report):
         everyone.wait()
         with gpu.taken():
             for name, job, race in races:
-                with reported(name, job):
+                with reported(report, name, job):
                     race.finish()
     report.put(None)
 
@@ -220,7 +233,7 @@ def cells_of(options):
     for job in options.jobs:
         in_zoo = job.startswith("zoo")
         precisions = ["bf16", "fp32"] if in_zoo else options.precisions
-        early = [each for each in precisions if each != "bf16" and JOBS[job] > 1]
+        early = [each for each in precisions if each != "bf16" and job.startswith("train")]
         for name in (name for name in (zoo if in_zoo else NETS) if name in (options.nets or [name])):
             text = ((options.zoo / "architectures" if in_zoo else MODELS) / name / "deploy.prototxt").read_text()
             length = text.count("bottom") * (4 if job.startswith("train") else 1)
@@ -235,14 +248,14 @@ def main():
         parser.add_argument(flag, type=lambda text: text.split(","), default=list(default))
     parser.add_argument("--zoo", type=Path, help="a folder of models for the job zoo-1, in bf16 and fp32")
     parser.add_argument("--workers", type=int, default=max(thread_count() - WIDE_WORKERS, 1), help="that compile")
-    parser.add_argument("--compile-for", type=float, default=3600, help="seconds, after which nets go uncompiled")
+    parser.add_argument("--prepare-for", type=float, default=3600, help="seconds, after which nets are left out")
     parser.add_argument("--show", action="store_true", help="only print the results that are in --out")
     parser.add_argument("--out", default="nets.tsv")
     options, context, started = parser.parse_args(), multiprocessing.get_context("spawn"), time.perf_counter()
     if options.show:
         with open(options.out, newline="") as file:
             return summarise((*row[:-1], float(row[-1])) for row in list(csv.reader(file, delimiter="\t"))[1:])
-    options.deadline = time.time() + options.compile_for
+    options.deadline = time.time() + options.prepare_for
     gpu, report, (quiet, wide), crews = Gpu(context), context.Queue(), cells_of(options), []
     for cells, count in (quiet, min(len(quiet), options.workers)), (wide, min(len(wide), WIDE_WORKERS)):
         queue, everyone = context.Queue(), context.Barrier(count) if count and cells is quiet else None
