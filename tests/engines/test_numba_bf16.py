@@ -21,6 +21,7 @@ def way(request, monkeypatch):
     if request.param < (STAND_IN if BEST is None else BEST):
         pytest.skip("this processor lacks those instructions")
     monkeypatch.setattr(narrow, "way", lambda: request.param)
+    monkeypatch.setattr(narrow, "_pays", lambda *_: True)
     return request.param
 
 
@@ -135,6 +136,23 @@ def test_convolutions_write_inside_a_concat(way):
     net, plain = twins(inputs(x=(2, 32, 20, 20)), *joined, keep=())
     assert_exact_products(net, plain, (2, 32, 20, 20))
     assert [format.gap for node in net.graph.nodes[2:4] for format in node.top[0].data.current] == [40, 24]
+
+
+@pytest.mark.parametrize("keep", [None, ()])
+def test_without_amx_thin_layers_and_winograd_stay_in_float32(monkeypatch, keep):
+    monkeypatch.setattr(narrow, "way", lambda: max(DOT_PRODUCTS, STAND_IN if BEST is None else BEST))
+
+    def point(name, bottom, filters):
+        own = f'convolution_param {{ num_output: {filters} kernel_size: 1 weight_filler {{ type: "xavier" }} }}'
+        return layer(name, "Convolution", bottom, name, own)
+
+    layers = conv("a", "x", 64), point("b", "a", 64), point("c", "b", 64), conv("d", "c", 64), point("y", "d", 8)
+    (net, plain), x = twins(inputs(x=(2, 3, 20, 20)), *layers, keep=keep), noise(2, 3, 20, 20)
+    assert_close(net.forward(x=x)["y"], plain.forward(x=x)["y"], 2e-2)
+    assert str(net.explain()).count(narrow._NOTES[narrow.way()]) == 2
+    if keep is None:
+        stored = [name for name in "abcd" if np.array_equal(net.blobs[name].data, rounded(net.blobs[name].data))]
+        assert stored == ["b"]
 
 
 def test_gradients_are_float32s(way):

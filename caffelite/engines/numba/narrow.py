@@ -19,6 +19,7 @@ from ...devices.launch import Launch, blocks_for
 from ...devices.memory import allocate
 from ...errors import logger
 from ..kernel import Operands, Setting, Unsupported
+from . import winograd
 from .base import offsets
 from .calls import per_unit
 from .conv import ConvKernel
@@ -51,6 +52,7 @@ _ENOUGH_UNITS = 64
 _MOST_PADDED = 1 << 18  # values that a unit copies, if it slides
 _MOST_WASTE = 1.2  # and how much more it may multiply for the padding
 _MOST_PLANES = 4
+_THINNEST = 64  # weights in a filter, and filters in a group
 _NOWHERE = -1 << 31  # a piece from this row is zeros
 
 
@@ -80,6 +82,14 @@ def _suits(op: ops.Op | None) -> bool:
     return op.groups == 1 or min(op.channels, op.filters) >= LANES * op.groups
 
 
+def _pays(op: ops.Op | None, backward: bool) -> bool:
+    """Without AMX a product is at best 1.6 times as fast. Winograd saves more, and thin layers lose it to unfolding."""
+    if way() == AMX or not isinstance(op, ops.Conv):
+        return True
+    thin = min(math.prod(op.window.kernel) * op.channels, op.filters) < _THINNEST * op.groups
+    return not (thin or op.channels <= _MOST_PLANES or (winograd.pays(op) and not backward))
+
+
 def _chosen_way(setting: Setting, suits: bool = True) -> int:
     """Asked after the float32 kernel's own refusals, which are the ones that users should see."""
     if setting.element is not BFLOAT16 or not suits or (chosen := way()) is None:
@@ -88,8 +98,8 @@ def _chosen_way(setting: Setting, suits: bool = True) -> int:
 
 
 def _as_stored(setting: Setting, format: Format) -> Format:
-    narrow = setting.readers and all(map(_suits, setting.readers)) and not setting.backward
-    return format._replace(element=BFLOAT16) if narrow else format
+    narrow = setting.readers and all(_suits(op) and _pays(op, False) for op in setting.readers)
+    return format._replace(element=BFLOAT16) if narrow and not setting.backward else format
 
 
 def _read(io: Operands, value: Value, format: Format) -> Array:
@@ -188,6 +198,8 @@ class NarrowConvKernel(ConvKernel):
     def __init__(self, op: ops.Conv, setting: Setting) -> None:
         super().__init__(op, setting)
         self._way = _chosen_way(setting, _suits(op))
+        if not _pays(op, setting.backward):
+            raise Unsupported("the float32 kernel is faster")
         self.element, self.note = BFLOAT16, _NOTES[self._way]
 
     def forward(self, io: Operands) -> list[Launch]:

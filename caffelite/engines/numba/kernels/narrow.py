@@ -25,6 +25,8 @@ from .vectors import full, is_nan, lowest_finite, maximum, multiply_add, where
 
 _BLOCK = SIDE * SIDE
 _QUARTERS = ("0", 0), ("1", LANES), ("2", _BLOCK // 2), ("3", _BLOCK // 2 + LANES)  # tiles of sums, and their places
+_ROWS_AT_ONCE = 8  # without tiles. Each dot product waits six cycles for its sum, and AMD's cores start two a cycle.
+_PLACES = tuple(range(0, _ROWS_AT_ONCE * SIDE, LANES))
 
 
 @inlined
@@ -104,31 +106,27 @@ def _add_in_tiles(given: NarrowProduct, sums: Any, adds: bool, a: Any, b: Any, d
 
 
 @inlined
-def _row_so_far(sums: Any, row: int, adds: bool) -> Any:
-    return (fetch(sums, row * SIDE), fetch(sums, row * SIDE + LANES)) if adds else (full(sums, 0), full(sums, 0))
-
-
-@inlined
-def _add_to_row(way: int, totals: Any, a: Any, at: int, weights: Any) -> Any:
-    return add_pairs(way, totals[0], a, at, weights[0]), add_pairs(way, totals[1], a, at, weights[1])
+def _add_to_rows(given: NarrowProduct, totals: Any, a: Any, weights: Any) -> Any:
+    added: Any = ()
+    for number, total in enumerate(totals):
+        added = *added, add_pairs(given.way, total, a, number // 2 * given.pitch, weights[number % 2])
+    return added
 
 
 @inlined
 def _add_in_vectors(given: NarrowProduct, sums: Any, adds: bool, a: Any, b: Any, depth: int, rows: int) -> None:
-    way, pitch = given.way, given.pitch
-    for i in range(0, rows, 4):
-        p, q = _row_so_far(sums, i, adds), _row_so_far(sums, i + 1, adds)
-        r, s = _row_so_far(sums, i + 2, adds), _row_so_far(sums, i + 3, adds)
+    for i in range(0, rows, _ROWS_AT_ONCE):
+        totals: Any = ()
+        for at in _PLACES:
+            totals = *totals, fetch(sums, i * SIDE + at) if adds else full(sums, 0)
         for step in range(0, depth, SIDE):
-            left = _left(given, a, step)
+            left = skip(_left(given, a, step), i * given.pitch)
             for k in range(0, SIDE, 2):
-                line, at = skip(b, step * SIDE + k * LANES), i * pitch + k
-                weights = fetch_narrow(way, line, 0, ()), fetch_narrow(way, line, _BLOCK // 2, ())
-                p, q = _add_to_row(way, p, left, at, weights), _add_to_row(way, q, left, at + pitch, weights)
-                r = _add_to_row(way, r, left, at + 2 * pitch, weights)
-                s = _add_to_row(way, s, left, at + 3 * pitch, weights)
-        for number, totals in enumerate((*p, *q, *r, *s)):
-            store(sums, i * SIDE + number * LANES, LANES, totals)
+                line = skip(b, step * SIDE + k * LANES)
+                weights = fetch_narrow(given.way, line, 0, ()), fetch_narrow(given.way, line, _BLOCK // 2, ())
+                totals = _add_to_rows(given, totals, skip(left, k), weights)
+        for number, total in enumerate(totals):
+            store(sums, i * SIDE + number * LANES, LANES, total)
 
 
 @inlined
