@@ -87,7 +87,7 @@ def _pays(op: ops.Op | None, backward: bool) -> bool:
     if way() == AMX or not isinstance(op, ops.Conv):
         return True
     thin = min(math.prod(op.window.kernel) * op.channels, op.filters) < _THINNEST * op.groups
-    return not (thin or op.channels <= _MOST_PLANES or (winograd.pays(op) and not backward))
+    return not (thin or (winograd.pays(op) and not backward))
 
 
 def _chosen_way(setting: Setting, suits: bool = True) -> int:

@@ -41,11 +41,13 @@ def _unfold(given: NarrowProduct, x: Any, first: int, rows: int, chunk: int, a: 
             i, length = top * down.stride - down.pad + entry(given.pieces, piece), entry(given.pieces, piece + 2)
             j = (left * across.stride - across.pad) * given.channels + entry(given.pieces, piece + 1)
             source, target = skip(x, (image * down.input + i) * line), skip(a, entry(given.pieces, piece + 3))
-            end = line if 0 <= i < down.input else 0
             for _ in range(run):
-                if j < 0 or j + length > end:
+                if not 0 <= i < down.input:  # a load from an unmapped page is very slow, even with every lane masked
                     for k in range(0, length, SIDE):
-                        bounds = -j - k, min(length, end - j) - k
+                        put_narrow(target, k, full(given.finish.factors, 0))
+                elif j < 0 or j + length > line:
+                    for k in range(0, length, SIDE):
+                        bounds = -j - k, min(length, line - j) - k
                         put_narrow(target, k, fetch_narrow(given.way, source, j + k, bounds))
                 else:
                     put_narrow(target, 0, fetch_narrow(given.way, source, j, ()))
