@@ -1,7 +1,7 @@
 """Time the softmax family against its peers in one run, and check every result against float64.
 
     python benchmarks/softmax.py --device cuda --precision fp32 bf16 --save results.tsv
-    python benchmarks/softmax.py --device cpu
+    python benchmarks/softmax.py --device cpu [--random 100]
 
 Needs PyTorch. docs/performance.md has the method.
 """
@@ -22,6 +22,7 @@ os.environ.setdefault("TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE", "0")
 import timing
 import torch
 from contenders import ACTIVATIONS, BLOBS_MOVED, LOSSES, Problem
+from random_shapes import random_shapes
 from shapes import SHAPES
 
 import caffelite
@@ -108,11 +109,16 @@ def main():
     parser.add_argument("--precision", nargs="+", choices=list(DTYPES), default=["fp32"])
     parser.add_argument("--jobs", nargs="+", choices=ACTIVATIONS + LOSSES)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+    parser.add_argument("--random", type=int, metavar="COUNT", help="on the CPU, so many drawn shapes instead")
     parser.add_argument("--compilers", type=int, default=0, help="processes that fill torch.compile's cache first")
     parser.add_argument("--save", default=os.devnull, help="a file for every time, tab-separated")
     options = parser.parse_args()
     gpu = options.device == "cuda"
     jobs = options.jobs or ACTIVATIONS + LOSSES * gpu
+    shapes = {name: SHAPES[name] for name in options.shapes}
+    if options.random:
+        drawn = random_shapes(0, options.random, least_bytes=4 * CPU_VALUES, largest_slab=CPU_VALUES)
+        shapes = {f"{shape[1]}x{shape[2]}": shape for shape in drawn}
     if options.compilers:
         with ProcessPoolExecutor(options.compilers, multiprocessing.get_context("spawn")) as pool:
             list(pool.map(warm_compile_caches, *zip(*itertools.product(options.precision, jobs, options.shapes))))
@@ -126,8 +132,8 @@ def main():
         saved.writerow(["machine", "precision", "job", "shape", "contender", "microseconds"])
         for precision, job in itertools.product(options.precision, jobs):
             rows = []
-            for name in options.shapes:
-                rows.append(row := (race_on_gpu if gpu else race_on_cpu)(job, SHAPES[name], precision))
+            for name, shape in shapes.items():
+                rows.append(row := (race_on_gpu if gpu else race_on_cpu)(job, shape, precision))
                 saved.writerows([machine, precision, job, name, who, f"{time * 1e6:.1f}"] for who, time in row.items())
                 shares = "  ".join(f"{who} {row['at copy speed'] / time:.2f}" for who, time in list(row.items())[1:])
                 print(f"{precision} {job:22} {name:17} {shares}", flush=True)

@@ -16,6 +16,12 @@ shapes = st.tuples(st.integers(1, 5), sizes, st.just(1) | sizes).filter(lambda s
 @settings(max_examples=80, deadline=None, derandomize=True)
 @given(shapes, st.booleans(), st.booleans(), st.booleans())
 @example((1, 300_000, 2), False, True, False)
+@example((3, 1395, 2), False, True, True)
+@example((2, 701, 13), False, False, False)
+@example((2, 9001, 23), True, True, False)
+@example((3, 517, 47), True, False, True)
+@example((1, 9001, 71), False, True, False)
+@example((1, 2501, 131), True, False, True)
 @example((2, 70_000, 1), True, True, False)
 @example((1, 520, 256), False, True, True)
 def test_both_passes(shape, log, streams, in_place):

@@ -332,7 +332,7 @@ class Distributions(NamedTuple):
     smoothing: float
     channels: int
     inner: int
-    width: int  # of a tile of columns
+    width: int  # of a tile of columns, or of the rows that a slab is walked in
     streams: bool
     factor: float  # on a loss's gradients
     size: int
@@ -342,9 +342,15 @@ class Distributions(NamedTuple):
     reports: Floats
 
 
-@_for("reduction.by_columns", fixed=("turns",))
+@_for("reduction.by_columns", fixed=("turns", "tall"))
 class Columns(NamedTuple):
     turns: bool  # short rows into columns
+    tall: bool  # a tile of planes does not stay in the cache between its passes
+    given: Distributions
+
+
+@_for("reduction.by_slabs")
+class Slabs(NamedTuple):
     given: Distributions
 
 

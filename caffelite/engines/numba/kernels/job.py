@@ -17,6 +17,7 @@ CHUNK = 2048  # values of a row that stay in the L1 cache, and whose float32 sum
 STAGED = 128 * CHUNK  # values of a row whose powers are kept; past these, a second `exp` is cheaper than the traffic
 GAP = 16  # after each channel of a tile, so that its stride is no power of two
 PLANE_SUMS = 3  # rows of a tile's width that come before the tile
+KEPT_SLAB = 1 << 16  # values of a slab whose powers are kept, and which leave the next room in the cache
 
 
 def row_scratch(channels: int) -> int:

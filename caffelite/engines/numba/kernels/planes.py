@@ -15,7 +15,7 @@ from .operands import lowest, runs, stream_lead, write
 from .vectors import full, lanes, maximum
 
 _SMALL_TILE = 1024  # values, which take less time than memory does to answer
-_AT_ONCE = 8  # channels
+_AT_ONCE, _BELOW = 8, 16  # channels
 _CHANNELS_PER_SUM = 512  # adding in levels keeps a long column's sum accurate
 
 
@@ -25,12 +25,20 @@ class _Rows(NamedTuple):
 
 
 @inlined
-def _find_highest(given: Distributions, xs: _Rows, copy: _Rows, count: int, highest: Any) -> None:
+def _ask_below(tall: bool, rows: _Rows, c: int, j: int) -> None:
+    """A tall tile comes from memory in each pass, in runs too short for the processor to foresee."""
+    if tall:
+        prefetch(rows.values, (c + _BELOW) * rows.pitch + j)
+
+
+@inlined
+def _find_highest(tall: bool, given: Distributions, xs: _Rows, copy: _Rows, count: int, highest: Any) -> None:
     for block in range(0, given.channels, _AT_ONCE):
         for first, end, whole in runs(highest, 0, count):
             for j in range(first, end, lanes(highest)):
                 so_far = fetch(highest, j) if block else lowest(given.job, highest)
                 for c in range(block, min(block + _AT_ONCE, given.channels)):
+                    _ask_below(tall, xs, c, j)
                     x = load(xs.values, c * xs.pitch + j, whole or end - j, 0)
                     so_far = maximum(so_far, x)
                     if given.special:
@@ -77,14 +85,15 @@ def _find_sums(given: Distributions, rows: Any, count: int, highest: Any, finish
 
 
 @inlined
-def _write(given: Distributions, xs: _Rows, ts: _Rows, start: int, count: int, sums: Any, upcoming: int) -> None:
-    job, (highest, finished), zero = given.job, sums, full(xs.values, 0)
+def _write(tall: bool, given: Distributions, rows: Any, start: int, count: int, sums: Any, upcoming: int) -> None:
+    job, (xs, ts), (highest, finished), zero = given.job, rows, sums, full(sums[0], 0)
     for c in range(given.channels):
         row = start + c * given.inner
         lead = stream_lead(given, row, count)
         for first, end, whole in runs(highest, 0, count, lead):
             for j in range(first, end, lanes(highest)):
                 x, t = fetch(xs.values, c * xs.pitch + j), zero
+                _ask_below(tall, xs, c, j)
                 if job.targets != NO_TARGETS:
                     t = fetch(ts.values, c * ts.pitch + j)
                     prefetch(given.second, upcoming + c * given.inner + j)
@@ -93,7 +102,7 @@ def _write(given: Distributions, xs: _Rows, ts: _Rows, start: int, count: int, s
 
 
 @inlined
-def across_planes(given: Distributions, own: Any, first: int, end: int) -> None:
+def across_planes(tall: bool, given: Distributions, own: Any, first: int, end: int) -> None:
     """`first` and `end` count tiles."""
     job, channels, inner, pitch = given.job, given.channels, given.inner, given.width + GAP
     highest, finished = own, skip(own, pitch)
@@ -108,9 +117,12 @@ def across_planes(given: Distributions, own: Any, first: int, end: int) -> None:
             kept = _Rows(skip(own, PLANE_SUMS * pitch), pitch)
             kept_ts = _Rows(skip(kept.values, channels * pitch), pitch)
         if job.has_max:
-            _find_highest(given, xs, kept, count, highest)
+            _find_highest(tall, given, xs, kept, count, highest)
             xs = kept if given.special else xs
+        upcoming = start + _BELOW * inner if tall else upcoming
         next_xs = skip(given.first, upcoming)
         ahead = next_xs, next_xs if given.streams else skip(given.output, upcoming)
+        if job.targets != NO_TARGETS and tall:
+            ahead = next_xs, skip(given.second, upcoming)
         _find_sums(given, (xs, ts, kept, kept_ts), count, highest, finished, ahead)
-        _write(given, kept, kept_ts, start, count, (highest, finished), upcoming)
+        _write(tall, given, (kept, kept_ts), start, count, (highest, finished), upcoming)

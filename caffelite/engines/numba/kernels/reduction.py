@@ -1,8 +1,8 @@
-"""Running a job of the softmax family with one of the three traversals."""
+"""Running a job of the softmax family with one of the traversals."""
 
 from typing import Any
 
-from .arguments import REPORT, Columns, Distributions
+from .arguments import REPORT, Columns, Distributions, Slabs
 from .columns import across_columns
 from .compiler import inlined
 from .job import LOSS
@@ -10,6 +10,7 @@ from .memory import fence, present, skip
 from .operands import Scratch, as_type_of
 from .planes import across_planes
 from .rows import along_rows
+from .slabs import along_slabs
 from .vectors import as_element
 
 
@@ -36,8 +37,16 @@ def by_columns(columns: Columns, unit: int, memory: Any) -> None:
     given = columns.given
     own, first, end, factor = _share(given, unit, memory)
     if given.job.result < LOSS and not columns.turns:
-        across_planes(given, own.values, first, end)
+        across_planes(columns.tall, given, own.values, first, end)
     else:
         across_columns(given.job, columns.turns, given, own, first, end, factor)
     if given.streams:
+        fence()
+
+
+@inlined
+def by_slabs(slabs: Slabs, unit: int, memory: Any) -> None:
+    own, first, end, _ = _share(slabs.given, unit, memory)
+    along_slabs(slabs.given, own.values, first, end)
+    if slabs.given.streams:
         fence()
