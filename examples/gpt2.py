@@ -98,6 +98,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=20, help="how many to add (default: 20)")
     parser.add_argument("--gpu", action="store_true")
     options = parser.parse_args()
+    sys.stdout.reconfigure(errors="backslashreplace")  # on Windows, a pipe takes only one code page
     try:
         from huggingface_hub import snapshot_download
         from safetensors import SafetensorError

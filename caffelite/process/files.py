@@ -27,7 +27,10 @@ def path_text(path: FilePath | bytes) -> str:
     """Scripts from Python 2 pass bytes."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise ModelError(f"a file is given by its path, not by a {type(path).__name__}")
-    return os.fsdecode(path)
+    try:
+        return os.fsdecode(path)
+    except UnicodeDecodeError:  # only on Windows
+        raise ModelError(f"{path!r} cannot name a file here, since it is not UTF-8") from None
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Continue a prompt with weights that solver.prototxt has trained."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ def main() -> None:
         net.blobs["tokens"].data[0, : len(window)] = window  # no step sees what lies after it
         scores = net.forward()["scores"][0, len(window) - 1]
         tokens.append(int((scores + random.gumbel(size=len(scores))).argmax()))  # a draw from their softmax
+    sys.stdout.reconfigure(errors="backslashreplace")  # on Windows, a pipe takes only one code page
     print(bytes(tokens).decode(errors="replace"))
 
 

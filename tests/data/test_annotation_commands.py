@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from pathlib import Path
 
 import lmdb
@@ -101,7 +102,7 @@ def test_a_picture_may_have_no_objects_and_even_no_file(kind, content, caplog):
     Path("list.txt").write_text("a 1.png a 1.boxes\nlost.png a 1.boxes\na 1.png lost.boxes\n")
     assert convert(kind, content) == 0
     assert [(each.HasField("type"), len(each.annotation_group)) for each in stored().values()] == [(True, 0)] * 2
-    assert "line 3: there is no ./lost.boxes" in caplog.text and "Skipping list.txt: line 2" in caplog.text
+    assert f"line 3: there is no .{os.sep}lost.boxes" in caplog.text and "Skipping list.txt: line 2" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_a_picture_may_have_no_objects_and_even_no_file(kind, content, caplog):
 )
 def test_a_bad_annotation_is_named_and_leaves_no_database(kind, content, message, capsys):
     assert convert(kind, content) == 1
-    assert "./a 1.boxes: " in (error := capsys.readouterr().err) and message in error
+    assert f".{os.sep}a 1.boxes: " in (error := capsys.readouterr().err) and message in error
     assert not list(Path().glob("db")) + list(Path().glob(".partial*"))
 
 

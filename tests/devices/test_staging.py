@@ -128,7 +128,7 @@ def test_no_thread_is_still_at_work_after_a_failure(small_pieces, failure):
 
     def work(item):
         if item == 0 and failure is KeyboardInterrupt:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         elif item == 0:
             raise failure
         else:
