@@ -1,38 +1,22 @@
 """bf16 against float32 on the CPU, from a host array to a host array. The two take turns, and must agree."""
 
 import argparse
-import json
-import runpy
 import statistics
-import time
 from pathlib import Path
 
 import numpy as np
-
-import caffelite
+from cpu_races import timed, zoo_net
 
 
 def load(zoo, name, batch, precision):
-    folder, recipe = zoo / "architectures" / name, runpy.run_path(str(zoo / "check.py"))["recipe"]
-    case = json.loads((folder / "case.json").read_text())
-    net = caffelite.Net(folder / "deploy.prototxt", caffelite.TEST, precision=precision)
-    for layer, blobs in net.params.items():
-        shapes = [tuple(blob.shape) for blob in blobs]
-        for blob, value in zip(blobs, recipe(layer, net.layer_dict[layer].type, shapes, case["gains"].get(layer, 1))):
-            blob.data[...] = value
-    ((blob, spec),) = case["inputs"].items()
-    x = np.random.default_rng(0).standard_normal((batch, *spec["shape"][1:]), np.float32)
+    net, shape = zoo_net(zoo, name, precision=precision)
+    (blob,), x = net.inputs, np.random.default_rng(0).standard_normal((batch, *shape), np.float32)
     net.blobs[blob].reshape(*x.shape)
     return net, lambda: net.forward(**{blob: x})[net.outputs[0]]
 
 
 def milliseconds(run, repeats):
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        run()
-        times.append(1e3 * (time.perf_counter() - start))
-    return times
+    return [1e3 * timed(run)() for _ in range(repeats)]
 
 
 def main():

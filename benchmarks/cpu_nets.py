@@ -8,9 +8,7 @@ BVLC Caffe. docs/cpu.md has the method, and says what the zoo must hold.
 
 import argparse
 import csv
-import json
 import os
-import runpy
 import statistics
 import subprocess
 import sys
@@ -24,7 +22,7 @@ from typing import NamedTuple
 os.environ.setdefault("GLOG_minloglevel", "2")
 
 import numpy as np
-from cpu_races import check, race, timed
+from cpu_races import check, race, timed, zoo_net
 
 import caffelite
 from caffelite.devices.cores import thread_count
@@ -51,14 +49,8 @@ def model(zoo, name, scratch):
     files = Files(folder / "deploy.prototxt", scratch / "net.caffemodel", scratch / "net.onnx")
     if name == "mtcnn_pnet":
         return caffelite.Net(files.prototxt, caffelite.TEST, weights=folder / "weights.caffemodel"), files, PYRAMID
-    case, recipe = json.loads((folder / "case.json").read_text()), runpy.run_path(str(zoo / "check.py"))["recipe"]
-    net = caffelite.Net(files.prototxt, caffelite.TEST)
-    for layer, blobs in net.params.items():
-        values = recipe(layer, net.layer_dict[layer].type, [blob.shape for blob in blobs], case["gains"].get(layer, 1))
-        for blob, value in zip(blobs, values):
-            blob.data[...] = value
-    (given,) = case["inputs"].values()
-    return net, files, [(1, *given["shape"][1:])]
+    net, shape = zoo_net(zoo, name)
+    return net, files, [(1, *shape)]
 
 
 def infer(net, pictures):

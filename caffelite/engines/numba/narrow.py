@@ -23,6 +23,7 @@ from . import winograd
 from .base import offsets
 from .calls import per_unit
 from .conv import ConvKernel
+from .cuts import even_part
 from .epilogue import finish_for
 from .kernels.arguments import LANES, Finish
 from .kernels.narrow_arguments import (
@@ -134,8 +135,7 @@ def _pieces(kernel: tuple[int, ...], gaps: tuple[int, ...], channels: int, group
 
 def _even(count: int, most: int) -> int:
     """The size, in whole blocks, of nearly equal parts of at most about `most`."""
-    blocks = blocks_for(count, SIDE)
-    return blocks_for(blocks, blocks_for(blocks, max(most // SIDE, 1))) * SIDE
+    return even_part(blocks_for(count, SIDE), most // SIDE) * SIDE
 
 
 def _weights(io: Operands, way: int, op: ops.Conv, depths: Array, column_step: int) -> Array:

@@ -9,17 +9,12 @@ from numba.extending import intrinsic
 
 from .arguments import LANES
 from .narrow_arguments import SIDE, STAND_IN
-from .vectors import INT, LINE, Vector, call, pick, repeat
+from .vectors import INT, LINE, Vector, call, instruction, pick, repeat
 
 _VECTOR = Vector(types.float32)
 _HALF, _BYTE = ir.IntType(16), ir.IntType(8)
 _HALVES, _INTS = ir.VectorType(_HALF, SIDE), ir.VectorType(INT, LANES)
 _TILES_SHAPES = bytearray([1] + [0] * 15 + [64, 0] * 8 + [0] * 16 + [16] * 8 + [0] * 8)  # eight of 16 rows by 64 bytes
-
-
-def _x86(builder: Any, name: str, result: Any, *given: Any) -> Any:
-    kind = ir.FunctionType(result, [value.type for value in given])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}"), given)
 
 
 def _every(builder: Any, number: int, lanes: int = LANES) -> Any:
@@ -30,7 +25,7 @@ def _rounded(builder: Any, way: Any, x: Any) -> Any:
     """From 32 float32 values, to the nearest and ties to even."""
     if way.literal_value != STAND_IN:
         halves = pick(builder, x, x, range(LANES, SIDE)), pick(builder, x, x, range(LANES))
-        return _x86(builder, "avx512bf16.cvtne2ps2bf16.512", _HALVES, *halves)
+        return instruction(builder, "x86.avx512bf16.cvtne2ps2bf16.512", _HALVES, *halves)
     bits, sixteen = builder.bitcast(x, ir.VectorType(INT, SIDE)), _every(builder, 16, SIDE)
     odd = builder.and_(builder.lshr(bits, sixteen), _every(builder, 1, SIDE))
     upper = builder.lshr(builder.add(builder.add(bits, odd), _every(builder, 0x7FFF, SIDE)), sixteen)
@@ -143,7 +138,7 @@ def add_pairs(_: Any, way: Any, total: Any, a: Any, at: Any, b: Any) -> Any:
         pair = builder.load(builder.bitcast(builder.gep(values[2], [values[3]]), INT.as_pointer()))
         sums, sides = values[1], (repeat(builder, pair, LANES), builder.bitcast(values[4], _INTS))
         if way.literal_value != STAND_IN:
-            return _x86(builder, "avx512bf16.dpbf16ps.512", _VECTOR.llvm, sums, *sides)
+            return instruction(builder, "x86.avx512bf16.dpbf16ps.512", _VECTOR.llvm, sums, *sides)
         for widen, by in (builder.and_, -1 << 16), (builder.shl, 16):
             factors = (builder.bitcast(widen(side, _every(builder, by)), _VECTOR.llvm) for side in sides)
             sums = call(builder, "fmuladd", _VECTOR.llvm, *factors, sums)
@@ -157,13 +152,13 @@ def shape_tiles(_: Any) -> Any:
     def generate(_: Any, builder: Any, *__: Any) -> None:
         shapes = ir.ArrayType(_BYTE, len(_TILES_SHAPES))(_TILES_SHAPES)
         place = cgutils.global_constant(builder, "tiles_shapes", shapes)
-        _x86(builder, "ldtilecfg", ir.VoidType(), builder.bitcast(place, _BYTE.as_pointer()))
+        instruction(builder, "x86.ldtilecfg", ir.VoidType(), builder.bitcast(place, _BYTE.as_pointer()))
 
     return types.none(), generate
 
 
 @intrinsic
-def on_tiles(_: Any, instruction: Any, numbers: Any, rows: Any) -> Any:
+def on_tiles(_: Any, name: Any, numbers: Any, rows: Any) -> Any:
     """One of AMX's instructions. `numbers` is a string of digits. `rows` is empty or (an array, a step in bytes)."""
 
     def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
@@ -171,6 +166,6 @@ def on_tiles(_: Any, instruction: Any, numbers: Any, rows: Any) -> Any:
         if len(rows):
             array, step = cgutils.unpack_tuple(builder, values[2])
             given += [builder.bitcast(array, _BYTE.as_pointer()), step]
-        _x86(builder, instruction.literal_value, ir.VoidType(), *given)
+        instruction(builder, f"x86.{name.literal_value}", ir.VoidType(), *given)
 
-    return types.none(instruction, numbers, rows), generate
+    return types.none(name, numbers, rows), generate

@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 
 from .arguments import BEDS, SEATS, SLEEPERS, WORDS_APART, Board
 from .compiler import inlined
+from .vectors import instruction
 
 _POSTED, _CALL, _DISMISSED = 0, 2, 3  # places on the line that waiting threads watch
 _LEFT, _NEXT, _LED = 16, 17, 32
@@ -88,25 +89,20 @@ def _invoke(_: Any, address: Any, arguments: Any) -> Any:
     return types.none(types.int64, arguments), generate
 
 
-def _instruction(builder: Any, name: str, result: Any, *given: Any) -> Any:
-    kind = ir.FunctionType(result, [value.type for value in given])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), given)
-
-
 @intrinsic
 def _pause(_: Any) -> Any:
     def generate(_: Any, builder: Any, *__: Any) -> None:
         if builder.module.triple.startswith("x86_64"):
-            _instruction(builder, "x86.sse2.pause", ir.VoidType())
+            instruction(builder, "x86.sse2.pause", ir.VoidType())
         elif builder.module.triple.startswith(("aarch64", "arm64")):  # whose `yield` takes no time
-            _instruction(builder, "aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
+            instruction(builder, "aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
 
     return types.none(), generate
 
 
 def _control_word(builder: Any, change: Any) -> Any:
     """Replace the thread's floating-point control word by `change(word, flush bits)`, and return the old one."""
-    call = functools.partial(_instruction, builder)
+    call = functools.partial(instruction, builder)
     word, architecture = ir.IntType(64), builder.module.triple.partition("-")[0]
     if architecture in ("aarch64", "arm64"):
         old = call("aarch64.get.fpcr", word)

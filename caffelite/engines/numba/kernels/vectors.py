@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from .operations import ON_VECTORS
@@ -38,6 +39,12 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     name = f"llvm.{name}.{''.join(filter(str.isalnum, str(kind)))}"
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, kind, name), arguments)
+
+
+def instruction(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call one of a processor's own intrinsics, whose names take no suffix."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
 
 
 def pick(builder: Any, a: Any, b: Any, numbers: Sequence[int]) -> Any:
