@@ -5,11 +5,12 @@ import statistics
 from pathlib import Path
 
 import numpy as np
-from cpu_races import timed, zoo_net
+from cpu_races import timed
+from zoo_model import ZooModel
 
 
 def load(zoo, name, batch, precision):
-    net, shape = zoo_net(zoo, name, precision=precision)
+    net, shape = ZooModel(zoo, name).net(precision=precision)
     (blob,), x = net.inputs, np.random.default_rng(0).standard_normal((batch, *shape), np.float32)
     net.blobs[blob].reshape(*x.shape)
     return net, lambda: net.forward(**{blob: x})[net.outputs[0]]

@@ -22,7 +22,8 @@ from typing import NamedTuple
 os.environ.setdefault("GLOG_minloglevel", "2")
 
 import numpy as np
-from cpu_races import check, race, timed, zoo_net
+from cpu_races import check, race, timed
+from zoo_model import ZooModel
 
 import caffelite
 from caffelite.devices.cores import thread_count
@@ -49,7 +50,7 @@ def model(zoo, name, scratch):
     files = Files(folder / "deploy.prototxt", scratch / "net.caffemodel", scratch / "net.onnx")
     if name == "mtcnn_pnet":
         return caffelite.Net(files.prototxt, caffelite.TEST, weights=folder / "weights.caffemodel"), files, PYRAMID
-    net, shape = zoo_net(zoo, name)
+    net, shape = ZooModel(zoo, name).net()
     return net, files, [(1, *shape)]
 
 

@@ -1,29 +1,12 @@
-"""What the CPU's races share: a zoo's nets, timing contenders, and checking that they agree."""
+"""What the CPU's races share: timing contenders, and checking that they agree."""
 
-import json
-import runpy
 import statistics
 import time
 
 import numpy as np
 
-import caffelite
-
 _BURST = 0.08  # seconds
 _LONGEST_PAUSE = 30  # hundredths of a second
-
-
-def zoo_net(zoo, name, **options):
-    """One of its architectures with drawn weights, and the shape of one picture."""
-    folder, recipe = zoo / "architectures" / name, runpy.run_path(str(zoo / "check.py"))["recipe"]
-    case = json.loads((folder / "case.json").read_text())
-    net = caffelite.Net(folder / "deploy.prototxt", caffelite.TEST, **options)
-    for layer, blobs in net.params.items():
-        values = recipe(layer, net.layer_dict[layer].type, [blob.shape for blob in blobs], case["gains"].get(layer, 1))
-        for blob, value in zip(blobs, values):
-            blob.data[...] = value
-    (given,) = case["inputs"].values()
-    return net, given["shape"][1:]
 
 
 def timed(call):

@@ -4,7 +4,7 @@
 
 Workers on all cores compile the nets and let both sides choose their kernels. Then, on a quiet machine, they time one
 net after another. Only training in tf32 and fp32, whose steps are long, is timed while others compile, with the GPU
-to itself. Each figure is saved as it comes. docs/cpu.md says what the zoo must hold.
+to itself. Each figure is saved as it comes. docs/performance.md says what the zoo must hold.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from caffelite.devices.cores import thread_count
 PRECISIONS = "bf16", "tf32", "fp32"
 COLUMNS = "net", "job", "precision", "measure", "value"
 SHOWN = "caffelite", "compiled", "eager", "caffelite from NumPy", "compiled from NumPy", "eager from NumPy"
-SHOWN += "default keep", "default keep from NumPy", "with NMS", "caffelite MiB", "eager MiB"
+SHOWN += "compiled from pinned", "default keep", "default keep from NumPy", "with NMS", "caffelite MiB", "eager MiB"
 SEATS = 4  # nets at batch 1 that may choose their kernels at once: those leave the GPU nearly idle
 WIDE_WORKERS = 2  # one builds while the other has the GPU
 
@@ -77,14 +77,16 @@ class Race:
         self._sides, self._gpu, self._precisions = race_sides, gpu, precisions
         self._report = lambda *fields: report.put((name, job, *fields))
         self._reported = lambda: reported(report, name, job)
-        self._model, self._zoo, self._waiting = Model(name, job, options.zoo), job.startswith("zoo"), []
+        self._model, self._waiting = Model(name, job, options.zoo), []
+        timed = ["bf16"] if self._model.in_zoo else options.precisions  # otherwise float32 is only the reference
+        self._theirs = functools.partial(race_sides.Theirs, self._model, tuned=timed)
         self._large, self._exact, self._deadline = self._model.batch > 1, None, options.deadline
 
     def _check(self, precision):
         """Our distance from PyTorch in true float32 may be three times eager's, or below a floor."""
         sides, without = self._sides, ("DetectionOutput", "Dropout")[: 1 + self._model.training]  # masks would differ
-        ours, eager = (side(self._model, precision, without=without) for side in (sides.Ours, sides.Theirs))
-        exact = None if self._exact or precision == "fp32" else sides.Theirs(self._model, "fp32", without=without)
+        ours, eager = sides.Ours(self._model, precision, without=without), self._theirs(precision, without=without)
+        exact = None if self._exact or precision == "fp32" else self._theirs("fp32", without=without)
         floors = {"output": 1e-4 if precision == "fp32" else 2e-3, "gradient": 0.02}
         with self._gpu.taken(self._large):
             theirs = eager.results()
@@ -102,10 +104,10 @@ class Race:
         yield "caffelite", ours(model, precision)
         if model.detects:
             yield "with NMS", ours(model, precision, without=())
-        if not model.training and precision != "tf32" and not self._zoo:
+        if not model.training and precision != "tf32" and not model.in_zoo:
             yield "default keep", ours(model, precision, keep=None)
-        if precision == "bf16" or not self._zoo:
-            yield "eager", self._sides.Theirs(model, precision)
+        if precision == "bf16" or not model.in_zoo:
+            yield "eager", self._theirs(precision)
 
     def _warm_up(self, precision, name, side):
         mebibytes = side.warm_up()
@@ -116,11 +118,16 @@ class Race:
         if isinstance(side, self._sides.Theirs):
             side.configure()
         self._report(precision, name, milliseconds(side.step, side.wait))
-        if f"{name} from NumPy" in SHOWN and (
-            precision == "bf16" or (name != "caffelite" and not self._model.training)
-        ):
-            side.from_numpy()
-            self._report(precision, f"{name} from NumPy", milliseconds(side.from_numpy, side.wait, 0.03))
+        training, ways = self._model.training, {}
+        if f"{name} from NumPy" in SHOWN and (precision == "bf16" or (name != "caffelite" and not training)):
+            ways[f"{name} from NumPy"] = side.from_numpy
+        if name == "compiled" and self._large:
+            ways["compiled from pinned"] = functools.partial(side.from_numpy, pinned=True)
+        for measure, step in ways.items():
+            for _ in range(3):
+                step()
+            # Training runs several steps on end, as a script does: one's copies may overlap the one before it.
+            self._report(precision, measure, milliseconds(step, side.wait, 1.2 if training else 0.03))
 
     def _compile(self):
         """Inductor times kernels as they first run, so the GPU is taken as soon as it has compiled them."""
@@ -131,7 +138,7 @@ class Race:
             if unclaimed:
                 held.enter_context(unclaimed.pop())
 
-        side, unclaimed = self._sides.Theirs(self._model, "bf16", compiled=True), [self._gpu.taken(self._large)]
+        side, unclaimed = self._theirs("bf16", compiled=True), [self._gpu.taken(self._large)]
         with contextlib.ExitStack() as held:
             held.callback(callback_handler.remove_end_callback, callback_handler.register_end_callback(claim))
             held.callback(signal.alarm, 0)
@@ -202,6 +209,7 @@ def work(number, cells, options, gpu, everyone, report):
     if everyone:
         everyone.wait()
         with gpu.taken():
+            torch.set_num_threads(thread_count())  # for its copies into pinned memory
             for name, job, race in races:
                 with reported(report, name, job):
                     race.finish()
@@ -220,7 +228,8 @@ def summarise(rows):
             figures = (f"{found.get(key, np.nan):9.{0 if 'MiB' in key else 3}f}" for key in shown)
             print(f"  {name:16}{''.join(figures)}", *wrong and ["WRONG:", *wrong])
         pairs = [("caffelite", "compiled"), ("caffelite", "eager"), ("caffelite from NumPy", "compiled from NumPy")]
-        for ours, peer in *pairs, ("default keep from NumPy", "eager from NumPy"):
+        pairs += [("caffelite from NumPy", "compiled from pinned"), ("default keep from NumPy", "eager from NumPy")]
+        for ours, peer in pairs:
             if ratios := [found[peer] / found[ours] for found in nets.values() if {ours, peer} <= set(found)]:
                 mean, over = statistics.geometric_mean(ratios), f"over {len(ratios)} of {len(nets)} nets"
                 print(f"  {ours}: {mean:.2f} times {peer} {over}; at worst {min(ratios):.2f}")

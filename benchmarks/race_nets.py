@@ -1,13 +1,12 @@
 """The nets of the GPU race: those in `models/`, with weights from their fillers, and those in a zoo."""
 
-import json
-import runpy
 import statistics
 import time
 from pathlib import Path
 
 import numpy as np
 from google.protobuf import text_format
+from zoo_model import ZooModel
 
 import caffelite
 from caffelite.proto import caffe_pb2
@@ -43,9 +42,9 @@ class Model:
     """One net for one job: its prototxt, and the arrays of its `weights` and `inputs` by name."""
 
     def __init__(self, name, job, zoo=None):
-        self.batch, self.training = JOBS[job], job.startswith("train")
-        if job.startswith("zoo"):
-            self._from_zoo(zoo, zoo / "architectures" / name)
+        self.batch, self.training, self.in_zoo = JOBS[job], job.startswith("train"), job.startswith("zoo")
+        if self.in_zoo:
+            self._from_zoo(ZooModel(zoo, name))
         else:
             self._from_models(name)
         self.detects = any(layer.type == "DetectionOutput" for layer in self._prototxt.layer)
@@ -65,20 +64,11 @@ class Model:
         self.inputs = dict(list(_pictures(self.batch, net).items())[: 1 + self.training])
         self._prototxt = _prototxt(name, self.batch, self.training)
 
-    def _from_zoo(self, zoo, folder):
-        case, check = json.loads((folder / "case.json").read_text()), runpy.run_path(str(zoo / "check.py"))
-        self._prototxt, self.weights, self.inputs = _parsed(folder / "deploy.prototxt"), {}, {}
+    def _from_zoo(self, source):
+        self._prototxt, self.weights, self.inputs = _parsed(source.prototxt), {}, {}
         net = self.build("fp32")
-        self.weights = {
-            layer: check["recipe"](layer, net.layer_dict[layer].type, shapes, case["gains"].get(layer, 1))
-            for layer, blobs in net.params.items()
-            for shapes in [[blob.shape for blob in blobs]]
-        }
-        self.inputs = {name: np.zeros(net.blobs[name].shape, np.float32) for name in net.inputs}
-        for name, given in case["inputs"].items():
-            self.inputs[name] = np.ascontiguousarray(
-                check["make_input"](folder, given)[: 1 if "shape" in given else None]
-            )
+        self.weights = source.weights(net)
+        self.inputs = {name: np.zeros(net.blobs[name].shape, np.float32) for name in net.inputs} | source.inputs()
 
     def build(self, precision, keep=(), without=("DetectionOutput",)):
         """PyTorch has no DetectionOutput, so by default the net ends before it. The inputs are in place."""

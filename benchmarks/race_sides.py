@@ -60,14 +60,16 @@ class Ours:
 class Theirs:
     wait = staticmethod(torch.cuda.synchronize)
 
-    def __init__(self, model, precision, compiled=False, **options):
-        self._model, self._precision, self._compiled = model, precision, compiled
+    def __init__(self, model, precision, tuned, compiled=False, **options):
+        """`tuned` lists the precisions in which cuDNN times its kernels. The process keeps its first choice."""
+        self._model, self._precision, self._tuned, self._compiled = model, precision, tuned, compiled
         self._module, self._names = torch_net(model.build("fp32", **options))
         self._type = torch.bfloat16 if precision == "bf16" and not model.training else torch.float32
         self._module.to(self._type).train(model.training)
 
-    def _uploaded(self):
-        x, *others = (torch.from_numpy(array).cuda() for array in self._model.inputs.values())
+    def _uploaded(self, pinned=False):
+        tensors = map(torch.from_numpy, self._model.inputs.values())
+        x, *others = (each.pin_memory().cuda(non_blocking=True) if pinned else each.cuda() for each in tensors)
         return x.to(self._type, memory_format=torch.channels_last), *others
 
     def _load(self):
@@ -93,7 +95,9 @@ class Theirs:
 
     def configure(self):
         """Before any of its steps: PyTorch's settings belong to the process."""
-        torch.backends.cudnn.benchmark = self._precision == "bf16"  # in float32 its trials take minutes
+        torch.backends.cudnn.benchmark = self._precision in self._tuned
+        # At batch 128 in float32, the usual ten trials a layer take minutes for a net.
+        torch.backends.cudnn.benchmark_limit = 3 if self._precision == "fp32" and self._model.batch > 1 else 10
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self._precision != "fp32"
 
     def step(self, inputs=None):
@@ -116,8 +120,8 @@ class Theirs:
         self.wait()
         return (torch.cuda.max_memory_allocated() - before) / 2**20
 
-    def from_numpy(self):
-        outputs = self.step(self._uploaded())
+    def from_numpy(self, pinned=False):
+        outputs = self.step(self._uploaded(pinned))
         return None if self._model.training else {name: each.float().cpu().numpy() for name, each in outputs.items()}
 
     def results(self):

@@ -49,9 +49,10 @@ class ROIPooling(nn.Module):
         self.bins, self.scale = (settings.pooled_h, settings.pooled_w), settings.spatial_scale
 
     def _inside(self, first, last, bins, size):
-        edges = torch.arange(bins + 1, device=first.device) * (last - first + 1).clamp(min=1)[:, None] / bins
-        places = torch.arange(size, device=first.device) - first[:, None, None]
-        return (places >= edges[:, :-1, None].floor()) & (places < edges[:, 1:, None].ceil())
+        """No division: on a GPU PyTorch multiplies by the reciprocal, which moves edges that are whole numbers."""
+        edges = torch.arange(bins + 1, device=first.device) * (last - first + 1).clamp(min=1)[:, None]
+        places = (torch.arange(size, device=first.device) - first[:, None, None]) * bins
+        return (places + bins > edges[:, :-1, None]) & (places < edges[:, 1:, None])
 
     def forward(self, x, rois):
         left, top, right, bottom = (rois[:, 1:].float() * self.scale + 0.5).floor().unbind(1)
