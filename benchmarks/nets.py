@@ -188,11 +188,11 @@ class Race:
 def work(number, cells, options, gpu, everyone, report):
     """Without `everyone`, its cells need no quiet machine."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3" if number < 6 else "1")  # those start on the longest
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # every worker's PyTorch has a thread for each core
     import torch
     import torch._dynamo
     import torch._functorch.config
 
-    torch.set_num_threads(1)
     torch._functorch.config.force_non_lazy_backward_lowering = True  # or it would compile while it has the GPU
     torch._dynamo.config.recompile_limit = 100  # a worker's nets may all count as one function
     caffelite.set_mode_gpu()
@@ -209,7 +209,7 @@ def work(number, cells, options, gpu, everyone, report):
     if everyone:
         everyone.wait()
         with gpu.taken():
-            torch.set_num_threads(thread_count())  # for its copies into pinned memory
+            torch.compiler.set_stance("fail_on_recompile")  # it would be without freezing, and flatter us
             for name, job, race in races:
                 with reported(report, name, job):
                     race.finish()
