@@ -3,7 +3,7 @@
     python benchmarks/cpu_nets.py --zoo DIR --threads 16 --batch 1 32 --save results.tsv
 
 Classifiers race ONNX Runtime and OpenVINO, where installed, detectors OpenCV 4, and LeNet's training PyTorch and
-BVLC Caffe. docs/cpu.md has the method, and says what the zoo must hold.
+BVLC Caffe. docs/performance-cpu.md has the method, and says what the zoo must hold.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python benchmarks/gpt.py [--batch 8] [--steps 1024] [--layers 12] [--peers cudnn flash cudnn:max-autotune]
 
 Each contender has a process of its own, so that all compile at once. Then they take turns on the GPU.
-Needs PyTorch. docs/attention.md has the method.
+Needs PyTorch. docs/performance.md has the method.
 """
 
 import argparse

@@ -4,7 +4,7 @@
 
 Workers on all cores compile the nets and let both sides choose their kernels. Then, on a quiet machine, they time one
 net after another. Only training in tf32 and fp32, whose steps are long, is timed while others compile, with the GPU
-to itself. Each figure is saved as it comes. docs/performance.md says what the zoo must hold.
+to itself. Each figure is saved as it comes. docs/performance-cpu.md says what the zoo must hold.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/recurrent.py [--cpu] [--precision fp32 tf32 fp16] [--random COUNT] [--seed 0]
 
-Needs PyTorch, which on a GPU gets the better of its eager time and a CUDA graph's. docs/sequences.md has the method.
+Needs PyTorch, which on a GPU gets the better of its eager time and a CUDA graph's.
 """
 
 import argparse

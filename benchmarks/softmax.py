@@ -3,7 +3,7 @@
     python benchmarks/softmax.py --device cuda --precision fp32 bf16 --save results.tsv
     python benchmarks/softmax.py --device cpu [--random 100]
 
-Needs PyTorch. docs/performance.md has the method.
+Needs PyTorch. docs/performance.md and docs/performance-cpu.md have the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""One of a zoo's architectures. docs/performance.md says what a zoo must hold."""
+"""One of a zoo's architectures. docs/performance-cpu.md says what a zoo must hold."""
 
 import json
 import runpy
